@@ -1,0 +1,3 @@
+from skysieve.cli import main
+
+main()

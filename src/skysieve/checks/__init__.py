@@ -1,0 +1,1 @@
+"""Misspecification and coverage tests, as functions on arrays."""

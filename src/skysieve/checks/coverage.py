@@ -1,0 +1,179 @@
+"""Do the posterior's credible regions hold the truth as often as they claim?
+
+Each test gives every held-out field a fraction f: the share of the posterior that outranks the
+true value. For a calibrated posterior f is uniform.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.special import digamma, gammaln
+
+from skysieve.checks.ranks import mean_and_error, simulation_totals
+
+FALSE_ALARM = 0.01
+LEVELS = np.linspace(0, 1, 21)
+NEIGHBOURS = 12
+
+
+def tarp_fractions(samples: np.ndarray, truth: np.ndarray, references: np.ndarray) -> np.ndarray:
+    """The share of `samples` (n, m, d) nearer to each reference (n, d) than the truth (n, d) is.
+
+    TARP, from Lemos et al. 2023. All three are in the same units, and are rescaled together by
+    the truths' range, so no parameter counts for more through its units.
+    """
+    span = np.where(np.ptp(truth, axis=0) > 0, np.ptp(truth, axis=0), samples.std((0, 1)))
+    radius = (((truth - references) / span) ** 2).sum(-1)
+    distance = (((samples - references[:, None]) / span) ** 2).sum(-1)
+    fractions: np.ndarray = (distance < radius[:, None]).mean(1)
+    return fractions
+
+
+def hpd_fractions(log_q_samples: np.ndarray, log_q_truth: np.ndarray) -> np.ndarray:
+    """The share of samples (n, m) whose density is above the truth's (n,)."""
+    fractions: np.ndarray = (log_q_samples > log_q_truth[:, None]).mean(1)
+    return fractions
+
+
+def neighbour_log_density(points: np.ndarray) -> np.ndarray:
+    """The log density (n, m) at each of `points` (n, m, d), from its neighbours among the rest.
+
+    With the truth as one of the points, all are treated alike, so its rank is exactly uniform
+    for a calibrated posterior however rough the estimate is.
+    """
+    n, m, d = points.shape
+    centred = points - points.mean(1, keepdims=True)
+    covariance = centred.swapaxes(1, 2) @ centred / m
+    root = np.linalg.cholesky(covariance + 1e-12 * np.eye(d) * covariance + 1e-300 * np.eye(d))
+    white = torch.from_numpy(np.linalg.solve(root, centred.swapaxes(1, 2))).mT
+    radii = [torch.cdist(w, w).kthvalue(NEIGHBOURS + 1).values for w in white.split(32)]
+    log_ball = d / 2 * np.log(np.pi) - gammaln(d / 2 + 1) + np.linalg.slogdet(root)[1][:, None]
+    log_radius = torch.cat(radii).clamp(min=1e-12).log().numpy()
+    log_q: np.ndarray = digamma(NEIGHBOURS) - digamma(m) - log_ball - d * log_radius
+    return log_q
+
+
+def coverage_curve(
+    fractions: np.ndarray, weights: np.ndarray, ids: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Bootstrap replicas (200, n_levels) of the share of `fractions` (n,) below each level.
+
+    Whole simulations are resampled, each with its own samples, truth and reference.
+    """
+    below = (fractions[:, None] < LEVELS) | (LEVELS == 1)
+    totals = simulation_totals(weights[:, None] * below, ids)
+    counts = rng.multinomial(len(totals), np.full(len(totals), 1 / len(totals)), 200)
+    replicas: np.ndarray = counts @ totals / (counts @ totals[:, -1:])
+    return replicas
+
+
+def joint_p_value(
+    fractions: np.ndarray, weights: np.ndarray, ids: np.ndarray, rng: np.random.Generator
+) -> tuple[float, np.ndarray]:
+    """One p-value for "every column of `fractions` (n, k) is uniform", and each column's sigmas.
+
+    Both f and |2f - 1| are uniform under that hypothesis: the first sees a shift, the second a
+    wrong width. The largest deviation is ranked among random flips of each simulation's sign,
+    which keeps the correlations between columns and between one simulation's fields.
+    """
+    scores = np.stack([fractions, np.abs(2 * fractions - 1)], axis=-1) - 0.5
+    totals = simulation_totals(weights[:, None, None] * scores, ids).reshape(-1, scores[0].size)
+    totals /= np.sqrt((totals**2).sum(0)) + 1e-300
+    flips = [rng.choice([-1.0, 1.0], (100, len(totals))) @ totals for _ in range(40)]
+    null, sigmas = np.abs(np.concatenate(flips)).max(1), np.abs(totals.sum(0))
+    p = (1 + (null >= sigmas.max() - 1e-12).sum()) / (len(null) + 1)
+    return float(p), sigmas.reshape(-1, 2).max(1)
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """Coverage of the parameters `names` at each scale, on `n_simulations` held out."""
+
+    names: list[str]
+    scales: np.ndarray
+    n_simulations: int
+    p_value: float
+    """Joint, over all scales and tests."""
+    tests: list[str]
+    """TARP, HPD, then each parameter's rank."""
+    sigmas: np.ndarray
+    """(n_scales, n_tests) each test's deviation."""
+    curves: np.ndarray
+    """(n_scales, 2, n_levels) the coverage of TARP and HPD at `LEVELS`."""
+    curve_errors: np.ndarray
+    information_bits: np.ndarray
+    """(n_scales,) mean log2(posterior / prior) at the truth. Returning the prior scores 0."""
+    information_errors: np.ndarray
+    mean_z2: np.ndarray
+    """(n_scales, d) mean squared error in units of the posterior's width; 1 if calibrated."""
+
+    @property
+    def passes(self) -> bool:
+        return self.p_value > FALSE_ALARM
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """What coverage needs of n posteriors at one scale."""
+
+    fractions: np.ndarray
+    gain: np.ndarray
+    z: np.ndarray
+
+
+def rank_truths(
+    samples: np.ndarray,
+    truth: np.ndarray,
+    references: np.ndarray,
+    log_prior: np.ndarray,
+    log_q: np.ndarray | None = None,
+) -> Ranks:
+    """Rank `truth` (n, d) among `samples` (n, m, d).
+
+    `log_q` (n, 1 + m) is the posterior density at the truth and then the samples. Without it, as
+    for a subset of the parameters, it is estimated from the samples.
+    """
+    if log_q is None:
+        log_q = neighbour_log_density(np.concatenate([truth[:, None], samples], axis=1))
+    fractions = np.column_stack(
+        [
+            tarp_fractions(samples, truth, references),
+            hpd_fractions(log_q[:, 1:], log_q[:, 0]),
+            (samples < truth[:, None]).mean(1),
+        ]
+    )
+    m = samples.shape[1]
+    z = (samples.mean(1) - truth) / samples.std(1, ddof=1) / np.sqrt(1 + 1 / m)
+    # The middle of the rank's cell, which makes the mean exactly one half.
+    return Ranks((fractions * m + 0.5) / (m + 1), (log_q[:, 0] - log_prior) / np.log(2), z)
+
+
+def assess(
+    ranks: Sequence[Ranks],
+    names: Sequence[str],
+    scales: np.ndarray,
+    weights: np.ndarray,
+    ids: np.ndarray,
+    rng: np.random.Generator,
+) -> Coverage:
+    """Join each scale's `ranks` into one test. `weights` and `ids` (n,) are the fields'."""
+    p, sigmas = joint_p_value(np.hstack([r.fractions for r in ranks]), weights, ids, rng)
+    fractions = np.stack([r.fractions[:, :2] for r in ranks], axis=1)
+    below = (fractions[..., None] < LEVELS).astype(float)
+    replicas = [[coverage_curve(f, weights, ids, rng) for f in r.fractions.T[:2]] for r in ranks]
+    gain, gain_error = mean_and_error(np.stack([r.gain for r in ranks], 1), weights, ids)
+    return Coverage(
+        names=list(names),
+        scales=scales,
+        n_simulations=len(np.unique(ids)),
+        p_value=p,
+        tests=["TARP", "HPD", *(f"rank of {name}" for name in names)],
+        sigmas=sigmas.reshape(len(ranks), -1),
+        curves=np.average(below, axis=0, weights=weights),
+        curve_errors=np.std(replicas, axis=2),
+        information_bits=gain,
+        information_errors=gain_error,
+        mean_z2=np.average(np.stack([r.z for r in ranks], 1) ** 2, axis=0, weights=weights),
+    )

@@ -1,0 +1,152 @@
+"""P-values as ranks among held-out simulations, and the verdict that follows from them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+ALPHA = 0.05
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How well the simulations describe each of n fields, scale by scale."""
+
+    scales: np.ndarray
+    """(n_scales,) the ladder."""
+    p_values: np.ndarray
+    """(n, n_scales) each valid by itself, not corrected for the other scales."""
+    p_value: np.ndarray
+    """(n,) overall, corrected for looking at many scales and tests."""
+    trusted_scale: np.ndarray
+    """(n,) the finest rung that passes, with all coarser ones; 0 if none."""
+    tests: list[str]
+    test_p_values: np.ndarray
+    """(n, n_scales, n_tests) each test alone."""
+    smallest_p_value: float
+    """The least p-value that the calibration set can give."""
+
+    @property
+    def passes(self) -> np.ndarray:
+        """(n,) p_value > 0.05."""
+        return self.p_value > ALPHA
+
+
+def simulation_totals(values: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Sums of `values` (n, ...) over the fields of each simulation."""
+    index = np.unique(ids, return_inverse=True)[1]
+    totals = np.zeros((index.max() + 1, *values.shape[1:]))
+    np.add.at(totals, index, values)
+    return totals
+
+
+def mean_and_error(
+    values: np.ndarray, weights: np.ndarray, ids: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The weighted mean of `values` (n, ...), and its standard error counting simulations."""
+    w = (weights / weights.sum()).reshape(-1, *[1] * (values.ndim - 1))
+    mean = (w * values).sum(0)
+    totals = simulation_totals(w * (values - mean), ids)
+    n = len(totals)
+    return mean, np.sqrt((totals**2).sum(0) * (n / (n - 1) if n > 1 else np.nan))
+
+
+def rank_p_values(
+    scores: np.ndarray, null: np.ndarray, weights: np.ndarray, ids: np.ndarray
+) -> np.ndarray:
+    """(1 + rank) / (n + 1) of `scores` (m,) among the `null` scores of calibration fields.
+
+    n counts simulations: each adds to the rank the share of its fields that score as high. That
+    stays valid however strongly its fields are correlated. With unequal weights the 1 is a
+    typical simulation's weight under the prior, so n is the effective number.
+    """
+    totals = simulation_totals(weights, ids)
+    one = (totals**2).sum() / totals.sum()
+    order = np.argsort(null)
+    above = np.concatenate([np.cumsum(weights[order][::-1])[::-1], [0.0]])
+    p: np.ndarray = (one + above[np.searchsorted(null[order], scores)]) / (one + above[0])
+    return p.round(12)  # so that exactly 1 / 20 is not above 0.05
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Turns scores (n, n_scales, n_tests), larger where stranger, into verdicts."""
+
+    centre: np.ndarray
+    spread: np.ndarray
+    null: np.ndarray
+    weights: np.ndarray
+    ids: np.ndarray
+
+    @classmethod
+    def fit(
+        cls, validation: np.ndarray, calibration: np.ndarray, weights: np.ndarray, ids: np.ndarray
+    ) -> Self:
+        """Standardise on the validation set, and keep the calibration set to rank against.
+
+        The unit is the distance from the median to the mean of the top tenth, since it is the
+        tests' upper tails that compete. `weights` and `ids` are the calibration fields'.
+        """
+        ordered = np.sort(_finite(validation), axis=0)
+        centre, top = np.median(ordered, axis=0), ordered[-max(1, len(ordered) // 10) :]
+        # One wild simulation must not blunt a test.
+        top = np.minimum(top, centre + 4 * (top[0] - centre))
+        return cls(centre, np.maximum(top.mean(0) - centre, 1e-6), calibration, weights, ids)
+
+    def _standard(self, scores: np.ndarray) -> np.ndarray:
+        standard: np.ndarray = (_finite(scores) - self.centre) / self.spread
+        return standard
+
+    def _rank(self, scores: np.ndarray, null: np.ndarray) -> np.ndarray:
+        """Each column of `scores` (n, ...) against that of `null`."""
+        columns = zip(scores.reshape(len(scores), -1).T, null.reshape(len(null), -1).T, strict=True)
+        p = [rank_p_values(a, b, self.weights, self.ids) for a, b in columns]
+        return np.stack(p, axis=1).reshape(scores.shape)
+
+    def verdict(self, scores: np.ndarray, scales: np.ndarray, tests: list[str]) -> Verdict:
+        z, null = self._standard(scores), self._standard(self.null)
+        overall = null.max((1, 2))
+        # Every rung meets the overall threshold, so faithful data are cut short 5% of the time.
+        so_far = np.maximum.accumulate(z.max(2), axis=1)
+        corrected = rank_p_values(so_far, overall, self.weights, self.ids)
+        return Verdict(
+            scales=scales.copy(),
+            p_values=self._rank(z.max(2), null.max(2)),
+            p_value=corrected[:, -1],
+            trusted_scale=np.concatenate([[0.0], scales])[(corrected > ALPHA).sum(1)],
+            tests=list(tests),
+            test_p_values=self._rank(z, null),
+            smallest_p_value=self.smallest_p_value,
+        )
+
+    @property
+    def smallest_p_value(self) -> float:
+        return float(self._rank(np.array([np.inf]), np.zeros(len(self.null)))[0])
+
+    def false_alarms(self, quantiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rate in each third of each parameter's prior, and its error, both (d, 3).
+
+        `quantiles` (n, d) place the calibration fields in the prior.
+        """
+        overall = self._standard(self.null).max((1, 2))
+        alarm = np.empty(len(overall))
+        # Each is ranked among the others, never among the fields of its own simulation.
+        fold = np.unique(self.ids, return_inverse=True)[1] % 100
+        for own in fold == np.unique(fold)[:, None]:
+            p = rank_p_values(overall[own], overall[~own], self.weights[~own], self.ids[~own])
+            alarm[own] = p <= ALPHA
+        third = np.minimum((3 * quantiles).astype(int), 2)
+        rate, error = np.full((2, quantiles.shape[1], 3), np.nan)
+        for i, j in np.ndindex(rate.shape):
+            if (part := third[:, i] == j).any():
+                rate[i, j], error[i, j] = mean_and_error(
+                    alarm[part], self.weights[part], self.ids[part]
+                )
+                # No alarm among n simulations does not mean no uncertainty.
+                error[i, j] = np.fmax(error[i, j], 1 / len(np.unique(self.ids[part])))
+        return rate, error
+
+
+def _finite(scores: np.ndarray) -> np.ndarray:
+    """A score that overflowed belongs to data far from every simulation."""
+    return np.nan_to_num(scores.astype(float), nan=1e30, posinf=1e30, neginf=1e30)

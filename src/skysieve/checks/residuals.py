@@ -1,0 +1,100 @@
+"""Goodness of fit: the fixed statistics' residuals, given the inferred parameters."""
+
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+from math import comb
+from typing import Self
+
+import numpy as np
+
+MAX_COMPONENTS = 600
+SHRINKAGES = np.geomspace(1e-4, 3, 16)
+
+
+def polynomials(u: np.ndarray, degree: int) -> np.ndarray:
+    """Every monomial of u (n, d) up to `degree`, the constant first."""
+    orders = (combinations_with_replacement(range(u.shape[1]), k) for k in range(degree + 1))
+    return np.stack([u[:, list(term)].prod(1) for order in orders for term in order], axis=1)
+
+
+def _degree(d: int, terms: float, most: int) -> int:
+    """The highest degree, up to `most`, that has no more than `terms` monomials."""
+    return max([1] + [k for k in range(1, most + 1) if comb(d + k, k) <= min(terms, 500)])
+
+
+def _ridge(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return np.linalg.solve(x.T @ x + np.diag([1e-9] + [1.0] * (x.shape[1] - 1)), x.T @ y)
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """The mean and scatter of each statistic, as polynomials in the inferred parameters."""
+
+    degrees: np.ndarray
+    mean: np.ndarray
+    log_sigma: np.ndarray
+    limits: np.ndarray
+
+    @classmethod
+    def fit(cls, z: np.ndarray, u: np.ndarray, simulations: int) -> Self:
+        """From standardised statistics (n, p) and the parameters (n, d) inferred for each row."""
+        size = min(len(z), 2 * simulations)
+        degrees = np.array([_degree(u.shape[1], size / 12, 5), _degree(u.shape[1], size / 40, 2)])
+        for_mean, for_sigma = (polynomials(u, degree) for degree in degrees)
+        mean = _ridge(for_mean, z)
+        size_of = np.abs(z - for_mean @ mean)
+        # A constant statistic gets unit scatter, so that it counts once it leaves its tolerance.
+        size_of[:, ~z.any(0)] = 1.0
+        log_sigma = _ridge(for_sigma, np.log(size_of + 0.2 * size_of.mean(0) + 1e-9))
+        log_sigma[0] += np.log(((size_of / np.exp(for_sigma @ log_sigma)) ** 2).mean(0) + 1e-9) / 2
+        limits = np.quantile(for_sigma @ log_sigma, [0.01, 0.99], axis=0)
+        return cls(degrees, mean, log_sigma, limits)
+
+    def moments(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        log_sigma = np.clip(polynomials(u, self.degrees[1]) @ self.log_sigma, *self.limits)
+        return polynomials(u, self.degrees[0]) @ self.mean, np.exp(log_sigma)
+
+    def residuals(self, z: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """(z - mean) / sigma, shape (n, p)."""
+        mean, sigma = self.moments(u)
+        residuals: np.ndarray = (z - mean) / sigma
+        return residuals
+
+
+def _components(r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The leading principal axes (p, k) of rows r (n, p), and their variances (k,)."""
+    if r.shape[1] <= len(r):
+        variances, axes = np.linalg.eigh(r.T @ r / len(r))
+        variances, axes = np.maximum(variances[::-1], 0), axes[:, ::-1]
+    else:
+        axes, singular, _ = np.linalg.svd(r.T, full_matrices=False)
+        variances = singular**2 / len(r)
+    return np.ascontiguousarray(axes[:, :MAX_COMPONENTS]), variances[:MAX_COMPONENTS].copy()
+
+
+@dataclass(frozen=True)
+class ChiSquared:
+    """r^T (C + shrinkage)^-1 r, with the covariance C held as its leading components."""
+
+    axes: np.ndarray
+    variances: np.ndarray
+    shrinkage: np.ndarray
+
+    @classmethod
+    def fit(cls, r: np.ndarray, ids: np.ndarray) -> Self:
+        """The shrinkage is the one that best predicts a quarter of the simulations from the rest."""
+        held = np.unique(ids, return_inverse=True)[1] % 4 == 0
+        axes, variances = _components(r[~held])
+        trials = [cls(axes, variances, np.array([shrinkage])) for shrinkage in SHRINKAGES]
+        best = min(trials, key=lambda trial: trial(r[held]).mean() + trial.log_determinant())
+        return cls(*_components(r), best.shrinkage)
+
+    def log_determinant(self) -> float:
+        rest = (self.axes.shape[0] - len(self.variances)) * np.log(self.shrinkage[0])
+        return float(np.log(self.variances + self.shrinkage).sum() + rest)
+
+    def __call__(self, r: np.ndarray) -> np.ndarray:
+        along = (r @ self.axes) ** 2
+        rest = np.maximum((r**2).sum(1) - along.sum(1), 0)
+        chi2: np.ndarray = along @ (1 / (self.variances + self.shrinkage)) + rest / self.shrinkage
+        return chi2

@@ -1,0 +1,93 @@
+"""The command line. Heavy modules are imported inside each command, to keep --help quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import skysieve
+from skysieve.errors import InputError
+
+app = typer.Typer(
+    help="Find the scales at which simulations describe your data, and infer from those alone.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigFile = Annotated[Path, typer.Argument(help="The analysis, as a TOML file.")]
+RunOut = Annotated[Path, typer.Option(help="A new folder, or an earlier run to resume.")]
+
+
+def _conclude(results: dict[str, Any], out: Path) -> None:
+    from skysieve.report.words import terminal_summary
+
+    print(f"\n{terminal_summary(results)}\nReport: {out / 'report.html'}")
+
+
+@app.command()
+def init(path: Annotated[Path, typer.Argument()] = Path("analysis.toml")) -> None:
+    """Write a commented analysis.toml."""
+    from skysieve.pipeline.examples import template, write_new
+
+    write_new(path, template("starter.toml").encode())
+    print(f"Wrote {path}. Edit it, then: skysieve run {path} --out RUN")
+
+
+@app.command()
+def demo(out: RunOut, seed: Annotated[int, typer.Option(min=0)] = 0) -> None:
+    """Run the built-in example: lognormal maps, and a sky with baryons that they lack."""
+    from skysieve.pipeline.examples import prepare_demo
+
+    run(prepare_demo(out, seed), out)
+
+
+@app.command()
+def run(config: ConfigFile, out: RunOut) -> None:
+    """Train, judge the observations and write the report. A rerun resumes."""
+    _conclude(skysieve.run(config, out).results, out)
+
+
+@app.command()
+def apply(
+    run: Annotated[Path, typer.Argument(help="A finished run's folder.")],
+    fields: Annotated[Path, typer.Argument(help="One field or several: .npy, .npz or HDF5.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the report.")],
+    parameters: Annotated[Path | None, typer.Option(help="A table of the true values.")] = None,
+) -> None:
+    """Use a trained run on new data."""
+    _conclude(skysieve.load(run).apply(fields, out, fields.stem, parameters), out)
+
+
+@app.command()
+def mock(
+    config: ConfigFile,
+    out: Annotated[Path, typer.Option(help="A new .npy file.")],
+    changes: Annotated[
+        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Leave the fiducial.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Default: the analysis's.")] = None,
+    n: Annotated[int, typer.Option(min=1, max=10000, help="How many.")] = 1,
+) -> None:
+    """Simulate a mock observation with the analysis's simulator."""
+    from skysieve.pipeline.examples import write_mock
+
+    point = {}
+    for change in changes or ():
+        name, _, value = change.partition("=")
+        try:
+            point[name.strip()] = float(value)
+        except ValueError:
+            raise InputError(f"--set takes NAME=NUMBER, not {change!r}.") from None
+    write_mock(config, out, point, seed, n)
+    print(f"Wrote {out}.")
+
+
+def main() -> None:
+    try:
+        app(prog_name="skysieve")
+    except (InputError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

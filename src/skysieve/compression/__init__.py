@@ -1,0 +1,1 @@
+"""From a field to a few summaries: fixed statistics and networks."""

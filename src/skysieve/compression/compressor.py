@@ -1,0 +1,116 @@
+"""The compressor: fixed statistics and a network, joined and conditioned on the cut."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from skysieve.compression.box_statistics import BoxStatistics
+from skysieve.compression.networks import BoxNetwork, Network, VectorNetwork
+from skysieve.compression.preprocessing import Standardiser
+from skysieve.compression.projection import Projection
+from skysieve.compression.statistics import FixedStatistics, VectorStatistics
+from skysieve.errors import InputError
+from skysieve.geometry import Box, Cuts, Vector
+from skysieve.geometry.vector import MAX_ENTRIES
+
+HIDDEN = 96
+MAX_BOX_CHANNELS = 32
+
+
+class Features:
+    """Everything between a raw field and the trained weights.
+
+    Simulations and observations pass through this one object, which is saved with the run.
+    """
+
+    def __init__(self, cuts: Cuts, parameters: int) -> None:
+        self.cuts = cuts
+        self.statistics = _statistics(cuts)
+        self.preprocessing = self.statistics.preprocessing
+        self.standardiser = Standardiser(len(self.statistics.labels))
+        self.scaling = nn.ModuleDict({"fields": self.preprocessing, "stats": self.standardiser})
+        self.projection = Projection(self.statistics, cuts, parameters)
+        self.context = self.code(cuts.rungs).shape[1]
+
+    def code(self, cut: np.ndarray) -> Tensor:
+        """Cuts (n, n_probes) as networks see them: on, uncut, log scale, and levels reached."""
+        low, high = self.cuts.geometry.scale_range or (1.0, 1.0)
+        position = np.log(np.clip(cut, low, high) / low) / (math.log(high / low) or 1.0)
+        reached = cut[..., None] >= self.projection.levels
+        parts = [np.stack([cut > 0, np.isinf(cut), 2 * position - 0.5], -1), reached]
+        return torch.from_numpy(np.concatenate(parts, -1).reshape(len(cut), -1) - 0.5).float()
+
+    def project(self, z: np.ndarray) -> np.ndarray:
+        """The projected summaries at every level, from standardised statistics z."""
+        return self.projection(z * self.standardiser.varies)
+
+    def network_input(self, x: Tensor, cut: np.ndarray) -> Tensor:
+        """Raw fields, cut first and transformed after. What the cut removes whole is zero."""
+        k = torch.from_numpy(cut[:, self.cuts.probe_of_channel])
+        geometry = self.cuts.geometry
+        g = self.preprocessing(geometry.cut(self.preprocessing.rescale(x), k))
+        return torch.where(geometry.kept(k), g.clamp(-1e3, 1e3), 0).float()
+
+
+def check_size(cuts: Cuts) -> None:
+    """Refuse fields with more statistics than can be fitted."""
+    if isinstance(cuts.geometry, Box) and cuts.channels > MAX_BOX_CHANNELS:
+        raise InputError(
+            f"The fields have {cuts.channels} channels; the limit is {MAX_BOX_CHANNELS}."
+        )
+    if isinstance(cuts.geometry, Vector) and cuts.channels * cuts.geometry.shape[0] > MAX_ENTRIES:
+        raise InputError(
+            f"The vectors have {cuts.channels} channels of {cuts.geometry.shape[0]} entries; "
+            f"the limit is {MAX_ENTRIES} values in all."
+        )
+
+
+def _statistics(cuts: Cuts) -> FixedStatistics:
+    if isinstance(cuts.geometry, Box):
+        return BoxStatistics(cuts.geometry, cuts.channels, cuts.ladder.tolist())
+    assert isinstance(cuts.geometry, Vector)
+    return VectorStatistics(cuts.geometry, cuts.channels, cuts.ladder.tolist())
+
+
+def _network(cuts: Cuts, context: int) -> Network:
+    if isinstance(cuts.geometry, Box):
+        return BoxNetwork(cuts.geometry.pixels, cuts.channels, context)
+    return VectorNetwork(cuts.channels * cuts.geometry.shape[0], context)
+
+
+class Compressor(nn.Module):
+    """Summaries t = (estimate of u, 0, ...) + MLP(projected statistics, network features, cut).
+
+    The network's share starts at zero, so it adds only what the statistics miss.
+    """
+
+    def __init__(self, features: Features, statistics: bool = True, network: bool = True) -> None:
+        super().__init__()
+        projection = features.projection
+        self.d, self.uses_statistics = projection.parameters, statistics
+        self.summaries = 2 * self.d + 2
+        inputs = len(projection.groups) * projection.width + self.d
+        self.fixed = nn.Linear(inputs + features.context, HIDDEN)
+        last = nn.Linear(HIDDEN, self.summaries)
+        with torch.no_grad():
+            last.weight[: self.d] *= 0.1
+            last.bias.zero_()
+        self.head = nn.Sequential(nn.SiLU(), nn.Linear(HIDDEN, HIDDEN), nn.SiLU(), last)
+        self.network = _network(features.cuts, features.context) if network else None
+        if self.network is not None:
+            self.join = nn.Linear(self.network.features, HIDDEN, bias=False)
+            if statistics:
+                nn.init.zeros_(self.join.weight)
+
+    def forward(self, fixed: Tensor, g: Tensor | None, code: Tensor) -> Tensor:
+        """Summaries (n, summaries). Without the cut fields `g`, from the statistics alone."""
+        if not self.uses_statistics:
+            fixed = torch.zeros_like(fixed)
+        hidden = self.fixed(torch.cat([fixed, code], dim=1))
+        if self.network is not None and g is not None:
+            hidden = hidden + self.join(self.network(g, code))
+        estimate = nn.functional.pad(fixed[:, -self.d :], (0, self.summaries - self.d))
+        t: Tensor = estimate + self.head(hidden)
+        return t

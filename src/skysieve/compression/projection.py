@@ -1,0 +1,67 @@
+"""From hundreds of fixed statistics to a few summaries at each level of the cut."""
+
+import numpy as np
+
+from skysieve.compression.regression import Estimator, moments
+from skysieve.compression.statistics import FixedStatistics
+from skysieve.geometry import Cuts
+from skysieve.progress import track
+
+FOLDS = 5
+
+
+class Projection:
+    """An `Estimator` for each level, for each probe alone and for all probes together.
+
+    With a few hundred simulations a network overfits so many inputs; sparse regression does not.
+    A cut selects, for each group of probes, the finest level that it allows.
+    """
+
+    def __init__(self, statistics: FixedStatistics, cuts: Cuts, parameters: int) -> None:
+        probes = np.eye(len(cuts.probes), dtype=bool)
+        self.groups = probes if len(probes) == 1 else np.vstack([probes, probes.any(0)])
+        self.levels = np.array(statistics.levels)
+        needs = statistics.needs(cuts)
+        self.allowed = [
+            (needs <= np.where(group, level, 0)).all(1)
+            for group in self.groups
+            for level in self.levels
+        ]
+        self.parameters = parameters
+        self.width = parameters + moments(np.zeros((1, parameters))).shape[1]
+        self.estimators: list[Estimator] = []
+
+    def fit(
+        self, z: np.ndarray, u: np.ndarray, weights: np.ndarray, simulation: np.ndarray
+    ) -> np.ndarray:
+        """Fit on training rows, and return their summaries from fits that never saw them.
+
+        Those are what later stages train on, so that they learn the errors made on new data.
+        """
+        fold = np.unique(simulation, return_inverse=True)[1] % FOLDS
+        out = np.empty((len(z), len(self.allowed), self.width), dtype=np.float32)
+        self.estimators = []
+        for node in track(range(len(self.allowed)), "projecting statistics"):
+            x = z[:, self.allowed[node]]
+            self.estimators.append(Estimator.fit(x, u, weights))
+            for held in fold == np.arange(FOLDS)[:, None]:
+                out[held, node] = Estimator.fit(x[~held], u[~held], weights[~held])(x[held])
+        return out
+
+    def __call__(self, z: np.ndarray) -> np.ndarray:
+        """Summaries (n, n_groups * n_levels, width) from standardised statistics (n, p)."""
+        pairs = zip(self.estimators, self.allowed, strict=True)
+        return np.stack([f(z[:, allowed]) for f, allowed in pairs], axis=1).astype(np.float32)
+
+    def select(self, projected: np.ndarray, cut: np.ndarray) -> np.ndarray:
+        """The inputs (n, n_groups * width + d) that `cut` (n, n_probes) allows.
+
+        The last d are the groups' mean estimate of u. A group with no level left gives zeros.
+        """
+        finest = np.where(self.groups, cut[:, None], np.inf).min(-1)
+        level = np.searchsorted(self.levels, finest, side="right") - 1
+        node = np.arange(len(self.groups)) * len(self.levels) + level
+        on = level[..., None] >= 0
+        chosen = np.where(on, projected[np.arange(len(cut))[:, None], node], 0)
+        estimate = chosen[..., : self.parameters].sum(1) / np.maximum(on.sum(1), 1)
+        return np.hstack([chosen.reshape(len(cut), -1), estimate]).astype(np.float32)

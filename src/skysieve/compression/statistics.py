@@ -1,0 +1,71 @@
+"""Fixed statistics: numbers computed once for each field, each with the scale that it needs."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from skysieve.compression.preprocessing import Preprocessing
+from skysieve.geometry import Cuts, Vector
+
+MAX_VECTOR_LEVELS = 16
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """One statistic. It depends on its `channels` alone, and on nothing finer than `scale`."""
+
+    name: str
+    family: str
+    channels: tuple[int, ...]
+    scale: float
+
+
+class FixedStatistics(ABC):
+    """A geometry's statistics. Values are dimensionless, of order one, and roughly Gaussian."""
+
+    labels: Sequence[Statistic]
+    levels: Sequence[float]
+    """Rising scales at which the statistics are projected on the parameters."""
+    preprocessing: Preprocessing
+    fitting_fields: int
+    """How many training fields the preprocessing is fitted on."""
+
+    def alike(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Values of the fields `x`, stacked so that those of one column share a transform."""
+        return x
+
+    @abstractmethod
+    def __call__(self, x: Tensor) -> Tensor:
+        """The statistics (n, n_statistics) of raw float64 fields (n, channels, ...)."""
+
+    def needs(self, cuts: Cuts) -> np.ndarray:
+        """The least cut (n_statistics, n_probes) under which each statistic may be used."""
+        needs = np.zeros((len(self.labels), len(cuts.probes)))
+        for row, label in zip(needs, self.labels, strict=True):
+            row[cuts.probe_of_channel[list(label.channels)]] = label.scale
+        return needs
+
+
+class VectorStatistics(FixedStatistics):
+    """A vector's statistics are its preprocessed entries."""
+
+    def __init__(self, vector: Vector, channels: int, ladder: Sequence[float]) -> None:
+        distinct = np.unique(vector.scales)
+        thinned = distinct[:: math.ceil(len(distinct) / MAX_VECTOR_LEVELS)]
+        ends = distinct[np.searchsorted(distinct, ladder, side="right") - 1]
+        self.levels = np.unique([*thinned, *ends, distinct[-1]]).tolist()
+        self.preprocessing = Preprocessing((channels, *vector.shape))
+        self.fitting_fields = 4000
+        self.labels = [
+            Statistic(f"entry {i}", "entries", (c,), float(k))
+            for c in range(channels)
+            for i, k in enumerate(vector.scales)
+        ]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        g: Tensor = self.preprocessing(self.preprocessing.rescale(x))
+        return g.flatten(1)

@@ -1,0 +1,1 @@
+"""Simulations, their readers and their split."""

@@ -1,0 +1,22 @@
+"""The error that means "your input needs a change", and help for wording it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause; the command prints it and exits with status 2."""
+
+
+class UntrustedScaleWarning(UserWarning):
+    """A posterior was asked for at a scale where the simulations fail to describe the data."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of the `known` words, or else lists them."""
+    by_case = {name.casefold(): name for name in known}
+    close = difflib.get_close_matches(word.casefold(), by_case, n=1)
+    if close:
+        return f"Did you mean {by_case[close[0]]!r}?"
+    names = [repr(name) for name in by_case.values()]
+    return f"Known: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}."

@@ -1,0 +1,46 @@
+"""The interface that every geometry offers."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from torch import Tensor
+
+
+class Geometry(ABC):
+    """The space that fields live on. A batch of fields has shape (n, channels, *shape).
+
+    Scales grow towards finer detail. A scale of `inf` keeps everything, and 0 keeps nothing.
+    """
+
+    shape: tuple[int, ...]
+    unit: str
+    """The unit of scales, as the report prints it."""
+
+    @property
+    @abstractmethod
+    def scale_range(self) -> tuple[float, float] | None:
+        """The coarsest and finest finite scale, or None where only `inf` has a meaning."""
+
+    @abstractmethod
+    def default_ladder(self) -> list[float]:
+        """Rising scales at which to give a verdict. The last is `inf`."""
+
+    @abstractmethod
+    def cut(self, x: Tensor, k: Tensor) -> Tensor:
+        """Raw fields `x` with everything finer than `k` (n, channels) removed."""
+
+    def kept(self, k: Tensor) -> Tensor:
+        """Where a field cut at `k` (n, channels) still holds data. Broadcasts against it."""
+        return (k > 0).reshape(*k.shape, *[1] * len(self.shape))
+
+    @abstractmethod
+    def augment(self, x: Tensor, rng: np.random.Generator) -> Tensor:
+        """Each field of `x` under its own random symmetry."""
+
+    @abstractmethod
+    def picture(self, x: np.ndarray, k: float) -> np.ndarray:
+        """One channel, already cut at `k`, as an image (2-D) or a curve (1-D, NaN where cut)."""
+
+    @abstractmethod
+    def describe(self, k: float) -> str:
+        """A finite scale in words, with its unit and any equivalent that readers know."""

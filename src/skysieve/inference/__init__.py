@@ -1,0 +1,1 @@
+"""Priors, flows and posteriors."""

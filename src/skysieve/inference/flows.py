@@ -1,0 +1,127 @@
+"""Normalising flows: the bounded posterior q(u | t, cut), and the evidence p(t | cut)."""
+
+import math
+
+import numpy as np
+import torch
+import zuko
+from torch import Tensor, nn
+from torch.special import log_ndtr, ndtri
+
+MAX_OVERSHOOT = 6.0
+"""How many sigmas outside the prior a Gaussian's centre may lie. Keeps its mass representable."""
+
+
+def _log_normal(z: Tensor) -> Tensor:
+    return -(z**2 + math.log(2 * math.pi)) / 2
+
+
+def _ndtr(z: Tensor) -> Tensor:
+    # torch.special.ndtr goes through erf, and so returns 0 below about -8.
+    return torch.erfc(-z / math.sqrt(2)) / 2
+
+
+def _log_mass(a: Tensor, b: Tensor) -> Tensor:
+    """log(Phi(b) - Phi(a)) for a < b, taken in the lower tail, where it is accurate."""
+    flip = a + b > 0
+    a, b = torch.where(flip, -b, a), torch.where(flip, -a, b)
+    upper = log_ndtr(b)
+    return upper + torch.log(-torch.expm1((log_ndtr(a) - upper).clamp(max=-1e-14)))
+
+
+def _start_at_identity(flow: nn.Module) -> None:
+    """Zero the last layer of each of a zuko flow's conditioners."""
+    for name, module in flow.named_modules():
+        if name.endswith("hyper"):
+            last = list(module.children())[-1]
+            for weight in last.parameters():
+                nn.init.zeros_(weight)
+
+
+class PosteriorFlow(nn.Module):
+    """q(u | t, cut) on the box |u_i| <= edges_i, which it cannot leave.
+
+    A spline flow in z is followed by an autoregressive truncated-normal map,
+    Phi(z_i) = TruncatedNormalCDF(u_i; m_i, sigma_i), m_i = t_i + sum_{j<i} A_ij (u_j - t_j).
+    That map alone is close to a Gaussian likelihood times a flat prior, so the splines learn only
+    what is left, and the first summaries t_i come to estimate the parameters.
+    """
+
+    edges: Tensor
+
+    def __init__(self, edges: np.ndarray, summaries: int, context: int) -> None:
+        super().__init__()
+        d = len(edges)
+        self.register_buffer("edges", torch.tensor(edges, dtype=torch.float64))
+        self.shape = zuko.nn.MLP(summaries + context, d + d * d, [64, 64], activation=nn.SiLU)
+        nn.init.zeros_(self.shape[-1].weight)
+        nn.init.zeros_(self.shape[-1].bias)
+        self.splines = zuko.flows.NSF(
+            d, summaries + context, transforms=2, hidden_features=[64, 64], activation=nn.SiLU
+        )
+        _start_at_identity(self.splines)
+        # log sigma grows by widening(cut). It is fitted on the validation set, after training.
+        self.widening = nn.Linear(context, d).requires_grad_(False)
+        nn.init.zeros_(self.widening.weight)
+        nn.init.zeros_(self.widening.bias)
+
+    def _gaussian(self, t: Tensor, code: Tensor, widen: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Centre (n, d), conditional widths (n, d) and the slopes A (n, d, d), in float64."""
+        d = len(self.edges)
+        out = self.shape(torch.cat([t, code], -1))
+        log_sigma = (2 * out[:, :d]).clamp(-12, 3) + self.widening(code) + widen
+        slopes = out[:, d:].unflatten(-1, (d, d)).tril(-1)
+        return t[:, :d].double(), log_sigma.double().exp(), slopes.double()
+
+    @staticmethod
+    def _near(m: Tensor, sigma: Tensor, edge: Tensor) -> Tensor:
+        reach = edge + MAX_OVERSHOOT * sigma
+        return torch.clamp(m, -reach, reach)
+
+    def log_prob(self, u: Tensor, t: Tensor, code: Tensor, widen: float = 0.0) -> Tensor:
+        """log q (n,) of standardised parameters u (n, d), given summaries and the cut's code."""
+        centre, sigma, slopes = self._gaussian(t, code, widen)
+        u = u.double().clamp(-self.edges, self.edges)
+        m = self._near(centre + (slopes @ (u - centre)[..., None])[..., 0], sigma, self.edges)
+        a, y, b = (-self.edges - m) / sigma, (u - m) / sigma, (self.edges - m) / sigma
+        log_mass, below, above = _log_mass(torch.stack([a, a, y]), torch.stack([b, y, b]))
+        # The splines act on |z| < 5 alone, so beyond 1e-9 the tail's exact z does not matter.
+        tail = ndtri((torch.minimum(below, above) - log_mass).exp().clamp(min=1e-9))
+        z = torch.where(below < above, tail, -tail).float()
+        correction = self.splines(torch.cat([t, code], -1)).log_prob(z) - _log_normal(z).sum(-1)
+        return (_log_normal(y) - sigma.log() - log_mass).sum(-1) + correction
+
+    def transform(self, noise: Tensor, t: Tensor, code: Tensor) -> Tensor:
+        """Draws u (n, d), in float64, from standard normal `noise` (n, d)."""
+        z = self.splines(torch.cat([t, code], -1)).transform.inv(noise.float()).double()
+        centre, sigma, slopes = self._gaussian(t, code, 0.0)
+        u = centre.clone()
+        for i, edge in enumerate(self.edges):
+            s = sigma[:, i]
+            m = self._near(centre[:, i] + (slopes[:, i] * (u - centre)).sum(-1), s, edge)
+            a, b = (-edge - m) / s, (edge - m) / s
+            mass = _log_mass(a, b).exp()
+            below, above = _ndtr(a) + mass * _ndtr(z[:, i]), _ndtr(-b) + mass * _ndtr(-z[:, i])
+            y = torch.where(below < above, ndtri(below), -ndtri(above))
+            u[:, i] = (m + s * y).clamp(-edge, edge)
+        return u
+
+
+class EvidenceFlow(nn.Module):
+    """The density p(t | cut) of the summaries over the prior (CAMELS paper, section 2.2)."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, summaries: int, context: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(summaries))
+        self.register_buffer("spread", torch.ones(summaries))
+        self.flow = zuko.flows.MAF(
+            summaries, context, transforms=4, hidden_features=[64, 64], activation=nn.SiLU
+        )
+        _start_at_identity(self.flow)
+
+    def log_prob(self, t: Tensor, code: Tensor) -> Tensor:
+        log_p: Tensor = self.flow(code).log_prob((t - self.mean) / self.spread)
+        return log_p - self.spread.log().sum()

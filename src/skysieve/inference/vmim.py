@@ -1,0 +1,184 @@
+"""Variational mutual information maximisation: train the compressor and the posterior as one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from skysieve.compression.compressor import Compressor, Features
+from skysieve.data.fields import Fields
+from skysieve.data.simulations import Split
+from skysieve.inference.flows import PosteriorFlow
+from skysieve.streams import stream
+from skysieve.training.loop import Schedule, fit
+
+VALIDATION_DRAWS = 1500
+WIDENINGS = (0.0, 0.1, 0.25)
+
+
+class Model(nn.Module):
+    """The trained weights: t = F(x, cut) and q(u | t, cut)."""
+
+    def __init__(
+        self, features: Features, edges: np.ndarray, statistics: bool = True, network: bool = True
+    ) -> None:
+        super().__init__()
+        self.compressor = Compressor(features, statistics, network)
+        self.flow = PosteriorFlow(edges, self.compressor.summaries, features.context)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """What training reads. Arrays have a row for each field."""
+
+    features: Features
+    fields: Fields
+    projected: np.ndarray
+    u: np.ndarray
+    weights: np.ndarray
+    ids: np.ndarray
+    split: Split
+
+
+class Sampler:
+    """Draws rows in proportion to their weights, in a time that does not grow with their number."""
+
+    def __init__(self, rows: np.ndarray, weights: np.ndarray) -> None:
+        self.rows, self.cumulative = rows, np.cumsum(weights[rows]) / weights[rows].sum()
+
+    def at(self, quantiles: np.ndarray) -> np.ndarray:
+        return self.rows[np.searchsorted(self.cumulative[:-1], quantiles)]
+
+    def draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        return self.at(rng.random(n))
+
+    def evenly(self, n: int) -> np.ndarray:
+        return self.at((np.arange(n) + 0.5) / n)
+
+
+@torch.no_grad()
+def summarise(
+    model: Model,
+    features: Features,
+    fields: Fields,
+    rows: np.ndarray,
+    projected: np.ndarray,
+    cuts: np.ndarray,
+    network: bool = True,
+    label: str | None = None,
+) -> Tensor:
+    """Summaries (n, n_cuts, summaries) of the fields in `rows`.
+
+    `projected` (n, ...) are their projected statistics, and `cuts` is (n, n_cuts, n_probes).
+    """
+    network = network and model.compressor.network is not None
+    out = torch.empty(len(rows), cuts.shape[1], model.compressor.summaries)
+    for part in fields.batches(label, np.arange(len(rows))) if network else [np.arange(len(rows))]:
+        x = torch.from_numpy(fields.read(rows[part])) if network else None
+        for j, cut in enumerate(cuts[part].swapaxes(0, 1)):
+            fixed = torch.from_numpy(features.projection.select(projected[part], cut))
+            g = None if x is None else features.network_input(x, cut)
+            out[part, j] = model.compressor(fixed, g, features.code(cut))
+    return out
+
+
+def train(
+    model: Model, examples: Examples, steps: int | None, seed: int, checkpoints: Path
+) -> dict[str, np.ndarray]:
+    """Minimise -log q(u | F(x, cut), cut), with a fresh cut for each field (CAMELS paper, eq. 1).
+
+    The cheap steps on the fixed statistics come first. The network then starts from their result,
+    which it replaces only where it validates better. Returns each phase's history.
+    """
+    phases = {"statistics": model.compressor.uses_statistics, "network": model.compressor.network}
+    histories = {
+        name: _phase(model, examples, name, steps, seed, checkpoints / f"{name}.safetensors")
+        for name, used in phases.items()
+        if used
+    }
+    _fit_widening(model, examples, seed)
+    return histories
+
+
+def _validation(examples: Examples, n: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    rows = Sampler(examples.split.validation, examples.weights).evenly(n)
+    return rows, examples.features.cuts.draw(n, stream(seed, "validation cuts"))
+
+
+def _held_out(
+    model: Model, e: Examples, rows: np.ndarray, cut: np.ndarray, network: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The arguments of the flow's log_prob for the fields in `rows`."""
+    t = summarise(model, e.features, e.fields, rows, e.projected[rows], cut[:, None], network)
+    return torch.from_numpy(e.u[rows]), t[:, 0], e.features.code(cut)
+
+
+def _phase(
+    model: Model, e: Examples, name: str, steps: int | None, seed: int, checkpoint: Path
+) -> np.ndarray:
+    network = model.compressor.network if name == "network" else None
+    batch = network.batch if network else 256
+    sampler, cuts = Sampler(e.split.training, e.weights), e.features.cuts
+    validation = _validation(e, max(VALIDATION_DRAWS, min(len(e.split.validation), 5000)), seed)
+
+    def loss(model: Model, rng: np.random.Generator) -> Tensor:
+        rows, cut = sampler.draw(batch, rng), cuts.draw(batch, rng)
+        fixed = torch.from_numpy(e.features.projection.select(e.projected[rows], cut))
+        g, code = None, e.features.code(cut)
+        if network:
+            g = e.features.network_input(torch.from_numpy(e.fields.read(rows)), cut)
+            g = cuts.geometry.augment(g, rng)
+        t = model.compressor(fixed, g, code)
+        return -model.flow.log_prob(torch.from_numpy(e.u[rows]), t, code).mean()
+
+    def validate(model: Model) -> float:
+        # Widths overfit before centres do, and are put right afterwards: do not stop for them.
+        arguments = _held_out(model, e, *validation, network is not None)
+        return min(-model.flow.log_prob(*arguments, widen).mean().item() for widen in WIDENINGS)
+
+    passes = len(e.split.training) / batch
+    if network:
+        steps = steps or int(np.clip(30 * passes, 3000, 30000))
+        schedule = Schedule(steps, 3e-3, weight_decay=0.05, checks=15, patience=5)
+    else:
+        schedule = Schedule(steps or int(np.clip(100 * passes, 1500, 15000)), 3e-3, 0.05)
+    trained = bool(network) and model.compressor.uses_statistics
+
+    def rate_of(weight: str) -> float:
+        new = weight.startswith(("compressor.network", "compressor.join"))
+        return 0.1 if trained and not new else 1.0
+
+    stage = f"training on the {name}" if name == "statistics" else "training the network"
+    return fit(
+        model,
+        loss,
+        validate,
+        schedule,
+        seed=seed,
+        stage=stage,
+        checkpoint=checkpoint,
+        rate_of=rate_of,
+    )
+
+
+def _fit_widening(model: Model, e: Examples, seed: int) -> None:
+    """Rescale the posterior's widths to the errors made on the validation set.
+
+    One common factor is free. A Gaussian prior holds back its variation with the parameter and
+    the cut, which a small validation set would otherwise fill with noise.
+    """
+    arguments = _held_out(model, e, *_validation(e, 4 * VALIDATION_DRAWS, seed), network=True)
+    evidence = min(len(e.split.validation), 2 * len(np.unique(e.ids[e.split.validation])))
+    layer = model.flow.widening.requires_grad_(True)
+    optimiser = torch.optim.LBFGS(layer.parameters(), max_iter=25, line_search_fn="strong_wolfe")
+
+    def objective() -> Tensor:
+        spread = (layer.weight**2).sum() / 0.02**2 + layer.bias.var(correction=0) / 0.03**2
+        value = -model.flow.log_prob(*arguments).mean() + spread / (2 * evidence)
+        layer.weight.grad, layer.bias.grad = torch.autograd.grad(value, [layer.weight, layer.bias])
+        return value.detach()
+
+    optimiser.step(objective)
+    layer.requires_grad_(False)

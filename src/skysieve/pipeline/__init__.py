@@ -1,0 +1,1 @@
+"""The configuration, the stages and the run folder."""

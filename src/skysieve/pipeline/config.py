@@ -1,0 +1,188 @@
+"""The configuration: one typed tree, read from TOML. Paths in it are relative to its file."""
+
+import math
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from skysieve.data.tables import read_text
+from skysieve.errors import InputError, suggest
+from skysieve.inference.priors import Marginal
+
+MAX_PARAMETERS = 64
+
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Pair = Annotated[list[Finite], Field(min_length=2, max_length=2)]
+Name = Annotated[str, Field(min_length=1, max_length=200)]
+Rung = Annotated[float, BeforeValidator(lambda k: math.inf if k == "inf" else k)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        for key in data if isinstance(data, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {suggest(key, cls.model_fields)}")
+        return data
+
+
+class Arrays(Section):
+    kind: Literal["arrays"]
+    fields: str
+    parameters: str
+
+
+class LognormalBoxes(Section):
+    kind: Literal["lognormal"]
+    n: int = Field(3000, ge=1, le=10**6)
+    pixels: int = 64
+    side_mpc_h: float = Field(50.0, ge=5, le=5000)
+    depth_mpc_h: float = Field(100.0, ge=5, le=1000)
+    baryons: Finite = 0.0
+
+
+class BoxGeometry(Section):
+    kind: Literal["box"]
+    side_mpc_h: Positive
+    dimensions: Literal[2] = 2
+
+
+class VectorGeometry(Section):
+    kind: Literal["vector"]
+    entry_scales: str | None = None
+
+
+class PriorEntry(Section):
+    uniform: Pair | None = None
+    log_uniform: Pair | None = None
+    normal: Pair | None = None
+
+    @model_validator(mode="after")
+    def _one_valid_kind(self) -> Self:
+        if len(self.model_dump(exclude_none=True)) != 1:
+            raise ValueError("give exactly one of uniform, log_uniform and normal")
+        m = self.marginal()
+        if m.kind == "normal" and m.b <= 0:
+            raise ValueError(f"normal is [mean, sigma], and sigma must be positive, not {m.b:g}")
+        if m.kind != "normal" and m.a >= m.b:
+            raise ValueError(f"{m.kind} is [low, high], but {m.a:g} is not below {m.b:g}")
+        if m.kind == "log_uniform" and m.a <= 0:
+            raise ValueError(f"log_uniform needs positive limits, not {m.a:g}")
+        return self
+
+    def marginal(self) -> Marginal:
+        kinds: dict[Any, list[float]] = self.model_dump(exclude_none=True)
+        kind, (a, b) = kinds.popitem()
+        return Marginal(kind, a, b)
+
+
+class Scales(Section):
+    ladder: Annotated[list[Rung], Field(min_length=1)] | None = None
+
+
+class Compression(Section):
+    statistics: bool = True
+    network: bool = True
+
+    @model_validator(mode="after")
+    def _not_neither(self) -> Self:
+        if not (self.statistics or self.network):
+            raise ValueError("statistics and network cannot both be false")
+        return self
+
+
+class Training(Section):
+    steps: Annotated[int, Field(ge=1, le=10**8)] | None = None
+
+
+class CoverageTest(Section):
+    parameters: Annotated[list[str], Field(min_length=1)] | None = None
+
+
+class Observation(Section):
+    fields: str
+    parameters: str | None = None
+    together: bool = False
+
+
+class Config(Section):
+    seed: int = Field(0, ge=0)
+    simulations: Annotated[Arrays | LognormalBoxes, Field(discriminator="kind")]
+    geometry: Annotated[BoxGeometry | VectorGeometry, Field(discriminator="kind")] | None = None
+    priors: dict[Name, PriorEntry] = Field({}, max_length=MAX_PARAMETERS)
+    marginalised: dict[Name, PriorEntry] = Field({}, max_length=MAX_PARAMETERS)
+    probes: dict[Name, Annotated[list[int], Field(min_length=1)]] = Field({}, max_length=8)
+    scales: Scales = Scales()
+    compression: Compression = Compression()
+    training: Training = Training()
+    coverage: CoverageTest = CoverageTest()
+    observations: dict[Name, Observation] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_contaminations(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "contaminations" in data:
+            raise ValueError(
+                "this version cannot use [contaminations]. To see whether the verdict detects "
+                "one, list its fields under [observations]."
+            )
+        return data
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if isinstance(self.simulations, Arrays):
+            if self.geometry is None:
+                raise ValueError('[geometry] is missing. Its kind is "box" or "vector".')
+            if not self.priors:
+                raise ValueError("[priors] is missing. List each parameter to infer.")
+        elif self.geometry is not None:
+            raise ValueError(
+                f"{self.simulations.kind} simulations supply their own geometry: remove [geometry]."
+            )
+        if both := self.priors.keys() & self.marginalised.keys():
+            raise ValueError(f"{min(both)!r} is under both [priors] and [marginalised].")
+        return self
+
+
+def _explain(error: Any) -> str:
+    where = [str(part) for part in error["loc"]]
+    if where[:1] in (["simulations"], ["geometry"]):
+        del where[1:2]  # the kind, which pydantic adds to the path
+    match error["type"]:
+        case "value_error":
+            message = str(error["ctx"]["error"])
+        case "missing":
+            message = "this key is required"
+        case "union_tag_not_found":
+            message = "the key 'kind' is required"
+        case "union_tag_invalid":
+            kinds = error["ctx"]["expected_tags"].replace("'", "").split(", ")
+            message = f"unknown kind {error['ctx']['tag']!r}. {suggest(error['ctx']['tag'], kinds)}"
+        case "model_type" | "model_attributes_type" | "dict_type":
+            examples = {"priors": "uniform = [0.1, 0.5]", "observations": 'fields = "sky.npy"'}
+            example = examples.get(where[0], "key = value")
+            message = f"this must be a table, such as {{ {example} }}"
+        case _:
+            message = f"{error['msg']}, not {str(error['input'])[:60]!r}"
+    return f"{'.'.join(where)}: {message}" if where else message
+
+
+def parse_config(data: dict[str, Any], source: Path) -> Config:
+    try:
+        return Config.model_validate(data)
+    except ValidationError as error:
+        faults = [_explain(fault) for fault in error.errors()[:4]]
+        raise InputError("\n".join(f"{source}: {fault}" for fault in faults)) from None
+
+
+def read_config(path: Path) -> Config:
+    try:
+        return parse_config(tomllib.loads(read_text(path)), path)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None

@@ -1,0 +1,61 @@
+"""The built-in example, the starting configuration, and mock observations."""
+
+import io
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+
+from skysieve.errors import InputError
+from skysieve.pipeline.config import read_config
+from skysieve.pipeline.folder import RunFolder
+from skysieve.pipeline.sources import LognormalSource, open_source
+from skysieve.storage import write_bytes
+
+DEMO_SKIES = {"faithful": 0.0, "baryons": 2.5}
+"""The strength of baryons in the demo's two skies. 2.5 is close to Illustris."""
+
+
+def template(name: str) -> str:
+    return (files("skysieve.pipeline") / name).read_text(encoding="utf-8")
+
+
+def write_new(path: Path, content: bytes) -> None:
+    if path.exists() or path.is_symlink():
+        raise InputError(f"{path} exists already. Nothing was changed: choose another name.")
+    write_bytes(path, content)
+
+
+def write_mock(
+    config: Path, out: Path, changes: Mapping[str, float], seed: int | None = None, n: int = 1
+) -> None:
+    """Simulate `n` fields at the fiducial point, with `changes`, into the new `.npy` file `out`."""
+    settings = read_config(config)
+    source = open_source(settings, config.parent)
+    if not isinstance(source, LognormalSource):
+        raise InputError(
+            f'Mocks need a simulator, such as kind = "lognormal", and {config} has none.'
+        )
+    if out.suffix.lower() != ".npy":
+        raise InputError(f"A mock is written as a .npy file, not as {out}.")
+    content = io.BytesIO()
+    np.save(content, source.mock(changes, settings.seed if seed is None else seed, n))
+    write_new(out, content.getvalue())
+
+
+def prepare_demo(out: Path, seed: int) -> Path:
+    """Put the demo's configuration and two skies in `out`/inputs, and return the former's path."""
+    folder, config = RunFolder(out), out / "inputs" / "analysis.toml"
+    text = template("demo.toml").replace("seed = 0", f"seed = {seed}").encode()
+    in_use = (out / "stages").exists() or config.exists()
+    if in_use and not (config.is_file() and config.read_bytes() == text):
+        raise InputError(
+            f"{out} holds another analysis than this demo. Nothing was changed: choose another folder."
+        )
+    with folder.locked():
+        write_bytes(config, text)
+        for name, baryons in DEMO_SKIES.items():
+            if not (sky := config.with_name(f"{name}.npy")).exists():
+                write_mock(config, sky, {"baryons": baryons})
+    return config

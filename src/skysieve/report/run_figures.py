@@ -1,0 +1,65 @@
+"""Figures of the trained analysis itself."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from skysieve.checks.coverage import LEVELS, Coverage
+from skysieve.pipeline.assessment import Predictions
+from skysieve.report.style import (
+    BLUE,
+    GREY,
+    ORANGE,
+    panels,
+    rung_axis,
+    rung_colours,
+    rung_label,
+    short,
+)
+
+
+def predicted_against_true(predictions: Predictions, names: Sequence[str]) -> Figure:
+    figure, axes = panels(len(names), 3, 3.3, 3.1)
+    low, median, high = (predictions.constraints[key].T for key in ("low", "median", "high"))
+    for i, (ax, truth) in enumerate(zip(axes, predictions.truth.T, strict=True)):
+        ax.vlines(truth, low[i], high[i], BLUE, alpha=0.25, linewidth=1)
+        ax.plot(truth, median[i], ".", color=BLUE, markersize=3)
+        ends = [min(truth.min(), low[i].min()), max(truth.max(), high[i].max())]
+        ax.plot(ends, ends, color="black", linewidth=0.8)
+        rmse = np.sqrt(np.mean((predictions.constraints["mean"][:, i] - truth) ** 2))
+        ax.set(
+            xlabel=f"true {short(names[i])}", ylabel="inferred", title=f"r.m.s. error {rmse:.2g}"
+        )
+    return figure
+
+
+def coverage_curves(coverage: Coverage, unit: str) -> Figure:
+    figure, (*tests, gain) = panels(3, 3, 3.4, 3.2)
+    colours = rung_colours(len(coverage.scales))
+    for i, (ax, name) in enumerate(zip(tests, ("TARP", "HPD"), strict=True)):
+        band = 2 * coverage.curve_errors[:, i].mean(0)
+        ax.fill_between(LEVELS, LEVELS - band, LEVELS + band, color=GREY, alpha=0.25, linewidth=0)
+        for k, curve, colour in zip(coverage.scales, coverage.curves[:, i], colours, strict=True):
+            ax.plot(LEVELS, curve, color=colour, linewidth=1.2, label=rung_label(k))
+        ax.set(title=name, xlabel="credibility", ylabel="coverage", xlim=(0, 1), ylim=(0, 1))
+    tests[0].legend(ncols=1 + len(colours) // 9, fontsize=8)
+    x = rung_axis(gain, coverage.scales, unit)
+    gain.errorbar(x, coverage.information_bits, coverage.information_errors, fmt="o-", color=BLUE)
+    gain.axhline(0, color=GREY, linewidth=0.8)
+    gain.set(title="information over the prior", ylabel="bits")
+    return figure
+
+
+def training_curves(histories: Mapping[str, Sequence[Sequence[float | None]]]) -> Figure:
+    figure, axes = panels(len(histories), 3, 3.4, 2.7)
+    for ax, (name, history) in zip(axes, histories.items(), strict=True):
+        step, training, validation = np.array(history, dtype=float).T
+        best = np.nanargmin(validation)
+        shown = slice(int(best > 1), None)  # an untrained loss would flatten the rest
+        ax.plot(step[shown], training[shown], color=BLUE, label="training")
+        ax.plot(step[shown], validation[shown], color=ORANGE, label="validation")
+        ax.plot(step[best], validation[best], "o", color=ORANGE)
+        ax.set(title=name, xlabel="step", ylabel="loss [nats]")
+    axes[0].legend()
+    return figure

@@ -1,0 +1,96 @@
+"""The results in plain words, for the terminal and the page. All are built from results.json."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+Results = Mapping[str, Any]
+
+
+def printable(text: str) -> str:
+    """Users' text without the control characters that a terminal would act on."""
+    return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
+
+
+def p_text(p: float, results: Results) -> str:
+    floor = ", the least that this calibration set can give"
+    return f"p = {p:.2g}{floor if p <= results['smallest_p_value'] else ''}"
+
+
+def _rung(results: Results, scale: float | str) -> int:
+    """The index of a trusted scale in the ladder, or -1 for none."""
+    return int(np.searchsorted(np.array(results["scales"], dtype=float), float(scale), "right")) - 1
+
+
+def verdict_sentence(name: str, results: Results) -> str:
+    found, names = results["observations"][name], results["scale_names"]
+    if found["n_fields"] > 1 and isinstance(found["passes"], list):
+        return _suite_sentence(name, results)
+    p, rung = p_text(found["p_value"], results), _rung(results, found["trusted_scale"])
+    if found["passes"]:
+        reach = "" if results["scales"][-1] == "inf" else f", down to {names[-1]}"
+        return f"The simulations describe “{name}” at every scale tested{reach} ({p})."
+    if rung < 0:
+        return f"The simulations do not describe “{name}” at any scale tested ({p})."
+    return (
+        f"The simulations describe “{name}” down to {names[rung]}, and fail on finer scales ({p})."
+    )
+
+
+def _suite_sentence(name: str, results: Results) -> str:
+    found = results["observations"][name]
+    n, failed = found["n_fields"], found["passes"].count(False)
+    text = (
+        f"Judged one by one, {failed} of the {n} fields of “{name}” fail ({failed / n:.0%}, where "
+        f"chance gives up to {results['threshold']:.0%})"
+    )
+    rung = sorted(_rung(results, scale) for scale in found["trusted_scale"])[(n - 1) // 2]
+    if rung == len(results["scales"]) - 1:
+        return f"{text}; the typical field is trusted at every scale tested."
+    if rung < 0:
+        return f"{text}; the typical field is trusted at no scale."
+    return f"{text}; the typical field is trusted down to {results['scale_names'][rung]}."
+
+
+def plus_minus(value: float, error: float) -> str:
+    """Both to the error's second significant digit."""
+    digits = 1 - math.floor(math.log10(error)) if error > 0 else 3
+    if -3 < digits < 7:
+        value, error = round(value, digits), round(error, digits)
+        return f"{value:.{max(digits, 0)}f} ± {error:.{max(digits, 0)}f}"
+    power = math.floor(math.log10(max(abs(value), error)))
+    shown = max(digits + power, 0)
+    return f"({value / 10.0**power:.{shown}f} ± {error / 10.0**power:.{shown}f})e{power}"
+
+
+def constraint_lines(name: str, results: Results) -> list[str]:
+    """Mean and standard deviation at the trusted scale, where there is one verdict."""
+    found = results["observations"][name]
+    if isinstance(found["passes"], list):
+        return ["Each field's constraints are in results.json."]
+    if found["trusted_scale"] == 0:
+        return ["No scale is trusted, so no constraints are given."]
+    return [f"{p} = {plus_minus(c['mean'], c['std'])}" for p, c in found["constraints"].items()]
+
+
+def coverage_sentence(results: Results) -> str:
+    coverage = results["coverage"]
+    test = f"on {coverage['n_simulations']} held-out simulations (p = {coverage['p_value']:.2g})"
+    if coverage["names"] != results["parameters"]:
+        test = f"for {', '.join(coverage['names'])} {test}"
+    gain = f"{coverage['information_bits'][-1]:.1f} bits"
+    if coverage["passes"]:
+        return f"Coverage passes {test}. The finest scale gains {gain} over the prior."
+    return f"Coverage FAILS {test}: do not rely on these error bars. More simulations usually help."
+
+
+def terminal_summary(results: Results) -> str:
+    lines = [coverage_sentence(results)]
+    for name in results["observations"]:
+        lines += ["", verdict_sentence(name, results)]
+        lines += [f"  {line}" for line in constraint_lines(name, results)]
+    if not results["observations"]:
+        lines += ["", "No observation was listed. Judge one with `skysieve apply`."]
+    return "\n".join(map(printable, lines)) + "\n"

@@ -1,0 +1,138 @@
+"""The one training loop: AdamW, averaged weights, early stopping, and exact resumption."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from skysieve.progress import track
+from skysieve.storage import read_tensors, write_tensors
+from skysieve.streams import stream
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """At most `steps` steps, with `checks` validations. Stop after `patience` without a gain."""
+
+    steps: int
+    learning_rate: float
+    weight_decay: float = 0.01
+    checks: int = 30
+    patience: int = 8
+
+    def rate(self, step: int) -> float:
+        """The learning rate's multiplier: a short warm-up, then half a cosine."""
+        warm = min(1.0, (step + 1) / (0.03 * self.steps))
+        return warm * (1 + math.cos(math.pi * step / self.steps)) / 2
+
+
+def fit(
+    model: M,
+    loss: Callable[[M, np.random.Generator], Tensor],
+    validate: Callable[[M], float],
+    schedule: Schedule,
+    *,
+    seed: int,
+    stage: str,
+    checkpoint: Path | None = None,
+    rate_of: Callable[[str], float] = lambda name: 1.0,
+) -> np.ndarray:
+    """Minimise `loss`, and leave in `model` the averaged weights that validated best.
+
+    Step i draws from stream(seed, stage, i) alone, so the step count in `checkpoint` is all the
+    random state there is. `rate_of` scales the learning rate of a parameter, by its name.
+    Returns the history (checks, 3): step, training loss, validation loss.
+    """
+    average, best = copy.deepcopy(model).eval(), copy.deepcopy(model)
+    modules = nn.ModuleDict({"model": model, "average": average, "best": best})
+    optimiser = _optimiser(model, schedule, rate_of)
+    weights, averaged = list(model.parameters()), list(average.parameters())
+    if checkpoint is not None and checkpoint.exists():
+        history = _restore(checkpoint, modules, optimiser)
+    else:
+        with torch.no_grad():
+            history = [[0.0, math.nan, validate(average)]]
+
+    interval = max(1, schedule.steps // schedule.checks)
+    losses = []
+    for step in track(range(int(history[-1][0]), schedule.steps), stage):
+        if len(history) - 1 - _best_check(history) >= schedule.patience:
+            break
+        for group in optimiser.param_groups:
+            group["lr"] = group["peak"] * schedule.rate(step)
+        optimiser.zero_grad()
+        value = loss(model, stream(seed, stage, step))
+        value.backward()
+        if nn.utils.clip_grad_norm_(weights, 5.0, foreach=True).isfinite():
+            optimiser.step()
+            losses.append(value.item())
+        with torch.no_grad():
+            torch._foreach_lerp_(averaged, weights, 1 / min(interval, 1 + step / 8))
+            if (step + 1) % interval and step + 1 < schedule.steps:
+                continue
+            if not losses:
+                raise FloatingPointError(f"{stage}: no finite gradient up to step {step + 1}")
+            history.append([step + 1, float(np.mean(losses)), validate(average)])
+        losses = []
+        if _best_check(history) == len(history) - 1:
+            best.load_state_dict(average.state_dict())
+        if checkpoint is not None:
+            _store(checkpoint, modules, optimiser, history)
+    model.load_state_dict(best.state_dict())
+    return np.array(history)
+
+
+def _best_check(history: list[list[float]]) -> int:
+    return int(np.nanargmin([row[2] for row in history]))
+
+
+def _optimiser(
+    model: nn.Module, schedule: Schedule, rate_of: Callable[[str], float]
+) -> torch.optim.AdamW:
+    groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            groups.setdefault((rate_of(name), weight.ndim > 1), []).append(weight)
+    return torch.optim.AdamW(
+        [
+            {
+                "params": weights,
+                "peak": rate * schedule.learning_rate,
+                "weight_decay": schedule.weight_decay * is_matrix,
+            }
+            for (rate, is_matrix), weights in groups.items()
+        ],
+        betas=(0.9, 0.99),
+        fused=True,
+    )
+
+
+def _store(
+    path: Path, modules: nn.Module, optimiser: torch.optim.AdamW, history: list[list[float]]
+) -> None:
+    moments = {
+        f"adam/{index}/{name}": value
+        for index, state in optimiser.state_dict()["state"].items()
+        for name, value in state.items()
+    }
+    write_tensors(path, {**modules.state_dict(), **moments, "history": np.array(history)})
+
+
+def _restore(path: Path, modules: nn.Module, optimiser: torch.optim.AdamW) -> list[list[float]]:
+    tensors = read_tensors(path)
+    history: list[list[float]] = tensors.pop("history").tolist()
+    state: dict[int, dict[str, Tensor]] = {}
+    for key in [key for key in tensors if key.startswith("adam/")]:
+        _, index, name = key.split("/")
+        state.setdefault(int(index), {})[name] = tensors.pop(key)
+    optimiser.load_state_dict({**optimiser.state_dict(), "state": state})
+    modules.load_state_dict(tensors)
+    return history
