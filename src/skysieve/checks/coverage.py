@@ -43,7 +43,7 @@ def neighbour_log_density(points: np.ndarray) -> np.ndarray:
     With the truth as one of the points, all are treated alike, so its rank is exactly uniform
     for a calibrated posterior however rough the estimate is.
     """
-    n, m, d = points.shape
+    _, m, d = points.shape
     centred = points - points.mean(1, keepdims=True)
     covariance = centred.swapaxes(1, 2) @ centred / m
     root = np.linalg.cholesky(covariance + 1e-12 * np.eye(d) * covariance + 1e-300 * np.eye(d))

@@ -34,7 +34,7 @@ class GoodnessOfFit:
     ) -> Self:
         """From training fields' statistics z (n, p) and the parameters u inferred at this cut."""
         columns, names = np.flatnonzero(allowed), families(labels)
-        family = np.array([names.index(labels[i].family) for i in columns])
+        family = np.array([names.index(labels[i].family) for i in columns.tolist()])
         expectation = Expectation.fit(z[:, columns], u, len(np.unique(ids)))
         r = expectation.residuals(z[:, columns], u)
         tests = [ChiSquared.fit(r[:, family == i], ids) for i in range(len(names))]

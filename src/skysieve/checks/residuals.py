@@ -82,7 +82,7 @@ class ChiSquared:
 
     @classmethod
     def fit(cls, r: np.ndarray, ids: np.ndarray) -> Self:
-        """The shrinkage is the one that best predicts a quarter of the simulations from the rest."""
+        """The shrinkage is that which best predicts a quarter of the simulations from the rest."""
         held = np.unique(ids, return_inverse=True)[1] % 4 == 0
         axes, variances = _components(r[~held])
         trials = [cls(axes, variances, np.array([shrinkage])) for shrinkage in SHRINKAGES]

@@ -181,7 +181,7 @@ class BoxStatistics(FixedStatistics):
         yield f"coupling to g^2 at {name}", SHAPE, k, _mean(size * delta**2) - _mean(size)
 
     def _morphology(self, delta: Tensor, k: float, of: str = "g") -> Iterator[Term]:
-        """Slopes and curvatures of the normalised g, which tell peaks, filaments and voids apart."""
+        """Slopes and curvatures of the normalised g, which tell peaks from filaments and voids."""
         f = delta.float()
         up, down, left, right = (f.roll(step, axis) for axis in (-2, -1) for step in (1, -1))
         dx, dxx, dyy = up - down, up + down - 2 * f, left + right - 2 * f

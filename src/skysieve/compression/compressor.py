@@ -104,6 +104,11 @@ class Compressor(nn.Module):
             if statistics:
                 nn.init.zeros_(self.join.weight)
 
+    @property
+    def needs_fields(self) -> bool:
+        """False too where the network never validated better than the statistics alone."""
+        return self.network is not None and bool(self.join.weight.any())
+
     def forward(self, fixed: Tensor, g: Tensor | None, code: Tensor) -> Tensor:
         """Summaries (n, summaries). Without the cut fields `g`, from the statistics alone."""
         if not self.uses_statistics:

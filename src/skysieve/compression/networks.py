@@ -17,6 +17,31 @@ class Network(nn.Module):
     """Fields in a training step."""
 
 
+class Renormalisation(nn.Module):
+    """Batch renormalisation (Ioffe 2017): batch norm's gradient, with running values.
+
+    Spatial means vary little about a large offset, and train slowly unless normalised. Plain batch
+    norm would add the batch mean's noise, which is larger than a good posterior's width.
+    """
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        # Frozen parameters, not buffers, so that they are averaged along with the weights.
+        self.mean = nn.Parameter(torch.zeros(features), requires_grad=False)
+        self.variance = nn.Parameter(torch.ones(features), requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and torch.is_grad_enabled()):
+            return (x - self.mean) / (self.variance + 1e-6).sqrt()
+        variance, mean = torch.var_mean(x, dim=0)
+        with torch.no_grad():
+            step = 0.05 if self.mean.any() else 1.0
+            self.mean.lerp_(mean, step)
+            self.variance.lerp_(variance, step)
+        batch, running = (variance + 1e-6).sqrt(), (self.variance + 1e-6).sqrt()
+        return ((x - mean) / batch * batch.detach() + mean.detach() - self.mean) / running
+
+
 def _standardise(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each map at zero mean and unit variance, and the mean and log spread that it had."""
     variance, mean = torch.var_mean(x, (-2, -1), keepdim=True)
@@ -46,6 +71,7 @@ class BoxNetwork(Network):
             self.layers.append(layer)
         self.shifts = nn.ModuleList(nn.Linear(context, width) for width in widths)
         self.features = sum(widths) + 4 * channels
+        self.normalise = Renormalisation(self.features)
         # The input is wrapped once, for all layers: padding each costs as much as its convolution.
         self.periods = [math.ceil(pixels / 2 ** (i + 1)) for i in range(depth)]
         span = (self.periods[-1] + 1) * 2**depth
@@ -63,8 +89,9 @@ class BoxNetwork(Network):
             # The mean over one period, as a product, whose gradient keeps the memory layout.
             inside = (torch.arange(h.shape[-1]) < period) / period
             weights = torch.outer(inside, inside).flatten().expand(len(h), 1, -1)
-            features.append(4 * torch.bmm(weights, h.permute(0, 2, 3, 1).flatten(1, 2))[:, 0] - 1)
-        return torch.cat(features, dim=1)
+            features.append(torch.bmm(weights, h.permute(0, 2, 3, 1).flatten(1, 2))[:, 0])
+        normalised: Tensor = self.normalise(torch.cat(features, dim=1))
+        return normalised
 
 
 class VectorNetwork(Network):

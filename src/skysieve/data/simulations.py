@@ -22,23 +22,23 @@ def identify_simulations(
     n_fields / n_rows consecutive fields belong to each row of the table at `path`. Rows that
     repeat are one simulation: if split apart, they would leak between the sets.
     """
-    table = read_table(path)
-    theta = table.columns(names)
-    if len(fields) % len(table):
+    table = read_table(path, names)
+    theta = table.values
+    if len(fields) % len(theta):
         raise InputError(
-            f"{fields.source} has {len(fields)} fields and {path} has {len(table)} rows. "
+            f"{fields.source} has {len(fields)} fields and {path} has {len(theta)} rows. "
             "The number of fields must be a multiple of the number of rows."
         )
-    ids = np.empty(len(table), dtype=int)
+    ids = np.empty(len(theta), dtype=int)
     seen: dict[tuple[str, ...], int] = {}
     firsts: list[int] = []
-    for i, row in enumerate(map(tuple, table.rows)):
+    for i, row in enumerate(table.rows):
         # Neighbours may differ in a column that only counts the fields.
         follows = i > 0 and (theta[i] == theta[i - 1]).all()
         ids[i] = seen.setdefault(row, ids[i - 1] if follows else len(firsts))
         if ids[i] == len(firsts):
             firsts.append(i)
-    return theta[firsts], ids.repeat(len(fields) // len(table))
+    return theta[firsts], ids.repeat(len(fields) // len(theta))
 
 
 @dataclass(frozen=True)

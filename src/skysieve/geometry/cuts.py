@@ -86,8 +86,8 @@ class Cuts:
         k = np.full(shape, np.inf)
         if self.geometry.scale_range is not None:
             kind = rng.random(shape)
-            k = np.exp(rng.uniform(*np.log(self.geometry.scale_range), shape))
-            k = np.clip(k, *self.geometry.scale_range)
+            low, high = self.geometry.scale_range
+            k = np.clip(low * (high / low) ** rng.random(shape), low, high)
             k = np.where(kind < SHARE_UNCUT + SHARE_RUNGS, rng.choice(self.ladder, shape), k)
             k = np.where(kind < SHARE_UNCUT, np.inf, k)
         off = rng.random(shape) < SHARE_OFF

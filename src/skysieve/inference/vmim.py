@@ -73,7 +73,7 @@ def summarise(
 
     `projected` (n, ...) are their projected statistics, and `cuts` is (n, n_cuts, n_probes).
     """
-    network = network and model.compressor.network is not None
+    network = network and model.compressor.needs_fields
     out = torch.empty(len(rows), cuts.shape[1], model.compressor.summaries)
     for part in fields.batches(label, np.arange(len(rows))) if network else [np.arange(len(rows))]:
         x = torch.from_numpy(fields.read(rows[part])) if network else None
@@ -140,10 +140,11 @@ def _phase(
 
     passes = len(e.split.training) / batch
     if network:
-        steps = steps or int(np.clip(30 * passes, 3000, 30000))
-        schedule = Schedule(steps, 3e-3, weight_decay=0.05, checks=15, patience=5)
+        steps = steps or int(np.clip(100 * passes, 4000, 40000))
+        schedule = Schedule(steps, 3e-3, 0.05, max(150, steps // 50), patience=4, gain=0.02)
     else:
-        schedule = Schedule(steps or int(np.clip(100 * passes, 1500, 15000)), 3e-3, 0.05)
+        steps = steps or int(np.clip(100 * passes, 1500, 15000))
+        schedule = Schedule(steps, 3e-3, 0.05, max(50, steps // 30))
     trained = bool(network) and model.compressor.uses_statistics
 
     def rate_of(weight: str) -> float:

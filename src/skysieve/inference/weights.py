@@ -54,7 +54,7 @@ def _refuse_uncovered(prior: Prior, theta: np.ndarray) -> None:
         low, high = values.min(), values.max()
         if high - low <= 1e-7 * max(abs(low), abs(high)):
             raise InputError(
-                f"{name} is {low:g} in every simulation, so it cannot be inferred. Remove its prior."
+                f"{name} is {low:g} in every simulation, so it cannot be inferred. Drop its prior."
             )
         gaps = np.diff(np.concatenate([[0.0], np.unique(p), [1.0]]))
         ends = (p.min(), 1 - p.max())

@@ -118,7 +118,7 @@ def examine(trained: Trained, observed: Observed) -> Finding:
         )
         for cut in cuts.rungs
     ]
-    samples = [q.sample(CHAIN_DRAWS, rng)[0] for q in trained.at_rungs(measured.summaries[:1])]
+    by_rung = [q.sample(CHAIN_DRAWS, rng)[0] for q in trained.at_rungs(measured.summaries[:1])]
     truth = observed.truth
     return Finding(
         verdict=verdict,
@@ -126,7 +126,7 @@ def examine(trained: Trained, observed: Observed) -> Finding:
         constraints=table,
         chains=chains,
         pictures=pictures,
-        samples=np.stack(samples),
+        samples=np.stack(by_rung),
         truth=truth,
         predictions=None if truth is None else predictions(trained, measured.summaries, truth),
     )

@@ -40,10 +40,10 @@ class Arrays(Section):
 
 class LognormalBoxes(Section):
     kind: Literal["lognormal"]
-    n: int = Field(3000, ge=1, le=10**6)
-    pixels: int = 64
-    side_mpc_h: float = Field(50.0, ge=5, le=5000)
-    depth_mpc_h: float = Field(100.0, ge=5, le=1000)
+    n: int = Field(1500, ge=1, le=10**6)
+    pixels: int = 128
+    side_mpc_h: float = Field(100.0, ge=5, le=5000)
+    depth_mpc_h: float = Field(200.0, ge=5, le=1000)
     baryons: Finite = 0.0
 
 

@@ -51,7 +51,8 @@ def prepare_demo(out: Path, seed: int) -> Path:
     in_use = (out / "stages").exists() or config.exists()
     if in_use and not (config.is_file() and config.read_bytes() == text):
         raise InputError(
-            f"{out} holds another analysis than this demo. Nothing was changed: choose another folder."
+            f"{out} holds another analysis than this demo. Nothing was changed: "
+            "choose another folder."
         )
     with folder.locked():
         write_bytes(config, text)

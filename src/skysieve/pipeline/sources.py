@@ -127,7 +127,7 @@ class LognormalSource(Source):
         return Fields.simulated(open_array(path), ("pixels", "pixels"), str(path))
 
     def mock(self, changes: Mapping[str, float], seed: int, n: int = 1) -> np.ndarray:
-        """Maps (n, pixels, pixels) at the fiducial point with `changes`, none of them in training."""
+        """Maps (n, pixels, pixels) at the fiducial point with `changes`, none used in training."""
         self._check_point(changes)
         point = {**self.fiducial, **changes}
         return np.stack([self.simulator(point, stream(seed, "mock", i)) for i in range(n)])

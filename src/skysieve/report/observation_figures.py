@@ -1,6 +1,7 @@
 """Figures of one observation."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -137,7 +138,7 @@ def corner(
         for ax in axes[i, :i]:
             ax.set_ylim(axes[i, i].get_xlim())
     lines = [Line2D([], [], color=BLUE if t else RED, ls="-" if t else "--") for *_, t in sets]
-    where = "upper right" if d > 1 else "outside upper right"
+    where: Any = "upper right" if d > 1 else "outside upper right"
     figure.legend(lines, [label for label, *_ in sets], loc=where)
     return figure
 

@@ -107,7 +107,7 @@ def publish(
         "coverage": _coverage(coverage),
         "observations": {},
     }
-    files = {}
+    files: dict[str, bytes] = {}
     for (name, finding), word in zip(findings.items(), safe_names(findings).values(), strict=True):
         single = len(finding.ids) == 1
         roots = {i: f"chains/{word}" + ("" if single else f"/field{i}") for i in finding.chains}
@@ -115,7 +115,7 @@ def publish(
         for i, root in roots.items():
             files |= chain_files(root, finding.chains[i], prior)
     results = plain(results)
-    histories = {}
+    histories: dict[str, Any] = {}
     for stage in ("compressor", "verdict"):
         histories |= read_json(run.finished(stage) / "notes.json")["histories"]
     predictions = assessment.predictions(trained, torch.from_numpy(held.summaries), held.theta)

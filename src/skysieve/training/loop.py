@@ -20,17 +20,29 @@ M = TypeVar("M", bound=nn.Module)
 
 @dataclass(frozen=True)
 class Schedule:
-    """At most `steps` steps, with `checks` validations. Stop after `patience` without a gain."""
+    """At most `steps` steps, validated every `interval`.
+
+    Training stops when the validation loss has not fallen by `gain` for `patience` validations,
+    nor for half as many as came before.
+    """
 
     steps: int
     learning_rate: float
     weight_decay: float = 0.01
-    checks: int = 30
+    interval: int = 50
     patience: int = 8
+    gain: float = 0.002
+
+    def exhausted(self, losses: list[float]) -> bool:
+        last = 0
+        for i, loss in enumerate(losses):
+            if loss < losses[last] - self.gain:
+                last = i
+        return len(losses) - 1 - last >= max(self.patience, last / 2)
 
     def rate(self, step: int) -> float:
         """The learning rate's multiplier: a short warm-up, then half a cosine."""
-        warm = min(1.0, (step + 1) / (0.03 * self.steps))
+        warm = min(1.0, (step + 1) / min(50, 0.03 * self.steps))
         return warm * (1 + math.cos(math.pi * step / self.steps)) / 2
 
 
@@ -54,17 +66,17 @@ def fit(
     average, best = copy.deepcopy(model).eval(), copy.deepcopy(model)
     modules = nn.ModuleDict({"model": model, "average": average, "best": best})
     optimiser = _optimiser(model, schedule, rate_of)
-    weights, averaged = list(model.parameters()), list(average.parameters())
+    weights, averaged = list[Tensor](model.parameters()), list[Tensor](average.parameters())
     if checkpoint is not None and checkpoint.exists():
         history = _restore(checkpoint, modules, optimiser)
     else:
         with torch.no_grad():
             history = [[0.0, math.nan, validate(average)]]
 
-    interval = max(1, schedule.steps // schedule.checks)
+    interval = max(1, min(schedule.interval, schedule.steps // 3))
     losses = []
     for step in track(range(int(history[-1][0]), schedule.steps), stage):
-        if len(history) - 1 - _best_check(history) >= schedule.patience:
+        if step % interval == 0 and schedule.exhausted([row[2] for row in history]):
             break
         for group in optimiser.param_groups:
             group["lr"] = group["peak"] * schedule.rate(step)
