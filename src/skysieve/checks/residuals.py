@@ -45,7 +45,11 @@ class Expectation:
         size_of = np.abs(z - for_mean @ mean)
         # A constant statistic gets unit scatter, so that it counts once it leaves its tolerance.
         size_of[:, ~z.any(0)] = 1.0
-        log_sigma = _ridge(for_sigma, np.log(size_of + 0.2 * size_of.mean(0) + 1e-9))
+        log_sigma = np.zeros((for_sigma.shape[1], z.shape[1]))
+        for _ in range(3):
+            # The floor under the logarithm flattens the fit, until it follows the scatter too.
+            ratio = size_of / np.exp(for_sigma @ log_sigma)
+            log_sigma += _ridge(for_sigma, np.log(ratio + 0.3 * ratio.mean(0) + 1e-9))
         log_sigma[0] += np.log(((size_of / np.exp(for_sigma @ log_sigma)) ** 2).mean(0) + 1e-9) / 2
         limits = np.quantile(for_sigma @ log_sigma, [0.01, 0.99], axis=0)
         return cls(degrees, mean, log_sigma, limits)

@@ -4,7 +4,7 @@ from itertools import combinations
 
 import numpy as np
 from scipy import stats
-from scipy.spatial import KDTree
+from scipy.special import rel_entr
 
 from skysieve.errors import InputError
 from skysieve.inference.priors import Prior
@@ -14,13 +14,14 @@ FALSE_ALARM = 1e-3
 
 MAX_UNCOVERED = 0.03
 MAX_DISTANCE = 0.1
+MIN_CELL, SPLIT_COST = 8, 5.0
 
 
 def effective_size(weights: np.ndarray) -> float:
     return float(weights.sum() ** 2 / (weights**2).sum())
 
 
-def prior_weights(prior: Prior, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def prior_weights(prior: Prior, theta: np.ndarray) -> np.ndarray:
     """prior(theta) / density of the simulations, for theta (n, d), with mean 1 where not 0.
 
     The weights are exactly 1 if the simulations inside the prior follow it. If not, they are
@@ -36,7 +37,7 @@ def prior_weights(prior: Prior, theta: np.ndarray, rng: np.random.Generator) -> 
     if _marginal_misfit(p) or _worst_pair(p, w):
         w = _rake(p, w)
     if _worst_pair(p, w):
-        w = _rake(p, _local_volumes(p, rng))
+        w = _rake(p, _cell_weights(p)[0])
     if pair := _worst_pair(p, w) or _empty_pair(p):
         a, b = (prior.names[i] for i in pair)
         raise InputError(
@@ -128,8 +129,27 @@ def _rake(p: np.ndarray, w: np.ndarray) -> np.ndarray:
     return w
 
 
-def _local_volumes(p: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The prior mass near each simulation: how many prior draws have it among their nearest."""
-    draws = rng.random((min(20 * len(p), 10**6), p.shape[1]))
-    nearest = KDTree(p).query(draws, k=8, eps=0.5 * (p.shape[1] > 6))[1]
-    return np.bincount(nearest.ravel(), minlength=len(p)) + 1.0
+def _cell_weights(p: np.ndarray) -> tuple[np.ndarray, float]:
+    """Prior mass over share of simulations, in cells that follow the steps in their density.
+
+    The unit cube is split where that gains most likelihood, and each part likewise. Splits that
+    do not repay `SPLIT_COST` are undone. Returns the weights (n,) and the net gain in nats.
+    """
+    n = len(p)
+    if n < 2 * MIN_CELL:
+        return np.ones(n), 0.0
+    ordered, below = np.sort(p, axis=0), np.arange(1, n)[:, None] / n
+    edges = np.clip((ordered[1:] + ordered[:-1]) / 2, 1e-9, 1 - 1e-9)
+    gains = n * (rel_entr(below, edges) + rel_entr(1 - below, 1 - edges))
+    least = max(MIN_CELL, n // 50)
+    gains[ordered[1:] == ordered[:-1]] = gains[: least - 1] = gains[n - least :] = -1
+    at = np.unravel_index(gains.argmax(), gains.shape)
+    if gains[at] < 0:
+        return np.ones(n), 0.0
+    w, gain, left = np.empty(n), gains[at] - SPLIT_COST, p[:, at[1]] < edges[at]
+    for part, start, width in ((left, 0.0, edges[at]), (~left, edges[at], 1 - edges[at])):
+        inside = p[part]
+        inside[:, at[1]] = (inside[:, at[1]] - start) / width
+        within, more = _cell_weights(inside)
+        w[part], gain = within * width / part.mean(), gain + more
+    return (w, gain) if gain > 0 else (np.ones(n), 0.0)

@@ -21,7 +21,6 @@ from skysieve.inference.weights import effective_size, prior_weights
 from skysieve.pipeline.config import Config
 from skysieve.pipeline.design import Design
 from skysieve.pipeline.sources import Source, open_source, resolve
-from skysieve.streams import stream
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,7 @@ def _weigh_and_split(source: Source, seed: int) -> tuple[np.ndarray, Split]:
             f"Too few simulations: {len(theta)} with different parameters, where training and a "
             f"5% test need {MIN_SIMULATIONS} or more. Fields of one simulation count once."
         )
-    weights = prior_weights(prior, theta, stream(0, "prior weights"))
+    weights = prior_weights(prior, theta)
     split = split_by_simulation(ids, weights > 0, seed)
     held = weights[np.unique(ids[split.calibration])]
     if (weights > 0).sum() < MIN_SIMULATIONS or effective_size(held) < 1 / ALPHA - 1:
