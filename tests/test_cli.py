@@ -1,0 +1,126 @@
+import json
+import subprocess
+import sys
+import tomllib
+
+import numpy as np
+import pytest
+from toys import BOX, edit, small_analysis
+
+from skysieve.cli import main
+from skysieve.pipeline import examples
+from skysieve.pipeline.config import parse_config
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*words):
+        monkeypatch.setattr(sys, "argv", ["skysieve", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call
+
+
+def change(name, function):
+    def apply(folder):
+        path = folder / name
+        if name.endswith(".npy"):
+            np.save(path, function(np.load(path)))
+        else:
+            np.savetxt(path, function(np.loadtxt(path)), header="a b")
+
+    return apply
+
+
+def setting(old, new):
+    return lambda folder: edit(folder / "analysis.toml", old, new)
+
+
+def adding(text):
+    return setting("[training]", f"{text}\n[training]")
+
+
+def with_nan(x):
+    x[17, 2] = np.nan
+    return x
+
+
+def small_boxes(folder):
+    np.save(folder / "fields.npy", np.zeros((150, 16, 16)))
+    edit(folder / "analysis.toml", 'kind = "vector"', BOX + "\n[scales]\nladder = [4.0, 40.0]")
+
+
+BAD_INPUT = {
+    "There is no file": setting("fields.npy", "missing.npy"),
+    "149 fields and": change("fields.npy", lambda x: x[1:]),
+    "needs (n, pixels, pixels)": setting('kind = "vector"', BOX),
+    "NaN in field 17, channel 0, at index [2]": change("fields.npy", with_nan),
+    "no column 'aa'. Did you mean 'a'": setting("a = {", "aa = {"),
+    "Too few simulations: 50": change("theta.txt", lambda theta: theta[:50]),
+    "Too few simulations for this prior": setting("[-1, 1]", "[-0.5, 0.5]"),
+    "b is 0.3 in every simulation": change("theta.txt", lambda theta: theta * [1, 0] + [0, 0.3]),
+    "prior of a reaches well beyond": setting("[-1, 1]", "[-1, 3]"),
+    "Scale 40.0 is out of range": small_boxes,
+    "without entry_scales": adding("[scales]\nladder = [2.0]"),
+    "training: unknown key 'step'. Did you mean 'steps'": setting("steps", "step"),
+    "unknown key 'prior'. Did you mean 'priors'": setting("[priors]", "[prior]"),
+    "Did you mean 'uniform'": setting("uniform", "unifrom"),
+    "unknown kind 'array'. Did you mean 'arrays'": setting('"arrays"', '"array"'),
+    "1 is not below -1": setting("[-1, 1]", "[1, -1]"),
+    "priors.a: this must be a table": setting("a = { uniform = [-1, 1] }", "a = [-1, 1]"),
+    "not valid TOML": setting("steps = 10", "steps 10"),
+    "'c' is not an inferred parameter": adding('[coverage]\nparameters = ["c"]'),
+    "must list each of the 1 channels": adding("[probes]\ngas = [0, 1]"),
+    "sky.npy": adding('[observations]\nsky = { fields = "sky.npy" }'),
+}
+
+
+@pytest.mark.parametrize("message", BAD_INPUT)
+def test_bad_input_exits_with_2_before_any_work(command, tmp_path, message):
+    config = small_analysis(tmp_path)
+    BAD_INPUT[message](tmp_path)
+    status, _, errors = command("run", config, "--out", "run")
+    assert status == 2
+    assert message in errors
+    assert len(errors.splitlines()) <= 4
+    assert not (tmp_path / "run").exists()
+
+
+def test_init_writes_a_valid_file_once(command, tmp_path):
+    assert command("init")[0] == 0
+    text = (tmp_path / "analysis.toml").read_text()
+    assert list(parse_config(tomllib.loads(text), tmp_path).priors) == ["Omega_m", "sigma_8"]
+    (tmp_path / "analysis.toml").write_text("mine")
+    assert command("init")[0] == 2
+    assert (tmp_path / "analysis.toml").read_text() == "mine"
+
+
+def test_a_failed_verdict_is_still_exit_status_0(vector_run, tmp_path):
+    np.save(tmp_path / "far.npy", np.full(8, 9.0))
+    words = ["-m", "skysieve", "apply", vector_run.path, "far.npy", "--out", "out"]
+    done = subprocess.run([sys.executable, *words], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0
+    assert "do not describe “far” at any scale" in done.stdout
+    assert done.stdout.splitlines()[-1] == "Report: out/report.html"
+
+
+def test_a_small_demo_and_its_mocks(command, tmp_path, monkeypatch):
+    small = 'kind = "lognormal"\nn = 120\npixels = 16\n[training]\nsteps = 10'
+    text = examples.template("demo.toml").replace('kind = "lognormal"', small)
+    monkeypatch.setattr(examples, "template", lambda name: text)
+    status, printed, _ = command("demo", "--out", "demo")
+    assert status == 0
+    assert "Omega_m = " in printed
+    results = json.loads((tmp_path / "demo/results.json").read_text())
+    assert list(results["observations"]) == ["faithful", "baryons"]
+    assert results["n_simulations"] == results["n_fields"] == 120
+
+    mock = ["mock", "demo/inputs/analysis.toml", "--out", "mock.npy", "--set"]
+    assert "Did you mean 'baryons'" in command(*mock, "baryon=1")[2]
+    assert command(*mock, "baryons=2.5")[0] == 0
+    np.testing.assert_array_equal(np.load("mock.npy"), np.load("demo/inputs/baryons.npy"))
+    assert command(*mock, "baryons=1")[0] == 2

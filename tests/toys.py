@@ -1,0 +1,61 @@
+"""Small simulators and configurations for the tests."""
+
+from pathlib import Path
+
+import numpy as np
+
+SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+BOX = f'kind = "box"\nside_mpc_h = {2 * np.pi}'  # so that k counts fundamentals
+VECTOR = 'kind = "vector"'
+PRIORS = "a = { uniform = [-1, 1] }\nb = { uniform = [-1, 1] }"
+QUICK = "[training]\nsteps = 10"
+NOISE = 0.2
+
+
+def wavenumbers(pixels):
+    axis = np.fft.fftfreq(pixels, 1 / pixels)
+    return np.hypot(axis[:, None], axis)
+
+
+def filtered(x, transfer):
+    return np.fft.ifft2(np.fft.fft2(x) * transfer).real
+
+
+def box_fields(theta, rng, boost=1.0, pixels=24):
+    """A positive channel whose amplitude follows a, and a signed one whose slope follows b."""
+    q = np.maximum(wavenumbers(pixels), 1)
+    a, b = theta.T[:, :, None, None]
+    white = filtered(
+        rng.standard_normal((2, len(theta), pixels, pixels)), np.where(q > 8, boost, 1)
+    )
+    gas = 1e12 * np.exp(filtered(white[0], np.exp(0.3 * a) * 2 / q))
+    return np.stack([gas, 1e-9 * filtered(white[1], (q / 4) ** (0.5 * b - 0.5))], axis=1)
+
+
+def vector_fields(theta, rng):
+    """Eight entries, which measure a and b in turn."""
+    return np.tile(theta, 4) + NOISE * rng.standard_normal((len(theta), 8))
+
+
+def write_analysis(folder, fields, theta, geometry=VECTOR, priors=PRIORS, extra=QUICK, names="a b"):
+    folder.mkdir(parents=True, exist_ok=True)
+    np.save(folder / "fields.npy", fields)
+    np.savetxt(folder / "theta.txt", theta, header=names)
+    path = folder / "analysis.toml"
+    path.write_text(
+        '[simulations]\nkind = "arrays"\nfields = "fields.npy"\nparameters = "theta.txt"\n'
+        f"[geometry]\n{geometry}\n[priors]\n{priors}\n{extra}\n"
+    )
+    return path
+
+
+def small_analysis(folder, n=150, **options):
+    rng = np.random.default_rng(3)
+    theta = rng.uniform(-1, 1, (n, 2))
+    return write_analysis(folder, vector_fields(theta, rng), theta, **options)
+
+
+def edit(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))
