@@ -41,13 +41,15 @@ def train_on_exact_field(folder, seed=0):
     return train(folder, x.astype("f4"), theta, exact_field.PRIORS, settings=ladder, seed=seed)
 
 
-def nbody_folder():
-    """The folder named on the command line, or the default. Exits if the maps are not there."""
+def nbody_folder(required=True):
+    """The folder named on the command line, or the default. Without the maps, None or an exit."""
     folder = Path(sys.argv[1]) if len(sys.argv) > 1 else SHARED / "nbody"
-    if not (folder / "maps_LH.npy").exists():
+    if (folder / "maps_LH.npy").exists():
+        return folder
+    if required:
         finish(skipped=f"no N-body maps in {folder}")
         sys.exit()
-    return folder
+    return None
 
 
 def finish(**figures):

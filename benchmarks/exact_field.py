@@ -19,10 +19,14 @@ K = np.maximum(Q, 2 * np.pi / SIDE)
 def simulate(n, rng):
     """Parameters (n, 3) from the prior, and their fields (n, 64, 64)."""
     theta = rng.uniform(LOW, HIGH, (n, 3))
+    return theta, fields(theta, rng)
+
+
+def fields(theta, rng):
     amp, tilt, skew = theta.T[:, :, None, None]
-    white = np.fft.fft2(rng.standard_normal((n, PIXELS, PIXELS)))
+    white = np.fft.fft2(rng.standard_normal((len(theta), PIXELS, PIXELS)))
     y = np.fft.ifft2(white * 0.6 * amp * K ** (tilt / 2)).real
-    return theta, np.sinh(np.arcsinh(y) + skew)
+    return np.sinh(np.arcsinh(y) + skew)
 
 
 def _log_likelihood(x, amp, tilt, skew):

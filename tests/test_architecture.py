@@ -5,7 +5,17 @@ import skysieve
 
 LAYERS = [
     *("errors", "streams", "progress", "storage", "geometry", "data", "training", "compression"),
-    *("inference", "checks", "pipeline", "report", "analysis", "__init__", "cli", "__main__"),
+    *(
+        "inference",
+        "checks",
+        "pipeline",
+        "report",
+        "analysis",
+        "figures",
+        "__init__",
+        "cli",
+        "__main__",
+    ),
 ]
 ROOT = Path(skysieve.__file__).parent
 

@@ -4,9 +4,9 @@ import torch
 from scipy import stats
 from toys import filtered, wavenumbers
 
-from skysieve.compression.box_statistics import BoxStatistics
 from skysieve.compression.compressor import Features
-from skysieve.compression.networks import BoxNetwork
+from skysieve.compression.flat_statistics import FlatStatistics
+from skysieve.compression.networks import FlatNetwork
 from skysieve.compression.preprocessing import Preprocessing, Standardiser, resolution
 from skysieve.compression.regression import relevance_regression
 from skysieve.geometry import Box, Cuts, Vector
@@ -22,7 +22,7 @@ KINDS = {
 
 
 def fitted(x, rng, ladder=(5.0, np.inf), eps=None):
-    statistics = BoxStatistics(Box(x.shape[-1], 2 * np.pi), x.shape[1], ladder)
+    statistics = FlatStatistics(Box(x.shape[-1], 2 * np.pi), x.shape[1], ladder)
     statistics.preprocessing.fit(statistics.alike(x, rng), eps or resolution(x.dtype))
     return statistics
 
@@ -92,7 +92,7 @@ def test_no_statistic_sees_beyond_its_scale_or_channels(pixels, rng):
 def test_band_powers_add_up_to_the_variance(pixels, rng):
     x = rng.standard_normal((3, 1, pixels, pixels))
     statistics = fitted(x, rng)
-    power = [label.name.startswith("power at") for label in statistics.labels]
+    power = [label.name == "power" for label in statistics.labels]
     total = np.exp(measure(statistics, x)[:, power]).sum(1)
     np.testing.assert_allclose(total * statistics.preprocessing.unit.item() ** 2, x.var((1, 2, 3)))
 
@@ -100,12 +100,18 @@ def test_band_powers_add_up_to_the_variance(pixels, rng):
 def test_statistics_have_the_squares_symmetries(rng):
     x = rng.standard_normal((2, 2, 16, 16))
     statistics = fitted(x, rng)
+    scalar = [label.family != "isotropy" for label in statistics.labels]
     for moved in (x.swapaxes(2, 3), np.roll(x[..., ::-1], 1, -1), np.roll(x, 5, -1)):
-        np.testing.assert_allclose(measure(statistics, moved), measure(statistics, x), atol=1e-4)
+        change = measure(statistics, moved) - measure(statistics, x)
+        np.testing.assert_allclose(change[:, scalar], 0, atol=1e-4)
 
 
 def test_network_is_periodic():
-    network, g, code = BoxNetwork(32, 2, 3).eval(), torch.randn(2, 2, 32, 32), torch.zeros(2, 3)
+    network, g, code = (
+        FlatNetwork(Box(32, 1.0), 2, 3).eval(),
+        torch.randn(2, 2, 32, 32),
+        torch.zeros(2, 3),
+    )
     torch.testing.assert_close(network(g.roll((4, 12), (2, 3)), code), network(g, code))
 
 

@@ -26,8 +26,8 @@ def test_kernel_is_non_negative_normalised_and_band_limited(pixels, rng):
 
 def test_kernel_is_near_the_gaussian_that_the_report_quotes():
     box = Box(128, 25.0)
-    window = box.window(torch.tensor(10.0, dtype=torch.float64))
-    assert (window - torch.exp(-((box.q / 3.05) ** 2) / 2)).abs().max() < 0.025
+    window = box.grid.window(torch.tensor(10.0, dtype=torch.float64))
+    assert (window - torch.exp(-((box.grid.q / 3.05) ** 2) / 2)).abs().max() < 0.025
 
 
 def test_finer_modes_do_not_reach_a_cut_field(rng):

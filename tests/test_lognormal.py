@@ -25,7 +25,7 @@ def test_maps_have_the_projected_power_of_pyccl(simulator, rng, baryons):
     assert maps.min() > 0
     assert maps.mean() == pytest.approx(1, abs=0.01)
     measured = (np.abs(np.fft.rfft2(maps, norm="forward")) ** 2).mean(0) * 100.0**2
-    q, k_z = simulator.box.q.numpy(), np.linspace(-3, 3, 20001)
+    q, k_z = simulator.box.grid.q.numpy(), np.linspace(-3, 3, 20001)
     for k in (0.3, 1.0, 1.8):
         ring = np.abs(q / k - 1) < 0.05
         k_3d = np.hypot(q[ring].mean(), k_z)

@@ -14,6 +14,8 @@ __all__ = ["Analysis", "InputError", "UntrustedScaleWarning", "load", "run"]
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `skysieve --help` does not wait for torch.
+    if name == "figures":
+        return import_module("skysieve.figures")
     if name in __all__:
         return getattr(import_module("skysieve.analysis"), name)
     raise AttributeError(f"module 'skysieve' has no attribute {name!r}")

@@ -53,12 +53,14 @@ def run(config: ConfigFile, out: RunOut) -> None:
 @app.command()
 def apply(
     run: Annotated[Path, typer.Argument(help="A finished run's folder.")],
-    fields: Annotated[Path, typer.Argument(help="One field or several: .npy, .npz or HDF5.")],
+    fields: Annotated[Path, typer.Argument(help="One field or several: .npy, .npz, HDF5, FITS.")],
     out: Annotated[Path, typer.Option(help="A new folder for the report.")],
     parameters: Annotated[Path | None, typer.Option(help="A table of the true values.")] = None,
+    together: Annotated[bool, typer.Option("--together", help="They show one universe.")] = False,
+    groups: Annotated[Path | None, typer.Option(help="A number for each field's box.")] = None,
 ) -> None:
     """Use a trained run on new data."""
-    _conclude(skysieve.load(run).apply(fields, out, fields.stem, parameters), out)
+    _conclude(skysieve.load(run).apply(fields, out, fields.stem, parameters, together, groups), out)
 
 
 @app.command()

@@ -56,13 +56,17 @@ def neighbour_log_density(points: np.ndarray) -> np.ndarray:
 
 
 def coverage_curve(
-    fractions: np.ndarray, weights: np.ndarray, ids: np.ndarray, rng: np.random.Generator
+    fractions: np.ndarray,
+    weights: np.ndarray,
+    ids: np.ndarray,
+    rng: np.random.Generator,
+    levels: np.ndarray = LEVELS,
 ) -> np.ndarray:
     """Bootstrap replicas (200, n_levels) of the share of `fractions` (n,) below each level.
 
     Whole simulations are resampled, each with its own samples, truth and reference.
     """
-    below = (fractions[:, None] < LEVELS) | (LEVELS == 1)
+    below = (fractions[:, None] < levels) | (levels == 1)
     totals = simulation_totals(weights[:, None] * below, ids)
     counts = rng.multinomial(len(totals), np.full(len(totals), 1 / len(totals)), 200)
     replicas: np.ndarray = counts @ totals / (counts @ totals[:, -1:])

@@ -1,47 +1,110 @@
-"""The goodness-of-fit tests at one cut."""
+"""The goodness-of-fit tests at one cut, and each test's share of the false alarms."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy.special import logsumexp
 
 from skysieve.checks.residuals import ChiSquared, Expectation
-from skysieve.compression.statistics import Statistic
+from skysieve.checks.scan import MAX_LENGTH, Scan
+from skysieve.compression.statistics import Family, Statistic
+
+EVIDENCE, JOINT, TYPICAL = "evidence", "all statistics", "too typical"
+
+SHARES: dict[str, float] = {
+    EVIDENCE: 0.18,
+    Family.POWER: 0.5,
+    Family.SHAPE: 0.2,
+    Family.DIRECTION: 0.06,
+    Family.ONE_POINT: 0.03,
+    Family.CHANNELS: 0.15,
+    Family.ENTRIES: 0.3,
+    Family.OWN: 0.3,
+    Family.AGREEMENT: 0.05,
+    TYPICAL: 0.01,
+}
+"""Every test dilutes the others, so each is weighted by how many faults it is the first to see."""
+
+FAULT_IN_POWER = 0.15
+"""Faults in a spectrum are tens of per cent, so bands that scatter by more get little weight."""
 
 
-def families(labels: Sequence[Statistic]) -> list[str]:
-    return list(dict.fromkeys(label.family for label in labels))
+def names_of_tests(labels: Sequence[Statistic]) -> list[str]:
+    present = {label.family for label in labels}
+    return [*(family.value for family in Family if family in present), JOINT, TYPICAL]
+
+
+def shares(tests: Sequence[str]) -> np.ndarray:
+    """The joint chi-squared takes what is left, which is much where there are few other tests."""
+    rest = max(0.02, 1 - sum(SHARES.get(test, 0) for test in tests))
+    return np.array([SHARES.get(test, rest) for test in tests])
+
+
+def _series(labels: Sequence[Statistic]) -> list[np.ndarray]:
+    """The columns of each series, from coarse to fine."""
+    named: dict[tuple[str, tuple[int, ...]], list[int]] = {}
+    for i in sorted(range(len(labels)), key=lambda i: labels[i].band[1]):
+        named.setdefault((labels[i].name, labels[i].channels), []).append(i)
+    return [part for s in named.values() for part in np.array_split(s, -(-len(s) // MAX_LENGTH))]
+
+
+@dataclass(frozen=True)
+class Training:
+    """Statistics z (n, p), with their true parameters (n, d) and simulations (n,).
+
+    A step of 1 in z is about `units` (p,) in the statistic itself.
+    """
+
+    labels: Sequence[Statistic]
+    units: np.ndarray
+    z: np.ndarray
+    truth: np.ndarray
+    ids: np.ndarray
 
 
 @dataclass(frozen=True)
 class GoodnessOfFit:
-    """A chi-squared for each family of the statistics that the cut allows."""
+    """Tests of the statistics that a cut allows, given the parameters inferred at that cut.
+
+    Each family joins the scans of its series. One chi-squared over all the statistics sees their
+    relations, and is suspect when low too.
+    """
 
     columns: np.ndarray
-    family: np.ndarray
     expectation: Expectation
-    chi_squared: list[ChiSquared]
+    scans: list[Scan]
+    families: np.ndarray
+    """(n_families, n_scans) which scans belong to each."""
+    chi_squared: ChiSquared
+    typical: Expectation
 
     @classmethod
-    def fit(
-        cls,
-        labels: Sequence[Statistic],
-        allowed: np.ndarray,
-        z: np.ndarray,
-        u: np.ndarray,
-        ids: np.ndarray,
-    ) -> Self:
-        """From training fields' statistics z (n, p) and the parameters u inferred at this cut."""
-        columns, names = np.flatnonzero(allowed), families(labels)
-        family = np.array([names.index(labels[i].family) for i in columns.tolist()])
-        expectation = Expectation.fit(z[:, columns], u, len(np.unique(ids)))
-        r = expectation.residuals(z[:, columns], u)
-        tests = [ChiSquared.fit(r[:, family == i], ids) for i in range(len(names))]
-        return cls(columns, family, expectation, tests)
+    def fit(cls, training: Training, allowed: np.ndarray, u: np.ndarray) -> Self:
+        columns, simulations = np.flatnonzero(allowed), len(np.unique(training.ids))
+        z, labels = training.z[:, columns], [training.labels[i] for i in columns.tolist()]
+        expectation = Expectation.fit(z, u, simulations)
+        scatter = expectation.scatter(u)
+        r, r_true = ((z - expectation.mean(at)) / scatter for at in (u, training.truth))
+        sigma = np.median(scatter, axis=0) * training.units[columns]
+        scans, family = [], []
+        for series in _series(labels):
+            family.append(labels[series[0]].family)
+            amplitude = FAULT_IN_POWER if family[-1] == Family.POWER else np.inf
+            scans.append(Scan.fit(series, r, r_true, sigma, amplitude, u, simulations))
+        families = np.array(names_of_tests(training.labels)[:-2])[:, None] == np.array(family)
+        chi_squared = ChiSquared.fit(r, training.ids)
+        typical = Expectation.fit(np.log1p(chi_squared(r))[:, None], u, simulations // 10)
+        return cls(columns, expectation, scans, families, chi_squared, typical)
+
+    def residuals(self, z: np.ndarray, u: np.ndarray) -> np.ndarray:
+        return self.expectation.residuals(z[:, self.columns], u)
 
     def scores(self, z: np.ndarray, u: np.ndarray) -> np.ndarray:
-        """log(1 + chi^2), shape (n, n_families)."""
-        r = self.expectation.residuals(z[:, self.columns], u)
-        chi2 = [test(r[:, self.family == i]) for i, test in enumerate(self.chi_squared)]
-        return np.log1p(np.stack(chi2, axis=1))
+        """Shape (n, n_tests), in the order of `names_of_tests`, and larger where stranger."""
+        r = self.residuals(z, u)
+        surprise = np.stack([scan.surprise(r, u) for scan in self.scans], axis=1)
+        joined = [logsumexp(surprise[:, f], 1) if f.any() else 0 * r[:, 0] for f in self.families]
+        excess = np.log1p(self.chi_squared(r)) - self.typical.mean(u)[:, 0]
+        return np.column_stack([*joined, excess, -excess])

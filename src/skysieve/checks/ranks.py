@@ -6,6 +6,8 @@ from typing import Self
 import numpy as np
 
 ALPHA = 0.05
+COARSE_SHARE = 0.4
+"""The weight of all coarser rungs beside the finest, whose tests see nearly all that theirs do."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Verdict:
     """(n, n_scales, n_tests) each test alone."""
     smallest_p_value: float
     """The least p-value that the calibration set can give."""
+    approximate: bool = False
+    """True where no held-out groups were that large, and the null is from a fitted model."""
 
     @property
     def passes(self) -> np.ndarray:
@@ -80,22 +84,41 @@ class Calibration:
 
     @classmethod
     def fit(
-        cls, validation: np.ndarray, calibration: np.ndarray, weights: np.ndarray, ids: np.ndarray
+        cls,
+        validation: np.ndarray,
+        calibration: np.ndarray,
+        weights: np.ndarray,
+        ids: np.ndarray,
+        shares: np.ndarray,
     ) -> Self:
         """Standardise on the validation set, and keep the calibration set to rank against.
 
-        The unit is the distance from the median to the mean of the top tenth, since it is the
-        tests' upper tails that compete. `weights` and `ids` are the calibration fields'.
+        It is the tests' upper tails that compete, so each score is scaled to rise as -log p does,
+        from the median to the mean of the top tenth, and then offset by the log of its test's
+        share (n_tests,). `weights` and `ids` are the calibration fields'.
         """
         ordered = np.sort(_finite(validation), axis=0)
         centre, top = np.median(ordered, axis=0), ordered[-max(1, len(ordered) // 10) :]
         # One wild simulation must not blunt a test.
         top = np.minimum(top, centre + 4 * (top[0] - centre))
-        return cls(centre, np.maximum(top.mean(0) - centre, 1e-6), calibration, weights, ids)
+        spread = np.maximum(top.mean(0) - centre, 1e-6) / (1 + np.log(5))
+        return cls(centre - spread * np.log(shares), spread, calibration, weights, ids)
 
-    def _standard(self, scores: np.ndarray) -> np.ndarray:
+    def standard(self, scores: np.ndarray) -> np.ndarray:
         standard: np.ndarray = (_finite(scores) - self.centre) / self.spread
         return standard
+
+    def _weighted(self, scores: np.ndarray) -> np.ndarray:
+        """Each rung's largest score (n, n_scales), offset by the log of the rung's share."""
+        coarser = len(self.centre) - 1
+        shares = np.append(np.full(coarser, COARSE_SHARE / max(coarser, 1)), 1)
+        weighted: np.ndarray = self.standard(scores).max(2) + np.log(shares)
+        return weighted
+
+    def _so_far(self, scores: np.ndarray, null: np.ndarray) -> np.ndarray:
+        """P-values (n, n_scales) of the largest score down to each rung, against all rungs'."""
+        largest = np.maximum.accumulate(scores, axis=1)
+        return rank_p_values(largest, null.max(1), self.weights, self.ids)
 
     def _rank(self, scores: np.ndarray, null: np.ndarray) -> np.ndarray:
         """Each column of `scores` (n, ...) against that of `null`."""
@@ -104,16 +127,17 @@ class Calibration:
         return np.stack(p, axis=1).reshape(scores.shape)
 
     def verdict(self, scores: np.ndarray, scales: np.ndarray, tests: list[str]) -> Verdict:
-        z, null = self._standard(scores), self._standard(self.null)
-        overall = null.max((1, 2))
+        z, null = self.standard(scores), self.standard(self.null)
         # Every rung meets the overall threshold, so faithful data are cut short 5% of the time.
-        so_far = np.maximum.accumulate(z.max(2), axis=1)
-        corrected = rank_p_values(so_far, overall, self.weights, self.ids)
+        corrected = self._so_far(self._weighted(scores), self._weighted(self.null))
+        # Once data have failed, coarse rungs get no benefit of the doubt.
+        level = self._so_far(z.max(2), null.max(2))
+        trusted = (corrected > ALPHA) & ((level > ALPHA) | (corrected[:, -1:] > ALPHA))
         return Verdict(
             scales=scales.copy(),
             p_values=self._rank(z.max(2), null.max(2)),
             p_value=corrected[:, -1],
-            trusted_scale=np.concatenate([[0.0], scales])[(corrected > ALPHA).sum(1)],
+            trusted_scale=np.concatenate([[0.0], scales])[trusted.sum(1)],
             tests=list(tests),
             test_p_values=self._rank(z, null),
             smallest_p_value=self.smallest_p_value,
@@ -128,7 +152,7 @@ class Calibration:
 
         `quantiles` (n, d) place the calibration fields in the prior.
         """
-        overall = self._standard(self.null).max((1, 2))
+        overall = self._weighted(self.null).max(1)
         alarm = np.empty(len(overall))
         # Each is ranked among the others, never among the fields of its own simulation.
         fold = np.unique(self.ids, return_inverse=True)[1] % 100

@@ -17,51 +17,68 @@ def polynomials(u: np.ndarray, degree: int) -> np.ndarray:
     return np.stack([u[:, list(term)].prod(1) for order in orders for term in order], axis=1)
 
 
-def _degree(d: int, terms: float, most: int) -> int:
+def degree_for(d: int, terms: float, most: int) -> int:
     """The highest degree, up to `most`, that has no more than `terms` monomials."""
     return max([1] + [k for k in range(1, most + 1) if comb(d + k, k) <= min(terms, 500)])
 
 
-def _ridge(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+def ridge(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Least squares on polynomials x, with a light penalty on all but the constant."""
     return np.linalg.solve(x.T @ x + np.diag([1e-9] + [1.0] * (x.shape[1] - 1)), x.T @ y)
 
 
 @dataclass(frozen=True)
-class Expectation:
-    """The mean and scatter of each statistic, as polynomials in the inferred parameters."""
+class Scatter:
+    """The r.m.s. of each column, whose logarithm is a polynomial in the parameters."""
 
-    degrees: np.ndarray
-    mean: np.ndarray
+    degree: np.ndarray
     log_sigma: np.ndarray
     limits: np.ndarray
 
     @classmethod
-    def fit(cls, z: np.ndarray, u: np.ndarray, simulations: int) -> Self:
-        """From standardised statistics (n, p) and the parameters (n, d) inferred for each row."""
-        size = min(len(z), 2 * simulations)
-        degrees = np.array([_degree(u.shape[1], size / 12, 5), _degree(u.shape[1], size / 40, 2)])
-        for_mean, for_sigma = (polynomials(u, degree) for degree in degrees)
-        mean = _ridge(for_mean, z)
-        size_of = np.abs(z - for_mean @ mean)
-        # A constant statistic gets unit scatter, so that it counts once it leaves its tolerance.
-        size_of[:, ~z.any(0)] = 1.0
-        log_sigma = np.zeros((for_sigma.shape[1], z.shape[1]))
+    def fit(cls, r: np.ndarray, u: np.ndarray, simulations: int) -> Self:
+        degree = degree_for(u.shape[1], min(len(r), 2 * simulations) / 40, 2)
+        # A constant column gets unit scatter, so that it counts once it leaves its tolerance.
+        x, size = polynomials(u, degree), np.where(r.any(0), np.abs(r), 1.0)
+        log_sigma = np.zeros((x.shape[1], r.shape[1]))
         for _ in range(3):
             # The floor under the logarithm flattens the fit, until it follows the scatter too.
-            ratio = size_of / np.exp(for_sigma @ log_sigma)
-            log_sigma += _ridge(for_sigma, np.log(ratio + 0.3 * ratio.mean(0) + 1e-9))
-        log_sigma[0] += np.log(((size_of / np.exp(for_sigma @ log_sigma)) ** 2).mean(0) + 1e-9) / 2
-        limits = np.quantile(for_sigma @ log_sigma, [0.01, 0.99], axis=0)
-        return cls(degrees, mean, log_sigma, limits)
+            ratio = size / np.exp(x @ log_sigma)
+            log_sigma += ridge(x, np.log(ratio + 0.3 * ratio.mean(0) + 1e-9))
+        log_sigma[0] += np.log(((size / np.exp(x @ log_sigma)) ** 2).mean(0) + 1e-9) / 2
+        return cls(np.array([degree]), log_sigma, np.quantile(x @ log_sigma, [0.01, 0.99], axis=0))
 
-    def moments(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        log_sigma = np.clip(polynomials(u, self.degrees[1]) @ self.log_sigma, *self.limits)
-        return polynomials(u, self.degrees[0]) @ self.mean, np.exp(log_sigma)
+    def __call__(self, u: np.ndarray) -> np.ndarray:
+        log_sigma = polynomials(u, self.degree[0]) @ self.log_sigma
+        sigma: np.ndarray = np.exp(np.clip(log_sigma, *self.limits))
+        return sigma
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """The mean and scatter of each statistic, as polynomials in the parameters."""
+
+    degree: np.ndarray
+    coefficients: np.ndarray
+    scatter: Scatter
+
+    @classmethod
+    def fit(cls, z: np.ndarray, u: np.ndarray, simulations: int) -> Self:
+        """From standardised statistics (n, p) and the parameters (n, d) of each row."""
+        degree = degree_for(u.shape[1], min(len(z), 2 * simulations) / 12, 5)
+        x = polynomials(u, degree)
+        coefficients = ridge(x, z)
+        return cls(
+            np.array([degree]), coefficients, Scatter.fit(z - x @ coefficients, u, simulations)
+        )
+
+    def mean(self, u: np.ndarray) -> np.ndarray:
+        mean: np.ndarray = polynomials(u, self.degree[0]) @ self.coefficients
+        return mean
 
     def residuals(self, z: np.ndarray, u: np.ndarray) -> np.ndarray:
         """(z - mean) / sigma, shape (n, p)."""
-        mean, sigma = self.moments(u)
-        residuals: np.ndarray = (z - mean) / sigma
+        residuals: np.ndarray = (z - self.mean(u)) / self.scatter(u)
         return residuals
 
 

@@ -6,17 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from skysieve.compression.box_statistics import BoxStatistics
-from skysieve.compression.networks import BoxNetwork, Network, VectorNetwork
+from skysieve.compression.flat_statistics import FlatStatistics
+from skysieve.compression.networks import FlatNetwork, Network, VectorNetwork
+from skysieve.compression.own import Measure, WithOwnStatistics
 from skysieve.compression.preprocessing import Standardiser
 from skysieve.compression.projection import Projection
 from skysieve.compression.statistics import FixedStatistics, VectorStatistics
 from skysieve.errors import InputError
-from skysieve.geometry import Box, Cuts, Vector
+from skysieve.geometry import Cuts, Flat, Vector
 from skysieve.geometry.vector import MAX_ENTRIES
 
 HIDDEN = 96
-MAX_BOX_CHANNELS = 32
+MAX_MAP_CHANNELS = 32
 
 
 class Features:
@@ -25,12 +26,14 @@ class Features:
     Simulations and observations pass through this one object, which is saved with the run.
     """
 
-    def __init__(self, cuts: Cuts, parameters: int) -> None:
+    def __init__(self, cuts: Cuts, parameters: int, own: Measure | None = None) -> None:
         self.cuts = cuts
         self.statistics = _statistics(cuts)
+        if own is not None:
+            self.statistics = WithOwnStatistics(self.statistics, cuts, own)
         self.preprocessing = self.statistics.preprocessing
         self.standardiser = Standardiser(len(self.statistics.labels))
-        self.scaling = nn.ModuleDict({"fields": self.preprocessing, "stats": self.standardiser})
+        self.scaling = nn.ModuleList([self.standardiser, *self.statistics.transforms])
         self.projection = Projection(self.statistics, cuts, parameters)
         self.context = self.code(cuts.rungs).shape[1]
 
@@ -56,9 +59,9 @@ class Features:
 
 def check_size(cuts: Cuts) -> None:
     """Refuse fields with more statistics than can be fitted."""
-    if isinstance(cuts.geometry, Box) and cuts.channels > MAX_BOX_CHANNELS:
+    if isinstance(cuts.geometry, Flat) and cuts.channels > MAX_MAP_CHANNELS:
         raise InputError(
-            f"The fields have {cuts.channels} channels; the limit is {MAX_BOX_CHANNELS}."
+            f"The fields have {cuts.channels} channels; the limit is {MAX_MAP_CHANNELS}."
         )
     if isinstance(cuts.geometry, Vector) and cuts.channels * cuts.geometry.shape[0] > MAX_ENTRIES:
         raise InputError(
@@ -68,15 +71,15 @@ def check_size(cuts: Cuts) -> None:
 
 
 def _statistics(cuts: Cuts) -> FixedStatistics:
-    if isinstance(cuts.geometry, Box):
-        return BoxStatistics(cuts.geometry, cuts.channels, cuts.ladder.tolist())
+    if isinstance(cuts.geometry, Flat):
+        return FlatStatistics(cuts.geometry, cuts.channels, cuts.ladder.tolist())
     assert isinstance(cuts.geometry, Vector)
     return VectorStatistics(cuts.geometry, cuts.channels, cuts.ladder.tolist())
 
 
-def _network(cuts: Cuts, context: int) -> Network:
-    if isinstance(cuts.geometry, Box):
-        return BoxNetwork(cuts.geometry.pixels, cuts.channels, context)
+def default_network(cuts: Cuts, context: int) -> Network:
+    if isinstance(cuts.geometry, Flat):
+        return FlatNetwork(cuts.geometry, cuts.channels, context)
     return VectorNetwork(cuts.channels * cuts.geometry.shape[0], context)
 
 
@@ -86,7 +89,7 @@ class Compressor(nn.Module):
     The network's share starts at zero, so it adds only what the statistics miss.
     """
 
-    def __init__(self, features: Features, statistics: bool = True, network: bool = True) -> None:
+    def __init__(self, features: Features, statistics: bool, network: Network | None) -> None:
         super().__init__()
         projection = features.projection
         self.d, self.uses_statistics = projection.parameters, statistics
@@ -98,7 +101,7 @@ class Compressor(nn.Module):
             last.weight[: self.d] *= 0.1
             last.bias.zero_()
         self.head = nn.Sequential(nn.SiLU(), nn.Linear(HIDDEN, HIDDEN), nn.SiLU(), last)
-        self.network = _network(features.cuts, features.context) if network else None
+        self.network = network
         if self.network is not None:
             self.join = nn.Linear(self.network.features, HIDDEN, bias=False)
             if statistics:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from skysieve.geometry import Flat
+
 WIDTHS = (16, 32, 48, 64)
 
 
@@ -42,54 +44,68 @@ class Renormalisation(nn.Module):
         return ((x - mean) / batch * batch.detach() + mean.detach() - self.mean) / running
 
 
-def _standardise(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each map at zero mean and unit variance, and the mean and log spread that it had."""
-    variance, mean = torch.var_mean(x, (-2, -1), keepdim=True)
-    spread = (variance + 1e-6).sqrt()
-    return (x - mean) / spread, torch.cat([mean, spread.log() / 2], 1).flatten(1)
+def _standardise(x: Tensor, inside: Tensor) -> tuple[Tensor, Tensor]:
+    """Each map at zero mean and unit variance where `inside` is 1, and its mean and log spread."""
+    axes = tuple(range(2, x.ndim))
+    area = inside.sum(axes, keepdim=True).clamp(min=1)
+    mean = (x * inside).sum(axes, keepdim=True) / area
+    x = (x - mean) * inside
+    spread = ((x * x).sum(axes, keepdim=True) / area + 1e-6).sqrt()
+    return x / spread, torch.cat([mean, spread.log() / 2], 1).flatten(1)
 
 
-class BoxNetwork(Network):
-    """A narrow periodic CNN that halves the resolution at each layer.
+class FlatNetwork(Network):
+    """A narrow CNN that halves the resolution at each layer. It wraps round a box.
 
     A homogeneous field's sufficient statistics are spatial means, so the features are the means
     of every layer. It sees g and its Laplacian, since the finest scales hold little of g's power.
     """
 
-    batch = 32
-    wrap: Tensor
-
-    def __init__(self, pixels: int, channels: int, context: int) -> None:
+    def __init__(self, geometry: Flat, channels: int, context: int) -> None:
         super().__init__()
-        depth = max(2, (pixels // 8).bit_length() - 1)
+        self.shape, self.axes = geometry.shape, geometry.grid.axes
+        self.periodic, volume = geometry.mask is None, len(self.shape) == 3
+        self.batch = min(32, max(2, 2**22 // math.prod(self.shape)))
+        self.layout = torch.channels_last_3d if volume else torch.channels_last
+        depth = max(2, (min(self.shape) // 8).bit_length() - 1)
         widths = [WIDTHS[min(i, len(WIDTHS) - 1)] for i in range(depth)]
         inputs = [2 * channels, *widths[:-1]]
         self.layers = nn.ModuleList()
         for i, (a, b) in enumerate(zip(inputs, widths, strict=True)):
-            layer = nn.Conv2d(a, b, 4 if i == 0 else 3, stride=2)
+            layer = (nn.Conv3d if volume else nn.Conv2d)(a, b, 4 if i == 0 else 3, stride=2)
             nn.init.kaiming_normal_(layer.weight)
             self.layers.append(layer)
         self.shifts = nn.ModuleList(nn.Linear(context, width) for width in widths)
         self.features = sum(widths) + 4 * channels
         self.normalise = Renormalisation(self.features)
-        # The input is wrapped once, for all layers: padding each costs as much as its convolution.
-        self.periods = [math.ceil(pixels / 2 ** (i + 1)) for i in range(depth)]
-        span = (self.periods[-1] + 1) * 2**depth
-        self.register_buffer("wrap", torch.arange(span) % pixels, persistent=False)
+
+    def _extended(self, h: Tensor) -> Tensor:
+        """Padded once, for all layers: padding each costs as much as its convolution."""
+        stride = 2 ** len(self.layers)
+        spans = [(math.ceil(n / stride) + 1) * stride for n in self.shape]
+        if not self.periodic:
+            return F.pad(h, (0, spans[1] - self.shape[1], 0, spans[0] - self.shape[0]))
+        for axis, n, span in zip(self.axes, self.shape, spans, strict=True):
+            h = h.index_select(axis, torch.arange(span) % n)
+        return h
 
     def forward(self, g: Tensor, code: Tensor) -> Tensor:
-        g, moments = _standardise(g)
-        neighbours = sum(g.roll(step, axis) for axis in (-2, -1) for step in (1, -1))
-        laplacian, more = _standardise(neighbours - 4 * g)
-        h = torch.cat([g, laplacian], 1)[..., self.wrap, :][..., self.wrap]
-        h = h.contiguous(memory_format=torch.channels_last)
+        steps = [(step, axis) for axis in self.axes for step in (1, -1)]
+        inside = interior = torch.ones(1, 1, *self.shape)
+        if not self.periodic:  # a patch is exactly zero under its mask, however it was flipped
+            inside = (g != 0).float()
+            interior = -F.max_pool2d(-F.pad(inside, (1, 1, 1, 1)), 3, stride=1)
+        g, moments = _standardise(g, inside)
+        laplacian, more = _standardise(sum(g.roll(*s) for s in steps) - len(steps) * g, interior)
+        h = self._extended(torch.cat([g, laplacian], 1)).contiguous(memory_format=self.layout)
         features = [moments, more]
-        for layer, shift, period in zip(self.layers, self.shifts, self.periods, strict=True):
-            h = F.silu(layer(h) + shift(code)[..., None, None])
-            # The mean over one period, as a product, whose gradient keeps the memory layout.
-            inside = (torch.arange(h.shape[-1]) < period) / period
-            weights = torch.outer(inside, inside).flatten().expand(len(h), 1, -1)
-            features.append(torch.bmm(weights, h.permute(0, 2, 3, 1).flatten(1, 2))[:, 0])
+        for i, (layer, shift) in enumerate(zip(self.layers, self.shifts, strict=True)):
+            h = F.silu(layer(h) + shift(code).reshape(len(h), -1, *[1] * len(self.axes)))
+            # The mean over the field, as a product, whose gradient keeps the memory layout.
+            weights = torch.zeros(h.shape[2:])
+            weights[tuple(slice(math.ceil(n / 2 ** (i + 1))) for n in self.shape)] = 1
+            weights = (weights / weights.sum()).flatten().expand(len(h), 1, -1)
+            features.append(torch.bmm(weights, h.movedim(1, -1).flatten(1, -2))[:, 0])
         normalised: Tensor = self.normalise(torch.cat(features, dim=1))
         return normalised
 

@@ -126,6 +126,12 @@ class Standardiser(nn.Module):
         self.std.copy_(torch.where(constant, self.tolerance, std))
         return self
 
+    def restore(self, z: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The statistics in `columns`, from their standardised values (n, len(columns))."""
+        std, mean = self.std.numpy()[columns], self.mean.numpy()[columns]
+        statistics: np.ndarray = mean + std * 4 * np.sinh(z.clip(-300, 300) / 4)
+        return statistics
+
     def forward(self, statistics: np.ndarray) -> np.ndarray:
         offset = statistics - self.mean.numpy()
         tolerance = self.tolerance.numpy()

@@ -8,6 +8,7 @@ from skysieve.geometry import Cuts
 from skysieve.progress import track
 
 FOLDS = 5
+HARDENING = 10.0
 
 
 class Projection:
@@ -32,20 +33,31 @@ class Projection:
         self.estimators: list[Estimator] = []
 
     def fit(
-        self, z: np.ndarray, u: np.ndarray, weights: np.ndarray, simulation: np.ndarray
+        self,
+        z: np.ndarray,
+        u: np.ndarray,
+        weights: np.ndarray,
+        simulation: np.ndarray,
+        leaks: np.ndarray | None = None,
     ) -> np.ndarray:
         """Fit on training rows, and return their summaries from fits that never saw them.
 
         Those are what later stages train on, so that they learn the errors made on new data.
+        `leaks` (n_levels, p) is how z responds to power above each level. The fits see it at a
+        large amplitude that is unrelated to u, and so learn to ignore it.
         """
         fold = np.unique(simulation, return_inverse=True)[1] % FOLDS
         out = np.empty((len(z), len(self.allowed), self.width), dtype=np.float32)
         self.estimators = []
+        amplitudes = HARDENING * np.where(np.arange(len(z)) % 2, 1, -1)[:, None]
         for node in track(range(len(self.allowed)), "projecting statistics"):
             x = z[:, self.allowed[node]]
-            self.estimators.append(Estimator.fit(x, u, weights))
+            blurred = x
+            if leaks is not None:
+                blurred = x + amplitudes * leaks[node % len(self.levels), self.allowed[node]]
+            self.estimators.append(Estimator.fit(blurred, u, weights))
             for held in fold == np.arange(FOLDS)[:, None]:
-                out[held, node] = Estimator.fit(x[~held], u[~held], weights[~held])(x[held])
+                out[held, node] = Estimator.fit(blurred[~held], u[~held], weights[~held])(x[held])
         return out
 
     def __call__(self, z: np.ndarray) -> np.ndarray:

@@ -4,24 +4,45 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 
 import numpy as np
 from torch import Tensor
 
-from skysieve.compression.preprocessing import Preprocessing
+from skysieve.compression.preprocessing import Preprocessing, resolution
+from skysieve.data.fields import Fields
 from skysieve.geometry import Cuts, Vector
 
 MAX_VECTOR_LEVELS = 16
 
+Band = tuple[float, float]
+
+
+class Family(StrEnum):
+    """Each gives one test of the verdict."""
+
+    POWER = "band powers"
+    CHANNELS = "channel correlations"
+    ENTRIES = "entries"
+    OWN = "own statistics"
+    DIRECTION = "isotropy"
+    ONE_POINT = "one-point"
+    SHAPE = "non-Gaussian"
+    AGREEMENT = "agreement of fields"
+
 
 @dataclass(frozen=True)
 class Statistic:
-    """One statistic. It depends on its `channels` alone, and on nothing finer than `scale`."""
+    """One statistic. It depends on its `channels` alone, and on nothing finer than `scale`.
+
+    Those of one name and channels form a series, such as a spectrum, over their `band`s.
+    """
 
     name: str
-    family: str
+    family: Family
     channels: tuple[int, ...]
     scale: float
+    band: Band
 
 
 class FixedStatistics(ABC):
@@ -33,6 +54,16 @@ class FixedStatistics(ABC):
     preprocessing: Preprocessing
     fitting_fields: int
     """How many training fields the preprocessing is fitted on."""
+
+    @property
+    def transforms(self) -> list[Preprocessing]:
+        """What `fit` sets, to be saved with the run."""
+        return [self.preprocessing]
+
+    def fit(self, fields: Fields, rows: np.ndarray, rng: np.random.Generator) -> None:
+        """Fit the preprocessing on the training fields in `rows`."""
+        values = [self.alike(fields.read(part), rng) for part in fields.batches(None, rows)]
+        self.preprocessing.fit(np.concatenate(values), resolution(fields.dtype))
 
     def alike(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Values of the fields `x`, stacked so that those of one column share a transform."""
@@ -61,7 +92,7 @@ class VectorStatistics(FixedStatistics):
         self.preprocessing = Preprocessing((channels, *vector.shape))
         self.fitting_fields = 4000
         self.labels = [
-            Statistic(f"entry {i}", "entries", (c,), float(k))
+            Statistic("entry", Family.ENTRIES, (c,), float(k), (i, i))
             for c in range(channels)
             for i, k in enumerate(vector.scales)
         ]

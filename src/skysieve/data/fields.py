@@ -1,117 +1,57 @@
-"""Fields, read lazily from `.npy`, `.npz` or HDF5, or taken from memory."""
+"""Fields, read lazily from a file or taken from memory."""
 
 import hashlib
 import math
-import re
-import shutil
-import struct
-import tempfile
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import h5py
 import numpy as np
-from numpy.lib import format as npy
 
-from skysieve.errors import InputError, suggest
+from skysieve.data.arrays import open_array
+from skysieve.data.views import merged, unpacked
+from skysieve.errors import InputError
 from skysieve.progress import track
 from skysieve.storage import BLOCK
+from skysieve.streams import stream
 
 BATCH_VALUES = 2**18
 """Values in a batch: few enough that its float64 temporaries stay in the processor's cache."""
 
-_MEMBER = re.compile(r"(.*?\.(?:npz|h5|hdf5|hdf|he5)):(.+)", re.IGNORECASE)
+DISTINCTIVE = 16
+"""Two fields with more distinct values than this are not equal by chance."""
 
 
-def open_array(location: str | Path) -> Any:
-    """The array in a file, unread. "FILE:NAME" picks one of several in an `.npz` or HDF5 file."""
-    path, name = Path(location), None
-    if not path.exists() and (match := _MEMBER.fullmatch(str(location))):
-        path, name = Path(match[1]), match[2]
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.")
-    try:
-        match path.suffix.lower():
-            case ".npy":
-                with path.open("rb") as file:
-                    return _map_npy(file)
-            case ".npz":
-                return _open_npz(path, name)
-            case ".h5" | ".hdf5" | ".hdf" | ".he5":
-                return _open_hdf5(path, name)
-    except InputError:
-        raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"Cannot read {path}, which may be cut short: {error}") from error
-    raise InputError(f"Cannot read {path}: fields must be in a .npy, .npz, .h5 or .hdf5 file.")
-
-
-def _choose(path: Path, names: Sequence[str], name: str | None) -> str:
-    if name is None and len(names) == 1:
-        return names[0]
-    if name is None:
-        raise InputError(
-            f"{path} holds {len(names)} arrays: choose one by writing {path.name}:NAME. "
-            + suggest("", names)
-        )
-    if name.lstrip("/") not in names:
-        raise InputError(f"{path} holds no array {name!r}. {suggest(name, names)}")
-    return name.lstrip("/")
-
-
-def _map_npy(file: IO[bytes]) -> np.ndarray:
-    """Map the `.npy` data that starts at the file's position."""
-    old = npy.read_magic(file) == (1, 0)
-    shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-    if dtype.hasobject:
-        raise InputError("The file holds pickled Python objects, which are never loaded.")
-    return np.memmap(file, dtype, "r", file.tell(), shape, "F" if fortran else "C")
-
-
-def _open_npz(path: Path, name: str | None) -> np.ndarray:
-    with zipfile.ZipFile(path) as archive:
-        members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
-        member = members[_choose(path, list(members), name)]
-        if member.compress_type != zipfile.ZIP_STORED:
-            # A deflated stream cannot be read at random, so it is unpacked to disk once.
-            with archive.open(member) as source, tempfile.TemporaryFile() as copy:
-                shutil.copyfileobj(source, copy)
-                copy.seek(0)
-                return _map_npy(copy)
-    with path.open("rb") as file:
-        # The member's local header ends with the lengths of its name and its extra field.
-        file.seek(member.header_offset + 26)
-        file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
-        return _map_npy(file)
-
-
-def _open_hdf5(path: Path, name: str | None) -> Any:
-    file, names = h5py.File(path, "r"), list[str]()
-    file.visit_links(lambda n: names.append(n) if isinstance(file.get(n), h5py.Dataset) else None)
-    dataset = file[_choose(path, names, name)]
-    if dataset.chunks is None or dataset.chunks[0] == 1 or dataset.dtype.hasobject:
-        return dataset
-    # A chunk that spans many fields would be read again for each one that training draws.
-    with file, tempfile.TemporaryFile() as scratch:
-        copy = np.memmap(scratch, dataset.dtype, "w+", shape=dataset.shape)
-        for chunk in dataset.iter_chunks():
-            copy[chunk] = dataset[chunk]
-        return copy
+def is_packed(array: Any, mask: np.ndarray | None) -> bool:
+    """Whether `array` holds the unmasked pixels alone, as the FAIR Universe files do."""
+    shape = tuple(array.shape or ())
+    return mask is not None and shape[-1:] == (mask.sum(),)
 
 
 class Fields:
-    """`n` fields of `shape` (channels, ...), over an array that is read a batch at a time."""
+    """`n` fields of `shape` (channels, ...), over an array that is read a batch at a time.
 
-    def __init__(self, array: Any, n: int, shape: tuple[int, ...], source: str) -> None:
+    They read as 0 outside `mask`, whatever is stored there.
+    """
+
+    def __init__(
+        self,
+        array: Any,
+        n: int,
+        shape: tuple[int, ...],
+        source: str,
+        mask: np.ndarray | None = None,
+    ) -> None:
         if array.dtype.kind not in "fiub":
             raise InputError(f"{source} holds values of type {array.dtype}, not real numbers.")
         if n * math.prod(shape) == 0:
             raise InputError(f"{source} is empty: its shape is {array.shape}.")
-        self.array, self.n, self.shape, self.source = array, n, shape, source
+        self.array, self.n, self.shape, self.source, self.mask = array, n, shape, source, mask
         self.dtype: np.dtype = array.dtype
+        self.noise, self.seed = 0.0, 0
+        """The standard deviation of white noise that is added to each value, and its seed."""
 
     @classmethod
     def simulated(cls, array: Any, axes: Sequence[str], source: str) -> "Fields":
@@ -127,35 +67,53 @@ class Fields:
         return cls(array, shape[0], channels + shape[1:], source)
 
     @classmethod
-    def observed(cls, fields: Any, shape: tuple[int, ...]) -> "Fields":
+    def observed(
+        cls, fields: Any, shape: tuple[int, ...], mask: np.ndarray | None = None
+    ) -> "Fields":
         """One field or several, from a path or an array, laid out as simulations of `shape` are."""
-        if isinstance(fields, Fields):
-            return fields
         if isinstance(fields, str | Path):
             array, source = open_array(fields), str(fields)
+        elif isinstance(fields, Fields):
+            array, source = fields.array, fields.source
         else:
             array, source = _in_memory(fields), "The array of fields"
-        layouts = [shape, shape[1:]] if shape[0] == 1 else [shape]
-        found = tuple(array.shape or ())
-        if found[1:] in layouts:
-            return cls(array, found[0], shape, source)
-        if found in layouts:
-            return cls(array[...][None], 1, shape, source)
-        wanted = ", ".join(map(str, layouts[-1]))
-        raise InputError(f"{source} has shape {found}, but the simulations have (n, {wanted}).")
+        found, packed = tuple(array.shape or ()), is_packed(array, mask)
+        one = (shape[0], found[-1]) if packed else shape
+        layouts = [one, one[1:]] if shape[0] == 1 else [one]
+        if found[1:] not in layouts:
+            if found in layouts:
+                array = array[np.arange(found[0])][None]
+            elif packed and found[2:] in layouts:
+                array = merged(array)
+            else:
+                wanted = ", ".join(map(str, shape[shape[0] == 1 :]))
+                raise InputError(
+                    f"{source} has shape {found}, but the simulations have (n, {wanted})."
+                )
+        if packed and mask is not None:
+            array = unpacked(array, mask)
+        return cls(array, array.shape[0], shape, source, mask)
 
     def __len__(self) -> int:
         return self.n
 
-    def read(self, rows: np.ndarray) -> np.ndarray:
-        """The fields in `rows`, shape (len(rows), *shape), as native float64."""
+    def _stored(self, rows: np.ndarray) -> np.ndarray:
         distinct, order = np.unique(rows, return_inverse=True)  # h5py takes only rising rows
         try:
             stored = self.array[distinct]
         except OSError as error:
             raise InputError(f"Cannot read {self.source}: {error}") from error
-        with np.errstate(over="ignore"):
-            return np.ascontiguousarray(stored[order], np.float64).reshape(-1, *self.shape)
+        with np.errstate(over="ignore", invalid="ignore"):
+            x = np.ascontiguousarray(stored[order], np.float64).reshape(-1, *self.shape)
+        return x if self.mask is None else np.where(self.mask, x, 0)
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        """The fields in `rows`, shape (len(rows), *shape), as native float64."""
+        x = self._stored(rows)
+        for field, row in zip(x, rows, strict=True) if self.noise else ():
+            noise = stream(self.seed, "noise", int(row)).normal(0, self.noise, self.shape)
+            field += noise if self.mask is None else noise * self.mask
+        return x
 
     def batches(self, label: str | None, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
         """Row numbers, a batch at a time, under a progress bar if there is a label."""
@@ -165,27 +123,56 @@ class Fields:
         for start in track(range(0, len(rows), size), label or "", quiet):
             yield rows[start : start + size]
 
-    def verify(self) -> str:
-        """Refuse NaN and infinity, naming the place. Returns a digest of the values."""
-        digest = hashlib.sha256(repr((self.shape, self.dtype.kind, self.dtype.itemsize)).encode())
+    @cached_property
+    def _digests(self) -> list[bytes]:
+        digests: list[bytes] = []
         for rows in self.batches("checking fields"):
-            x = self.read(rows)
+            x = self._stored(rows)
             if not np.isfinite(x).all():
                 row, channel, *place = np.argwhere(~np.isfinite(x))[0].tolist()
                 value = x[row, channel, *place]
                 raise InputError(
                     f"{self.source} has {'NaN' if np.isnan(value) else 'an infinite value'} in "
                     f"field {rows[row]}, channel {channel}, at index {place} (counting from 0). "
-                    "Every value must be finite."
+                    f"Every value {'' if self.mask is None else 'that is not masked '}"
+                    "must be finite."
                 )
-            digest.update(x.data)
-        return digest.hexdigest()
+            digests += [hashlib.sha256(field.data).digest()[:16] for field in x]
+        return digests
+
+    def verify(self) -> str:
+        """Refuse NaN and infinity, naming the place. Returns a digest of the values."""
+        layout = repr((self.shape, self.dtype.kind, self.dtype.itemsize, self.noise)).encode()
+        return hashlib.sha256(layout + b"".join(self._digests)).hexdigest()
+
+    def originals(self) -> np.ndarray:
+        """For each field (n,), the first one that it is a copy of, which is usually itself."""
+        first: dict[bytes, int] = {}
+        rows = np.array([first.setdefault(digest, i) for i, digest in enumerate(self._digests)])
+        copied = np.flatnonzero(np.bincount(rows) > 1) if self.shape[-1] > 1 else rows[:0]
+        real = [i for i in copied if len(np.unique(self._stored(np.array([i])))) > DISTINCTIVE]
+        return np.where(np.isin(rows, real), rows, np.arange(self.n))
 
 
 def _in_memory(fields: Any) -> Any:
     if np.ma.is_masked(fields):
-        raise InputError("The array of fields has masked values. Every value must be present.")
+        return np.ma.filled(fields.astype(float), np.nan)
     try:
         return fields if isinstance(fields, h5py.Dataset) else np.asarray(fields)
     except ValueError as error:
         raise InputError(f"The fields do not form one array: {error}") from error
+
+
+def read_mask(path: Path) -> np.ndarray:
+    """A 2-D image that is 1 where the sky is observed, and 0 where it is not."""
+    array = open_array(path)
+    if len(array.shape) != 2 or array.dtype.kind not in "fiub":
+        raise InputError(f"The mask {path} must be a 2-D image, not {array.dtype} {array.shape}.")
+    values = np.asarray(array[np.arange(array.shape[0])])
+    if (other := (values != 0) & (values != 1)).any():
+        place = np.argwhere(other)[0].tolist()
+        raise InputError(
+            f"The mask {path} is {values[other][0]:g} at {place}. It must be 1 where the sky is "
+            "observed and 0 elsewhere."
+        )
+    return np.ascontiguousarray(values == 1)

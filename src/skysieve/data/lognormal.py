@@ -92,7 +92,7 @@ class Lognormal:
 
         P_2D(q) = int_0^inf dk_z / pi  P(sqrt(q^2 + k_z^2)) sinc^2(k_z depth / 2).
         """
-        knots = np.geomspace(self.box.fundamental, float(self.box.q.max()), 48)
+        knots = np.geomspace(self.box.fundamental, float(self.box.grid.q.max()), 48)
         step = 0.1 / self.depth
         k_z = step * (np.arange(4000) + 0.5)
         weight = np.sinc(k_z * self.depth / (2 * np.pi)) ** 2 * step / np.pi
@@ -107,7 +107,7 @@ class Lognormal:
         """P_2D in (Mpc/h)^2 at each of the box's modes."""
         rows, knots = self._projection
         log_p = np.log(rows @ self.power(Omega_m, sigma_8, baryons))
-        q = np.maximum(self.box.q.numpy(), knots[0])
+        q = np.maximum(self.box.grid.q.numpy(), knots[0])
         power: np.ndarray = np.exp(CubicSpline(np.log(knots), log_p[1:])(np.log(q)))
         power[0, 0] = np.exp(log_p[0])
         return power

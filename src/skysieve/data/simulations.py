@@ -2,33 +2,34 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from skysieve.data.fields import Fields
-from skysieve.data.tables import read_table
+from skysieve.data.tables import Table
 from skysieve.errors import InputError
 from skysieve.streams import stream
 
-MIN_SIMULATIONS = 100
+MIN_SIMULATIONS, MIN_HELD_OUT = 100, 20
 
 
-def identify_simulations(
-    fields: Fields, path: Path, names: Sequence[str]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The named parameters (n_simulations, len(names)), and each field's row in them (n_fields,).
-
-    n_fields / n_rows consecutive fields belong to each row of the table at `path`. Rows that
-    repeat are one simulation: if split apart, they would leak between the sets.
-    """
-    table = read_table(path, names)
-    theta = table.values
-    if len(fields) % len(theta):
+def rows_of(fields: Fields, table: Table) -> np.ndarray:
+    """Each field's row (n_fields,): n_fields / n_rows consecutive fields belong to each."""
+    rows = len(table.values)
+    if len(fields) % rows:
         raise InputError(
-            f"{fields.source} has {len(fields)} fields and {path} has {len(theta)} rows. "
+            f"{fields.source} has {len(fields)} fields and {table.path} has {rows} rows. "
             "The number of fields must be a multiple of the number of rows."
         )
+    return np.arange(rows).repeat(len(fields) // rows)
+
+
+def identify_simulations(fields: Fields, table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """Each simulation's first row in `table`, and each field's simulation (n_fields,).
+
+    Rows that repeat are one simulation: if split apart, they would leak between the sets.
+    """
+    theta = table.values
     ids = np.empty(len(theta), dtype=int)
     seen: dict[tuple[str, ...], int] = {}
     firsts: list[int] = []
@@ -38,7 +39,38 @@ def identify_simulations(
         ids[i] = seen.setdefault(row, ids[i - 1] if follows else len(firsts))
         if ids[i] == len(firsts):
             firsts.append(i)
-    return theta[firsts], ids.repeat(len(fields) // len(theta))
+    return np.array(firsts), ids[rows_of(fields, table)]
+
+
+def refuse_copies(fields: Fields, ids: np.ndarray) -> None:
+    """One field in two simulations is mislabelled in one, or would leak between the sets."""
+    originals = fields.originals()
+    if (copied := ids[originals] != ids).any():
+        row = copied.argmax()
+        raise InputError(
+            f"{fields.source}: field {row}, of simulation {ids[row]}, is a copy of field "
+            f"{originals[row]}, of simulation {ids[originals[row]]} (counting from 0; "
+            f"{copied.sum()} such in all). Remove the copies, and their rows."
+        )
+
+
+def consecutive_boxes(n: int, size: int, theta: np.ndarray | None = None) -> np.ndarray:
+    """The box (n,) of observed fields: `size` in a row share one, while `theta` stays the same."""
+    new = np.arange(n) == 0
+    if theta is not None:
+        new[1:] = (theta[1:] != theta[:-1]).any(1)
+    place = np.arange(n) - np.flatnonzero(new)[np.cumsum(new) - 1]
+    return np.cumsum(place % size == 0) - 1
+
+
+def named_boxes(groups: Sequence[object] | np.ndarray, n: int) -> np.ndarray:
+    """The box (n,) of each field, from the user's labels."""
+    labels = np.asarray(groups)
+    if labels.shape != (n,) or labels.dtype.kind not in "iufUSb":
+        raise InputError(f"groups must give one label for each of the {n} fields: {labels.shape}.")
+    if labels.dtype.kind == "f" and not np.isfinite(labels).all():
+        raise InputError(f"groups has no label for field {np.isfinite(labels).argmin()}.")
+    return np.unique(labels, return_inverse=True)[1]
 
 
 @dataclass(frozen=True)
@@ -49,6 +81,12 @@ class Split:
     validation: np.ndarray
     calibration: np.ndarray
 
+    @classmethod
+    def of(cls, ids: np.ndarray, order: np.ndarray, validation: int, calibration: int) -> "Split":
+        """The last simulations in `order` are for calibration, and those before for validation."""
+        sets = np.split(order, [len(order) - validation - calibration, len(order) - calibration])
+        return cls(*(np.flatnonzero(np.isin(ids, members)) for members in sets))
+
 
 def split_by_simulation(ids: np.ndarray, usable: np.ndarray, seed: int) -> Split:
     """Share out the `usable` simulations (a mask), given each field's simulation in `ids`.
@@ -56,9 +94,13 @@ def split_by_simulation(ids: np.ndarray, usable: np.ndarray, seed: int) -> Split
     Calibration takes 20% up to 100 simulations, and at least 10%. Validation takes 10%, and
     at least 20.
     """
-    shuffled = stream(seed, "split").permutation(np.flatnonzero(usable))
-    n = len(shuffled)
-    calibration = max(-(-n // 10), min(100, -(-n // 5)))
-    validation = max(n // 10, 20)
-    sets = np.split(shuffled, [n - validation - calibration, n - calibration])
-    return Split(*(np.flatnonzero(np.isin(ids, members)) for members in sets))
+    order = stream(seed, "split").permutation(np.flatnonzero(usable))
+    n = len(order)
+    return Split.of(ids, order, max(n // 10, MIN_HELD_OUT), max(-(-n // 10), min(100, -(-n // 5))))
+
+
+def paper_split(ids: np.ndarray, usable: np.ndarray) -> Split:
+    """The CAMELS paper's 90/5/5, with its authors' shuffle, but enough held out for a 5% test."""
+    order = np.random.default_rng(1).permutation(np.flatnonzero(usable))
+    held = max(len(order) // 20, MIN_HELD_OUT)
+    return Split.of(ids, order, held, held)

@@ -4,12 +4,13 @@ import csv
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from skysieve.data.fields import open_array
+from skysieve.data.arrays import open_array
 from skysieve.errors import InputError, suggest
 
 MAX_BYTES = 2**28
@@ -142,10 +143,30 @@ def _choose(path: Path, lines: Sequence[Line], names: Sequence[str]) -> _Reading
 
 @dataclass(frozen=True)
 class Table:
-    """The columns asked for (n_rows, n_names), and every row's cells as text."""
+    """The columns asked for (n_rows, n_names), the other numeric ones, and each row's cells."""
 
+    path: Path
     values: np.ndarray
+    others: np.ndarray
     rows: list[tuple[str, ...]]
+
+
+def read_labels(path: Path, names: Sequence[str], columns: Sequence[str]) -> Table:
+    """The columns `names` of an array (..., n_columns), whose columns are called `columns`."""
+    if not _ARRAY_FILE.search(path.name):
+        raise InputError(f"`columns` is for arrays. The header of {path} must name its columns.")
+    array = open_array(path)
+    if len(array.shape) < 2 or array.shape[-1] != len(columns) or array.dtype.kind not in "fiu":
+        raise InputError(f"{path} must be numbers (..., {len(columns)}), not {array.shape}.")
+    values = np.array(array, dtype=float).reshape(-1, len(columns))
+    if not len(values) or not np.isfinite(values).all():
+        raise InputError(f"{path} is empty, or has a value that is not finite.")
+    for name in names:
+        if list(columns).count(name) != 1:
+            raise InputError(f"`columns` must list {name!r} once. {suggest(name, columns)}")
+    chosen = [columns.index(name) for name in names]
+    rows: list[tuple[str, ...]] = [(row.tobytes().hex(),) for row in values]
+    return Table(path, values[:, chosen], np.delete(values, chosen, 1), rows)
 
 
 def read_table(path: Path, names: Sequence[str]) -> Table:
@@ -154,7 +175,7 @@ def read_table(path: Path, names: Sequence[str]) -> Table:
     The header is plain or starts with `#`. Titles may stand above it, and comments anywhere.
     """
     if _ARRAY_FILE.search(path.name):
-        raise InputError(f"{path} must be a text table, whose header names the columns.")
+        raise InputError(f"{path} has no header: name its columns, with `columns = [...]`.")
     lines = _lines(path)
     reading = _choose(path, lines, names)
     width, rows = len(reading.header), list[tuple[int, list[str]]]()
@@ -177,7 +198,12 @@ def read_table(path: Path, names: Sequence[str]) -> Table:
         _numbers([(n, cells[i]) for n, cells in rows], f"{path}, line {{}}, column {name!r}")
         for name, (i,) in zip(names, reading.columns, strict=True)
     ]
-    return Table(np.stack(columns, axis=1), [tuple(cells) for _, cells in rows])
+    others = [np.empty((len(rows), 0))]
+    for i in (i for i in range(width) if [i] not in reading.columns):
+        with suppress(InputError):  # a column of names
+            others.append(_numbers([(n, cells[i]) for n, cells in rows], "")[:, None])
+    cells_as_text = [tuple(cells) for _, cells in rows]
+    return Table(path, np.stack(columns, axis=1), np.hstack(others), cells_as_text)
 
 
 def read_numbers(path: Path) -> np.ndarray:

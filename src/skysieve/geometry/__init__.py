@@ -1,8 +1,11 @@
 """Geometries: what a scale cut is, and which symmetries a field has."""
 
 from skysieve.geometry.base import Geometry
-from skysieve.geometry.box import Box
+from skysieve.geometry.box import Box, SmoothedBox
 from skysieve.geometry.cuts import Cuts, Scale
+from skysieve.geometry.flat import Flat
+from skysieve.geometry.grid import Grid
+from skysieve.geometry.patch import Patch
 from skysieve.geometry.vector import Vector
 
-__all__ = ["Box", "Cuts", "Geometry", "Scale", "Vector"]
+__all__ = ["Box", "Cuts", "Flat", "Geometry", "Grid", "Patch", "Scale", "SmoothedBox", "Vector"]

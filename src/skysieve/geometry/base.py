@@ -13,8 +13,11 @@ class Geometry(ABC):
     """
 
     shape: tuple[int, ...]
+    symbol: str
     unit: str
-    """The unit of scales, as the report prints it."""
+    """The name and the unit of scales, as the report prints them."""
+    mask: np.ndarray | None = None
+    """Which pixels are observed, where that is not all of a periodic whole."""
 
     @property
     @abstractmethod

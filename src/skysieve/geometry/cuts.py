@@ -29,7 +29,10 @@ class Cuts:
         channels: int,
         probes: Mapping[str, Sequence[int]] | None = None,
         ladder: Sequence[float] | None = None,
+        any_scale: bool = True,
     ) -> None:
+        self.any_scale = any_scale
+        ladder = ladder or (geometry.default_ladder() if any_scale else [math.inf])
         self.geometry, self.channels = geometry, channels
         self.probes = dict(probes or {"all": list(range(channels))})
         listed = [(c, p) for p, group in enumerate(self.probes.values()) for c in group]
@@ -39,7 +42,7 @@ class Cuts:
                 f"but it lists {sorted(c for c, _ in listed)}."
             )
         self.probe_of_channel = np.array([p for _, p in sorted(listed)])
-        self.ladder = np.unique([self._scale(k) for k in ladder or geometry.default_ladder()])
+        self.ladder = np.unique([self._scale(k) for k in ladder])
         if len(self.ladder) > MAX_RUNGS:
             raise InputError(f"The ladder has {len(self.ladder)} rungs; the limit is {MAX_RUNGS}.")
 
@@ -53,6 +56,8 @@ class Cuts:
             return math.inf
         if not isinstance(k, Real) or isinstance(k, bool):
             raise InputError(f"A scale must be a number or inf, not {k!r}.")
+        if not self.any_scale:
+            raise InputError(f"Scale {k} is out of range: without smoothing, only inf is valid.")
         if self.geometry.scale_range is None:
             raise InputError(f"Scale {k} is out of range: without entry_scales, only inf is valid.")
         low, high = self.geometry.scale_range

@@ -19,7 +19,7 @@ class Vector(Geometry):
     Without `entry_scales` every entry has scale `inf`, which is then the only cut.
     """
 
-    unit = ""
+    symbol, unit = "scale", ""
 
     def __init__(self, entries: int, entry_scales: Sequence[float] | None = None) -> None:
         if not 1 <= entries <= MAX_ENTRIES:

@@ -32,7 +32,7 @@ def train_evidence(
     def jittered(t: Tensor, rng: np.random.Generator) -> Tensor:
         return t + JITTER * flow.spread * torch.from_numpy(rng.standard_normal(t.shape)).float()
 
-    def loss(flow: EvidenceFlow, rng: np.random.Generator) -> Tensor:
+    def loss(flow: EvidenceFlow, rng: np.random.Generator, step: int) -> Tensor:
         rows, cut = rng.integers(len(training), size=256), rng.integers(len(codes), size=256)
         return -flow.log_prob(jittered(training[rows, cut], rng), codes[cut]).mean()
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from skysieve.compression.compressor import Compressor, Features
+from skysieve.compression.networks import Network
 from skysieve.data.fields import Fields
 from skysieve.data.simulations import Split
 from skysieve.inference.flows import PosteriorFlow
@@ -22,7 +23,7 @@ class Model(nn.Module):
     """The trained weights: t = F(x, cut) and q(u | t, cut)."""
 
     def __init__(
-        self, features: Features, edges: np.ndarray, statistics: bool = True, network: bool = True
+        self, features: Features, edges: np.ndarray, statistics: bool, network: Network | None
     ) -> None:
         super().__init__()
         self.compressor = Compressor(features, statistics, network)
@@ -123,7 +124,7 @@ def _phase(
     sampler, cuts = Sampler(e.split.training, e.weights), e.features.cuts
     validation = _validation(e, max(VALIDATION_DRAWS, min(len(e.split.validation), 5000)), seed)
 
-    def loss(model: Model, rng: np.random.Generator) -> Tensor:
+    def loss(model: Model, rng: np.random.Generator, step: int) -> Tensor:
         rows, cut = sampler.draw(batch, rng), cuts.draw(batch, rng)
         fixed = torch.from_numpy(e.features.projection.select(e.projected[rows], cut))
         g, code = None, e.features.code(cut)

@@ -6,30 +6,33 @@ import numpy as np
 import torch
 
 from skysieve.checks.coverage import Coverage, assess, rank_truths
+from skysieve.checks.diagnosis import Diagnosis
 from skysieve.checks.ranks import Verdict
+from skysieve.checks.suites import Suite
 from skysieve.inference.posterior import Posterior
-from skysieve.pipeline.inputs import Observed, subset_of
-from skysieve.pipeline.trained import HeldOut, Trained
+from skysieve.pipeline.comparison import compare
+from skysieve.pipeline.inputs import subset_of
+from skysieve.pipeline.judgement import Judgement
+from skysieve.pipeline.trained import Trained
 from skysieve.progress import track
 from skysieve.streams import stream
 
-COVERAGE_DRAWS, COVERAGE_FIELDS = 200, 4000
+COVERAGE_FIELDS = 4000
 CHAIN_DRAWS, MAX_CHAINS = 5000, 20
-SUMMARY_DRAWS = 1000
 SHOWN_PREDICTIONS = 300
 
 
-def coverage(trained: Trained, held: HeldOut, parameters: list[str] | None) -> Coverage:
+def coverage(trained: Trained, parameters: list[str] | None) -> Coverage:
     """TARP, HPD and rank tests at every rung, for all the parameters or those named."""
     prior, chosen = trained.prior, subset_of(trained.prior, parameters)
-    rng = stream(trained.seed, "coverage")
+    held, rng = trained.held_out, stream(trained.seed, "coverage")
     rows = np.sort(rng.permutation(len(held.theta))[:COVERAGE_FIELDS])
     truth = prior.standardise(held.theta[rows])
     log_prior = prior.log_density(truth)[:, chosen].sum(1)
     references = prior.standardise(prior.quantile(rng.random(truth.shape)))[:, chosen]
     ranks = []
     for q in track(trained.at_rungs(torch.from_numpy(held.summaries[rows])), "testing coverage"):
-        u, log_q = q.draw(COVERAGE_DRAWS, rng), None
+        u, log_q = q.draw(trained.draws, rng), None
         if len(chosen) == len(prior.names):
             log_q = q.log_density(np.concatenate([truth[:, None], u], axis=1))
         ranks.append(rank_truths(u[..., chosen], truth[:, chosen], references, log_prior, log_q))
@@ -37,9 +40,11 @@ def coverage(trained: Trained, held: HeldOut, parameters: list[str] | None) -> C
     return assess(ranks, names, trained.cuts.ladder, held.weights[rows], held.ids[rows], rng)
 
 
-def constraints(posterior: Posterior, rng: np.random.Generator) -> dict[str, np.ndarray]:
+def constraints(
+    trained: Trained, posterior: Posterior, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
     """Mean, standard deviation, median and central 68% interval, each (n, d)."""
-    return describe(posterior.sample(SUMMARY_DRAWS, rng))
+    return describe(posterior.sample(5 * trained.draws, rng))
 
 
 def describe(samples: np.ndarray) -> dict[str, np.ndarray]:
@@ -59,7 +64,9 @@ class Predictions:
 def predictions(trained: Trained, summaries: torch.Tensor, truth: np.ndarray) -> Predictions:
     rng = stream(trained.seed, "predictions")
     rows = rng.permutation(len(truth))[:SHOWN_PREDICTIONS]
-    return Predictions(truth[rows], constraints(trained.at_rungs(summaries[rows])[-1], rng))
+    return Predictions(
+        truth[rows], constraints(trained, trained.at_rungs(summaries[rows])[-1], rng)
+    )
 
 
 @dataclass(frozen=True)
@@ -70,63 +77,80 @@ class Chain:
 
 @dataclass(frozen=True)
 class Finding:
-    """One observation, judged and fitted. Its first field is the one that the report draws."""
+    """One observation, judged and fitted. A result is one field, or all of them together."""
 
+    names: list[str]
+    unit: str
+    n_fields: int
     verdict: Verdict
-    ids: np.ndarray
     constraints: dict[str, np.ndarray]
-    """Each (n, d), at each field's trusted scale; NaN where there is none."""
+    """Each (n_results, d), at each result's trusted scale; NaN where there is none."""
     chains: dict[int, Chain]
-    """By field, at its trusted scale."""
+    """By result, at its trusted scale."""
+    shown: int
+    """The result that the next four describe: of several, that with the median p-value."""
+    diagnosis: Diagnosis
     pictures: list[np.ndarray]
-    """For each rung, (channels, ...) of the first field."""
+    """For each rung, (channels, ...)."""
     samples: np.ndarray
-    """(n_scales, draws, d) of the first field."""
+    """(n_scales, draws, d)."""
     truth: np.ndarray | None
+    first_map: np.ndarray
+    """(channels, ...) the first field at the finest rung. Sets that share seeds show one region."""
     predictions: Predictions | None
+    suite: Suite | None
+    """For several fields that are judged alone."""
 
 
-def examine(trained: Trained, observed: Observed) -> Finding:
-    measured = trained.measure(observed.fields)
-    verdict, rng = trained.verdict(measured), stream(trained.seed, "observation")
-    n, cuts = len(observed.fields), trained.cuts
-    rung = np.searchsorted(cuts.ladder, verdict.trusted_scale)
-
-    def trusted(rows: np.ndarray) -> Posterior:
-        return trained.posterior(measured.summaries[rows, rung[rows]], cuts.rungs[rung[rows]])
-
-    usable = np.flatnonzero(verdict.trusted_scale > 0)
-    keys = describe(np.zeros((1, 1)))
-    table = {key: np.full((n, len(trained.prior.names)), np.nan) for key in keys}
-    chains = {}
+def _fit(
+    judgement: Judgement, rng: np.random.Generator
+) -> tuple[dict[str, np.ndarray], dict[int, Chain]]:
+    """Each result's constraints at its trusted scale, and the first ones' chains."""
+    trained, limit = judgement.trained, judgement.verdict.trusted_scale
+    rung, usable = np.searchsorted(trained.cuts.ladder, limit), np.flatnonzero(limit > 0)
+    shape, chains = (len(limit), len(trained.prior.names)), {}
+    table = {key: np.full(shape, np.nan) for key in describe(np.zeros((1, 1)))}
     for row in usable[:MAX_CHAINS].tolist():
-        posterior = trusted(np.array([row]))
+        posterior = judgement.at_rungs(np.array([row]), rung[[row]])
         samples = posterior.sample(CHAIN_DRAWS, rng)
         chains[row] = Chain(samples[0], posterior.log_prob(samples)[0])
         for key, values in describe(samples).items():
             table[key][row] = values[0]
     for start in track(range(MAX_CHAINS, len(usable), 256), "drawing posteriors"):
         rows = usable[start : start + 256]
-        for key, values in constraints(trusted(rows), rng).items():
+        for key, values in constraints(trained, judgement.at_rungs(rows, rung[rows]), rng).items():
             table[key][rows] = values
+    return table, chains
 
-    first = torch.from_numpy(observed.fields.read(np.array([0])))
-    network_input = trained.features.network_input
-    pictures = [
-        np.stack(
-            [cuts.geometry.picture(g, cut[0]) for g in network_input(first, cut[None])[0].numpy()]
-        )
-        for cut in cuts.rungs
+
+def examine(
+    judgement: Judgement, reference: tuple[str, Judgement] | None, parameters: list[str] | None
+) -> Finding:
+    """A suite is ranked against `reference`, and its bias is judged on `parameters`."""
+    trained, observed, verdict = judgement.trained, judgement.observed, judgement.verdict
+    rng, several = stream(trained.seed, "observation"), len(verdict.p_value) > 1
+    table, chains = _fit(judgement, rng)
+    shown = int(np.argsort(verdict.p_value, kind="stable")[(len(verdict.p_value) - 1) // 2])
+    by_rung = [
+        judgement.at_rungs(np.array([shown]), np.array([j])).sample(CHAIN_DRAWS, rng)[0]
+        for j in range(len(verdict.scales))
     ]
-    by_rung = [q.sample(CHAIN_DRAWS, rng)[0] for q in trained.at_rungs(measured.summaries[:1])]
-    truth = observed.truth
+    truth, t = observed.truth, judgement.measured.summaries
     return Finding(
+        names=list(trained.prior.names),
+        unit=trained.cuts.geometry.unit,
+        n_fields=len(observed.fields),
         verdict=verdict,
-        ids=np.arange(n) if observed.ids is None else observed.ids,
         constraints=table,
         chains=chains,
-        pictures=pictures,
+        shown=shown,
+        diagnosis=judgement.diagnose(shown),
+        pictures=trained.pictures(observed.fields, shown),
         samples=np.stack(by_rung),
-        truth=truth,
-        predictions=None if truth is None else predictions(trained, measured.summaries, truth),
+        truth=None if truth is None else truth[shown],
+        first_map=trained.pictures(observed.fields, 0)[-1],
+        predictions=predictions(trained, t, truth) if several and truth is not None else None,
+        suite=compare(judgement, reference, subset_of(trained.prior, parameters))
+        if several
+        else None,
     )

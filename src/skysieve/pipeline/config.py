@@ -36,6 +36,25 @@ class Arrays(Section):
     kind: Literal["arrays"]
     fields: str
     parameters: str
+    columns: list[Name] | None = None
+    noise: Positive | None = None
+
+
+class Camels(Section):
+    kind: Literal["camels"]
+    folder: str
+    suite: Name
+    set: Name = "LH"
+    fields: Annotated[
+        list[Name], BeforeValidator(lambda x: [x] if isinstance(x, str) else x), Field(min_length=1)
+    ]
+    grid: Annotated[int, Field(ge=1)] | None = None
+    redshift: Finite = 0.0
+
+
+class Function(Section):
+    kind: Literal["function"]
+    n: int = Field(ge=1, le=10**7)
 
 
 class LognormalBoxes(Section):
@@ -50,12 +69,21 @@ class LognormalBoxes(Section):
 class BoxGeometry(Section):
     kind: Literal["box"]
     side_mpc_h: Positive
-    dimensions: Literal[2] = 2
+    dimensions: Literal[2, 3] = 2
+
+
+class PatchGeometry(Section):
+    kind: Literal["patch"]
+    pixel_arcmin: Positive
+    mask: str | None = None
 
 
 class VectorGeometry(Section):
     kind: Literal["vector"]
     entry_scales: str | None = None
+
+
+AnyGeometry = BoxGeometry | PatchGeometry | VectorGeometry
 
 
 class PriorEntry(Section):
@@ -99,6 +127,7 @@ class Compression(Section):
 
 class Training(Section):
     steps: Annotated[int, Field(ge=1, le=10**8)] | None = None
+    batch: Annotated[int, Field(ge=2, le=4096)] | None = None
 
 
 class CoverageTest(Section):
@@ -106,15 +135,36 @@ class CoverageTest(Section):
 
 
 class Observation(Section):
-    fields: str
+    fields: str | None = None
     parameters: str | None = None
+    columns: list[Name] | None = None
+    suite: Name | None = None
+    set: Name | None = None
     together: bool = False
+    groups: str | None = None
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.fields is None) == (self.suite is None):
+            raise ValueError('give either `fields`, or with kind = "camels" a `suite`')
+        if self.suite is None and self.set is not None:
+            raise ValueError("`set` goes with `suite`")
+        if self.suite is not None and (self.parameters or self.groups):
+            raise ValueError("a CAMELS suite brings its own parameters and groups")
+        if self.columns and not self.parameters:
+            raise ValueError("`columns` goes with `parameters`")
+        return self
+
+
+class Comparison(Section):
+    reference: Name | None = None
 
 
 class Config(Section):
     seed: int = Field(0, ge=0)
-    simulations: Annotated[Arrays | LognormalBoxes, Field(discriminator="kind")]
-    geometry: Annotated[BoxGeometry | VectorGeometry, Field(discriminator="kind")] | None = None
+    preset: Literal["camels-paper", "camels-paper-unsmoothed"] | None = None
+    simulations: Annotated[Arrays | Camels | LognormalBoxes | Function, Field(discriminator="kind")]
+    geometry: Annotated[AnyGeometry, Field(discriminator="kind")] | None = None
     priors: dict[Name, PriorEntry] = Field({}, max_length=MAX_PARAMETERS)
     marginalised: dict[Name, PriorEntry] = Field({}, max_length=MAX_PARAMETERS)
     probes: dict[Name, Annotated[list[int], Field(min_length=1)]] = Field({}, max_length=8)
@@ -123,6 +173,7 @@ class Config(Section):
     training: Training = Training()
     coverage: CoverageTest = CoverageTest()
     observations: dict[Name, Observation] = {}
+    comparison: Comparison = Comparison()
 
     @model_validator(mode="before")
     @classmethod
@@ -136,9 +187,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if isinstance(self.simulations, Arrays):
+        if isinstance(self.simulations, Arrays | Function):
             if self.geometry is None:
-                raise ValueError('[geometry] is missing. Its kind is "box" or "vector".')
+                raise ValueError('[geometry] is missing. Its kind is "box", "patch" or "vector".')
             if not self.priors:
                 raise ValueError("[priors] is missing. List each parameter to infer.")
         elif self.geometry is not None:
@@ -147,6 +198,14 @@ class Config(Section):
             )
         if both := self.priors.keys() & self.marginalised.keys():
             raise ValueError(f"{min(both)!r} is under both [priors] and [marginalised].")
+        for name, entry in self.observations.items():
+            if entry.suite is not None and not isinstance(self.simulations, Camels):
+                raise ValueError(f'observations.{name}: `suite` needs kind = "camels".')
+        if (name := self.comparison.reference or "") and name not in self.observations:
+            known = suggest(name, self.observations)
+            raise ValueError(f"comparison.reference: there is no observation {name!r}. {known}")
+        if self.preset and (self.probes or self.compression != Compression()):
+            raise ValueError(f"{self.preset} fixes [probes] and [compression]: remove them.")
         return self
 
 

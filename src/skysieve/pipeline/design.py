@@ -1,13 +1,47 @@
 """The shape of an analysis: all that is needed to build its networks without the simulations."""
 
+import base64
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from skysieve.geometry import Box, Cuts, Geometry, Vector
+import numpy as np
+from torch import nn
+
+from skysieve.compression.own import Measure
+from skysieve.errors import InputError
+from skysieve.geometry import Box, Cuts, Geometry, Patch, SmoothedBox, Vector
 from skysieve.inference.priors import Marginal, Prior
 
-GEOMETRIES: dict[str, type[Geometry]] = {"box": Box, "vector": Vector}
+Simulator = Callable[[Mapping[str, float], np.random.Generator], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What users supply from Python. Code is never stored, so `load` needs it again."""
+
+    statistics: Measure | None = None
+    network: nn.Module | Callable[[], nn.Module] | None = None
+    simulator: Simulator | None = None
+
+    def __post_init__(self) -> None:
+        for name, part in vars(self).items():
+            if part is not None and not callable(part):
+                raise InputError(f"`{name}` must be callable, not {type(part).__name__}.")
+
+    @property
+    def trained_with(self) -> list[str]:
+        return [name for name in ("statistics", "network") if getattr(self, name) is not None]
+
+
+def pack_mask(mask: np.ndarray) -> dict[str, Any]:
+    return {"shape": list(mask.shape), "bits": base64.b64encode(np.packbits(mask).data).decode()}
+
+
+def unpack_mask(shape: list[int], bits: str) -> np.ndarray:
+    values = np.unpackbits(np.frombuffer(base64.b64decode(bits), np.uint8))
+    return values[: shape[0] * shape[1]].reshape(shape).astype(bool)
 
 
 @dataclass(frozen=True)
@@ -18,16 +52,31 @@ class Design:
     geometry: dict[str, Any]
     """The arguments of the geometry's class."""
     channels: int
+    box_size: int
+    """The number of fields that a simulation usually has."""
     probes: dict[str, list[int]]
     ladder: list[float] | None
     priors: dict[str, tuple[Any, float, float]]
     statistics: bool
     network: bool
+    preset: str | None
+    parts: list[str]
+    """Which of the user's own parts it was trained with."""
+
+    def _geometry(self) -> Geometry:
+        if self.kind == "patch":
+            return Patch(unpack_mask(**self.geometry["mask"]), self.geometry["pixel_arcmin"])
+        if self.kind == "vector":
+            return Vector(**self.geometry)
+        return (SmoothedBox if self.preset else Box)(**self.geometry)
 
     @cached_property
     def cuts(self) -> Cuts:
-        geometry = GEOMETRIES[self.kind](**self.geometry)
-        return Cuts(geometry, self.channels, self.probes, self.ladder)
+        return Cuts(self._geometry(), self.channels, self.probes, self.ladder, self.any_scale)
+
+    @property
+    def any_scale(self) -> bool:
+        return self.preset != "camels-paper-unsmoothed"
 
     @cached_property
     def prior(self) -> Prior:

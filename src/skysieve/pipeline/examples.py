@@ -10,7 +10,7 @@ import numpy as np
 from skysieve.errors import InputError
 from skysieve.pipeline.config import read_config
 from skysieve.pipeline.folder import RunFolder
-from skysieve.pipeline.sources import LognormalSource, open_source
+from skysieve.pipeline.simulators import LognormalSource, open_source
 from skysieve.storage import write_bytes
 
 DEMO_SKIES = {"faithful": 0.0, "baryons": 2.5}

@@ -8,44 +8,20 @@ import numpy as np
 
 from skysieve.checks.ranks import ALPHA, simulation_totals
 from skysieve.compression.compressor import check_size
-from skysieve.data.fields import Fields
 from skysieve.data.simulations import (
     MIN_SIMULATIONS,
     Split,
-    identify_simulations,
+    paper_split,
     split_by_simulation,
 )
 from skysieve.errors import InputError, suggest
 from skysieve.inference.priors import Prior
 from skysieve.inference.weights import effective_size, prior_weights
 from skysieve.pipeline.config import Config
-from skysieve.pipeline.design import Design
-from skysieve.pipeline.sources import Source, open_source, resolve
-
-
-@dataclass(frozen=True)
-class Observed:
-    """An observation's fields and, if known, their true parameters (n, d) and simulations (n,)."""
-
-    fields: Fields
-    truth: np.ndarray | None = None
-    ids: np.ndarray | None = None
-
-
-def observe(
-    design: Design, fields: Any, parameters: Path | None = None, together: bool = False
-) -> Observed:
-    opened = Fields.observed(fields, design.field_shape)
-    if together and len(opened) > 1:
-        raise InputError(
-            f"This version cannot take fields together, and {opened.source} has {len(opened)}. "
-            "Leave `together` out to judge each alone."
-        )
-    opened.verify()
-    if parameters is None:
-        return Observed(opened)
-    theta, ids = identify_simulations(opened, parameters, design.prior.names)
-    return Observed(opened, theta[ids], ids)
+from skysieve.pipeline.design import Design, Parts
+from skysieve.pipeline.observations import Observed, open_observation
+from skysieve.pipeline.simulators import open_source
+from skysieve.pipeline.sources import Source
 
 
 def subset_of(prior: Prior, names: list[str] | None) -> list[int]:
@@ -69,29 +45,28 @@ class Inputs:
     digest: Any
 
     @classmethod
-    def open(cls, config: Config, base: Path) -> "Inputs":
+    def open(cls, config: Config, base: Path, parts: Parts) -> "Inputs":
         """The quick checks come first, and the pass over every simulated value last."""
-        source = open_source(config, base)
+        source = open_source(config, base, parts.simulator)
         design = Design(
             kind=source.kind,
             geometry=source.geometry,
             channels=source.channels,
+            box_size=int(np.median(np.bincount(source.ids))),
             probes=config.probes,
             ladder=config.scales.ladder,
             priors={name: astuple(marginal) for name, marginal in source.inferred.items()},
             statistics=config.compression.statistics,
             network=config.compression.network,
+            preset=config.preset,
+            parts=parts.trained_with,
         )
+        _check_choices(design)
         check_size(design.cuts)
         subset_of(design.prior, config.coverage.parameters)
-        weights, split = _weigh_and_split(source, config.seed)
+        weights, split = _weigh_and_split(source, config)
         observations = {
-            name: observe(
-                design,
-                resolve(base, entry.fields),
-                resolve(base, entry.parameters) if entry.parameters else None,
-                entry.together,
-            )
+            name: open_observation(design, entry, source, base)
             for name, entry in config.observations.items()
         }
         return cls(config, design, source, weights, split, observations, source.verify())
@@ -114,7 +89,16 @@ class Inputs:
         }
 
 
-def _weigh_and_split(source: Source, seed: int) -> tuple[np.ndarray, Split]:
+def _check_choices(design: Design) -> None:
+    if design.preset and (design.kind != "box" or design.geometry["dimensions"] != 2):
+        raise InputError(f"{design.preset} is for 2-D boxes. Remove `preset`.")
+    if design.preset and design.parts:
+        raise InputError(f"{design.preset} has no place for your own {design.parts[0]}.")
+    if "network" in design.parts and not design.network:
+        raise InputError("A network was given, but [compression] has network = false.")
+
+
+def _weigh_and_split(source: Source, config: Config) -> tuple[np.ndarray, Split]:
     prior, theta, ids = Prior(source.inferred | source.marginalised), source.theta, source.ids
     if len(theta) < MIN_SIMULATIONS:
         raise InputError(
@@ -122,7 +106,10 @@ def _weigh_and_split(source: Source, seed: int) -> tuple[np.ndarray, Split]:
             f"5% test need {MIN_SIMULATIONS} or more. Fields of one simulation count once."
         )
     weights = prior_weights(prior, theta)
-    split = split_by_simulation(ids, weights > 0, seed)
+    usable = weights > 0
+    split = (
+        paper_split(ids, usable) if config.preset else split_by_simulation(ids, usable, config.seed)
+    )
     held = weights[np.unique(ids[split.calibration])]
     if (weights > 0).sum() < MIN_SIMULATIONS or effective_size(held) < 1 / ALPHA - 1:
         raise InputError(

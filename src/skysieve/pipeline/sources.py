@@ -1,24 +1,24 @@
-"""Each kind of simulations, as the pipeline sees it: a geometry, priors, and then the fields."""
+"""Simulations in files, as the pipeline sees them: a geometry, priors, and then the fields."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from skysieve.data import lognormal
-from skysieve.data.fields import Fields, open_array
-from skysieve.data.simulations import identify_simulations
-from skysieve.data.tables import read_numbers
+from skysieve.data import camels
+from skysieve.data.arrays import open_array
+from skysieve.data.fields import Fields, is_packed, read_mask
+from skysieve.data.simulations import identify_simulations, refuse_copies, rows_of
+from skysieve.data.tables import Table, read_labels, read_numbers, read_table
+from skysieve.data.views import merged, unpacked
 from skysieve.errors import InputError, suggest
-from skysieve.geometry import Box
-from skysieve.inference.priors import Marginal, Prior
-from skysieve.pipeline.config import Arrays, BoxGeometry, Config, LognormalBoxes
+from skysieve.inference.priors import Marginal
+from skysieve.pipeline.config import AnyGeometry, Arrays, BoxGeometry, Camels, Config, PatchGeometry
+from skysieve.pipeline.design import pack_mask
 from skysieve.pipeline.folder import RunFolder
-from skysieve.progress import track
-from skysieve.storage import RowWriter
-from skysieve.streams import stream
 
 
 class Source(ABC):
@@ -33,6 +33,8 @@ class Source(ABC):
     """(n_simulations, n_inferred + n_marginalised)."""
     ids: np.ndarray
     """(n_fields,) each field's row in `theta`."""
+    others: np.ndarray
+    """(n_fields, n_others) parameters that are known, but have no stated prior."""
 
     @abstractmethod
     def verify(self) -> Any:
@@ -41,99 +43,115 @@ class Source(ABC):
     @abstractmethod
     def fields(self, folder: RunFolder) -> Fields: ...
 
+    def state_priors(self, config: Config) -> None:
+        self.inferred = {name: entry.marginal() for name, entry in config.priors.items()}
+        self.marginalised = {name: entry.marginal() for name, entry in config.marginalised.items()}
+
+    def lay_out(self, geometry: AnyGeometry, base: Path, array: Any, source: str) -> Fields:
+        """Set the geometry's arguments to suit `array`, and return it as fields."""
+        self.kind = geometry.kind
+        if isinstance(geometry, BoxGeometry):
+            fields = Fields.simulated(array, ["pixels"] * geometry.dimensions, source)
+            if len(set(fields.shape[1:])) > 1:
+                raise InputError(
+                    f"A box has equal sides, but {source} has shape {array.shape}. Channels, if "
+                    'any, come before the pixels. For a rectangle of sky, use kind = "patch".'
+                )
+            side, dimensions = geometry.side_mpc_h, geometry.dimensions
+            self.geometry = {"pixels": fields.shape[1], "side": side, "dimensions": dimensions}
+        elif isinstance(geometry, PatchGeometry):
+            mask = read_mask(resolve(base, geometry.mask)) if geometry.mask else None
+            if mask is not None and is_packed(array, mask):
+                array = unpacked(array, mask)
+            elif mask is not None and array.shape[-2:] != mask.shape:
+                raise InputError(
+                    f"{source} has shape {array.shape}, but the mask has {mask.shape}, with "
+                    f"{mask.sum()} observed pixels."
+                )
+            fields = Fields.simulated(array, ("rows", "columns"), source)
+            fields.mask = np.ones(fields.shape[1:], bool) if mask is None else mask
+            self.geometry = {"mask": pack_mask(fields.mask), "pixel_arcmin": geometry.pixel_arcmin}
+        else:
+            fields, listed = Fields.simulated(array, ["entries"], source), geometry.entry_scales
+            scales = read_numbers(resolve(base, listed)).tolist() if listed else None
+            self.geometry = {"entries": fields.shape[1], "entry_scales": scales}
+        self.channels = fields.shape[0]
+        return fields
+
 
 def resolve(base: Path, location: str) -> Path:
     return base / Path(location).expanduser()
 
 
-class ArraySource(Source):
-    def __init__(self, config: Config, arrays: Arrays, base: Path) -> None:
-        path, geometry = resolve(base, arrays.fields), config.geometry
-        assert geometry is not None
-        self.kind = geometry.kind
-        axes = ("pixels", "pixels") if isinstance(geometry, BoxGeometry) else ("entries",)
-        self._fields = Fields.simulated(open_array(path), axes, str(path))
-        self.channels, *shape = self._fields.shape
-        if isinstance(geometry, BoxGeometry):
-            if len(set(shape)) > 1:
-                raise InputError(
-                    f"A box is square, but {path} has shape {self._fields.array.shape}. "
-                    "Channels, if any, come before the pixels."
-                )
-            self.geometry = {"pixels": shape[0], "side": geometry.side_mpc_h}
-        else:
-            listed = geometry.entry_scales
-            scales = read_numbers(resolve(base, listed)).tolist() if listed else None
-            self.geometry = {"entries": shape[0], "entry_scales": scales}
-        self.inferred = {name: entry.marginal() for name, entry in config.priors.items()}
-        self.marginalised = {name: entry.marginal() for name, entry in config.marginalised.items()}
-        self.theta, self.ids = identify_simulations(
-            self._fields, resolve(base, arrays.parameters), [*self.inferred, *self.marginalised]
-        )
+def open_table(path: Path, names: Sequence[str], columns: Sequence[str] | None) -> Table:
+    return read_table(path, names) if columns is None else read_labels(path, names, columns)
+
+
+class StoredSource(Source):
+    stored: Fields
 
     def verify(self) -> str:
-        return self._fields.verify()
+        refuse_copies(self.stored, self.ids)
+        return self.stored.verify()
 
     def fields(self, folder: RunFolder) -> Fields:
-        return self._fields
+        return self.stored
 
 
-class LognormalSource(Source):
-    """Draws from the stated priors. Omega_m and sigma_8 vary even when they are not inferred."""
+class ArraySource(StoredSource):
+    def __init__(self, config: Config, arrays: Arrays, base: Path) -> None:
+        assert config.geometry is not None
+        self.state_priors(config)
+        path, names = resolve(base, arrays.fields), [*self.inferred, *self.marginalised]
+        array = open_array(path)
+        table = open_table(resolve(base, arrays.parameters), names, arrays.columns)
+        shape = tuple(array.shape or ())
+        if len(shape) > 2 and shape[1] > 1 and len(table.values) == shape[0] * shape[1]:
+            array = merged(array)  # (cosmology, realisation, ...), with a row for each pair
+        self.stored = self.lay_out(config.geometry, base, array, str(path))
+        self.stored.noise, self.stored.seed = arrays.noise or 0.0, config.seed
+        firsts, self.ids = identify_simulations(self.stored, table)
+        self.theta, self.others = table.values[firsts], table.others[rows_of(self.stored, table)]
 
-    def __init__(self, config: Config, settings: LognormalBoxes) -> None:
-        self.seed, self.settings = config.seed, settings
-        self.kind, self.channels = "box", 1
-        self.geometry = {"pixels": settings.pixels, "side": settings.side_mpc_h}
-        self.simulator = lognormal.Lognormal(Box(**self.geometry), settings.depth_mpc_h)
-        self.fiducial = {**lognormal.FIDUCIAL, "baryons": settings.baryons}
-        self._check_point(self.fiducial)
-        stated = {n: e.marginal() for n, e in (config.priors | config.marginalised).items()}
-        for name, marginal in stated.items():
-            self._check_point({name: self.fiducial.get(name, 0.0)})
-            lognormal.check_limits(name, *marginal.quantile(np.array([1e-9, 1 - 1e-9])))
-        varied = {
-            "Omega_m": Marginal("uniform", 0.1, 0.5),
-            "sigma_8": Marginal("uniform", 0.6, 1.0),
-        } | stated
-        names = list(config.priors) or [name for name in varied if name not in stated]
-        if not names:
+
+class CamelsSource(StoredSource):
+    """Without [priors], every parameter whose prior is known is inferred."""
+
+    def __init__(self, config: Config, settings: Camels, base: Path) -> None:
+        if len({field.casefold() for field in settings.fields}) < len(settings.fields):
+            raise InputError(f"simulations.fields lists a field twice: {settings.fields}.")
+        chosen = settings.model_dump(exclude={"kind", "folder"})
+        self.selection = camels.Selection(resolve(base, settings.folder), **chosen)
+        fields, table, self.ids = self.selection.open()
+        box = BoxGeometry(
+            kind="box", side_mpc_h=camels.SIDE_MPC_H, dimensions=3 if settings.grid else 2
+        )
+        self.stored = self.lay_out(box, base, fields.array, fields.source)
+        self.state_priors(config)
+        if not self.inferred:
+            known = camels.priors(settings.suite, [n for n in table if n not in self.marginalised])
+            self.inferred = {name: Marginal(*entry) for name, entry in known.items()}
+        names = [*self.inferred, *self.marginalised]
+        for name in names:
+            if name not in table:
+                raise InputError(
+                    f"{settings.suite} has no parameter {name!r}. {suggest(name, table)}"
+                )
+        if not self.inferred:
             raise InputError("Every parameter is marginalised. List one under [priors].")
-        self.inferred = {name: varied[name] for name in names}
-        self.marginalised = {name: m for name, m in varied.items() if name not in names}
-        self.prior = Prior(self.inferred | self.marginalised)
-        # A stream for each name, so that the order of the priors does not change the maps.
-        draws = [stream(self.seed, f"draw {name}").random(settings.n) for name in self.prior.names]
-        self.theta, self.ids = self.prior.quantile(np.stack(draws, 1)), np.arange(settings.n)
+        values = np.column_stack(list(table.values()))
+        columns = [list(table).index(name) for name in names]
+        self.theta, self.others = values[:, columns], np.delete(values, columns, 1)[self.ids]
 
-    def _check_point(self, point: Mapping[str, float]) -> None:
-        for name, value in point.items():
-            if name not in lognormal.LIMITS:
-                known = suggest(name, lognormal.LIMITS)
-                raise InputError(f"The lognormal simulator has no parameter {name!r}. {known}")
-            lognormal.check_limits(name, value, value)
+    def suite(self, suite: str, which: str) -> tuple[Fields, np.ndarray, np.ndarray]:
+        """Another set's fields, their true inferred parameters (n, d), and their boxes (n,).
 
-    def verify(self) -> Any:
-        return [self.seed, self.settings.model_dump(), self.prior.names, self.theta]
-
-    def fields(self, folder: RunFolder) -> Fields:
-        path = folder.stage("simulations", self.verify()) / "fields.npy"
-        if not path.exists():
-            shape = (len(self.theta), *self.simulator.box.shape)
-            with RowWriter(path, shape, "<f4") as writer:
-                for i in track(range(writer.done, shape[0]), "simulating"):
-                    point = self.fiducial | dict(zip(self.prior.names, self.theta[i], strict=True))
-                    writer.append(self.simulator(point, stream(self.seed, "simulation", i))[None])
-        return Fields.simulated(open_array(path), ("pixels", "pixels"), str(path))
-
-    def mock(self, changes: Mapping[str, float], seed: int, n: int = 1) -> np.ndarray:
-        """Maps (n, pixels, pixels) at the fiducial point with `changes`, none used in training."""
-        self._check_point(changes)
-        point = {**self.fiducial, **changes}
-        return np.stack([self.simulator(point, stream(seed, "mock", i)) for i in range(n)])
-
-
-def open_source(config: Config, base: Path) -> Source:
-    if isinstance(config.simulations, Arrays):
-        return ArraySource(config, config.simulations, base)
-    return LognormalSource(config, config.simulations)
+        Feedback parameters mean other physics in another suite, so their true values are NaN.
+        """
+        fields, table, ids = replace(self.selection, suite=suite, set=which).open()
+        if suite.casefold() != self.selection.suite.casefold():
+            table = {name: table[name] for name in camels.COSMOLOGY}
+        unknown = np.full(ids[-1] + 1, np.nan)
+        truth = np.column_stack([table.get(name, unknown) for name in self.inferred])
+        # These sets rerun one seed, so all their maps show one box.
+        return fields, truth[ids], ids * (which.upper() not in ("1P", "EX", "BE"))

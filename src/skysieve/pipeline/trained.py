@@ -1,5 +1,6 @@
 """The trained parts of an analysis, and what they make of raw fields."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,18 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from skysieve.checks.goodness import GoodnessOfFit, families
+from skysieve.checks.diagnosis import Diagnosis
 from skysieve.checks.ranks import Calibration, Verdict
-from skysieve.compression.compressor import Features
-from skysieve.compression.regression import Estimator
 from skysieve.data.fields import Fields
 from skysieve.errors import InputError
-from skysieve.inference import vmim
-from skysieve.inference.flows import EvidenceFlow
-from skysieve.inference.posterior import FlowPosterior
+from skysieve.inference.posterior import Posterior
 from skysieve.pipeline.design import Design
-from skysieve.storage import read_record, read_tensors
-from skysieve.streams import seeded_torch
+from skysieve.storage import read_tensors
 
 
 @dataclass(frozen=True)
@@ -33,95 +29,90 @@ class HeldOut:
 
 
 @dataclass(frozen=True)
-class Tests:
-    """What the verdict stage fitted."""
-
-    goodness: list[GoodnessOfFit]
-    calibration: Calibration
-    held_out: HeldOut
-
-
-@dataclass(frozen=True)
 class Measured:
-    """Standardised statistics z (n, p), their projections, and summaries (n, n_scales, ...)."""
+    """Fields, and their summaries (n, n_scales, ...) at the rungs.
 
+    `z` (n, p) are their standardised fixed statistics, and `projected` those compressed. Both are
+    empty for a model that has none.
+    """
+
+    fields: Fields
     z: np.ndarray
     projected: np.ndarray
     summaries: Tensor
 
 
-def _load_weights(module: nn.Module, path: Path) -> None:
+def load_weights(module: nn.Module, path: Path) -> None:
     try:
         module.load_state_dict(read_tensors(path))
     except RuntimeError as error:
-        raise InputError(f"{path} does not belong to this run.") from error
+        raise InputError(f"{path} does not fit this run's model.") from error
 
 
-class Trained:
+def first_failure(verdict: Verdict, row: int = 0) -> int:
+    """The coarsest rung that fails, or else the finest."""
+    trusted = int((verdict.scales <= verdict.trusted_scale[row]).sum())
+    return min(trusted, len(verdict.scales) - 1)
+
+
+class Trained(ABC):
     """Built empty from a design. Each stage's folder then fills in its part."""
 
-    tests: Tests
+    tests: list[str]
+    calibration: Calibration
+    held_out: HeldOut
+    draws: int
+    """Posterior draws for each field that coverage ranks."""
 
     def __init__(self, design: Design, seed: int) -> None:
         self.design, self.seed = design, seed
         self.cuts, self.prior = design.cuts, design.prior
-        self.features = Features(self.cuts, len(self.prior.names))
-        with seeded_torch(seed, "initial weights"):
-            self.model = vmim.Model(
-                self.features, self.prior.edges, design.statistics, design.network
-            )
-            self.evidence = EvidenceFlow(self.model.compressor.summaries, self.features.context)
-        self.test_names = ["evidence", *families(self.features.statistics.labels)]
 
-    def load(self, stage: str, folder: Path) -> None:
-        match stage:
-            case "statistics":
-                _load_weights(self.features.scaling, folder / "scaling.safetensors")
-            case "projection":
-                path = folder / "estimators.safetensors"
-                self.features.projection.estimators = read_record(path, list[Estimator])
-            case "compressor":
-                _load_weights(self.model, folder / "weights.safetensors")
-            case "verdict":
-                _load_weights(self.evidence, folder / "evidence.safetensors")
-                self.tests = read_record(folder / "tests.safetensors", Tests)
+    @abstractmethod
+    def load(self, stage: str, folder: Path) -> None: ...
 
-    def summarise(
-        self, fields: Fields, rows: np.ndarray, projected: np.ndarray, cuts: np.ndarray
-    ) -> Tensor:
-        """Summaries (n, n_cuts, ...) at `cuts`, (n_cuts, n_probes) or one such for each field."""
-        cuts = np.broadcast_to(cuts, (len(rows), *cuts.shape[-2:]))
-        return vmim.summarise(
-            self.model, self.features, fields, rows, projected, cuts, label="compressing fields"
-        )
+    @abstractmethod
+    def measure(self, fields: Fields) -> Measured: ...
 
-    def measure(self, fields: Fields) -> Measured:
-        statistics = [
-            self.features.statistics(torch.from_numpy(fields.read(rows))).numpy()
-            for rows in fields.batches("measuring fields")
-        ]
-        z = self.features.standardiser(np.concatenate(statistics))
-        projected = self.features.project(z)
-        rows = np.arange(len(fields))
-        return Measured(z, projected, self.summarise(fields, rows, projected, self.cuts.rungs))
+    @abstractmethod
+    def summarise(self, measured: Measured, cut: np.ndarray) -> Tensor:
+        """Summaries (n, summaries), each field at its own `cut` (n, n_probes)."""
 
-    def posterior(self, t: Tensor, cut: np.ndarray) -> FlowPosterior:
-        """From summaries (n, summaries) at `cut`, (n_probes,) or (n, n_probes)."""
-        cut = np.broadcast_to(cut, (len(t), cut.shape[-1])).copy()
-        return FlowPosterior(self.prior, cut, self.model.flow, t, self.features.code(cut))
+    @abstractmethod
+    def posterior(self, t: Tensor, cut: np.ndarray) -> Posterior:
+        """From summaries (n, summaries) at `cut` (n, n_probes)."""
 
-    def at_rungs(self, summaries: Tensor) -> list[FlowPosterior]:
-        return [self.posterior(summaries[:, j], cut) for j, cut in enumerate(self.cuts.rungs)]
+    @abstractmethod
+    def log_evidence(self, summaries: Tensor) -> np.ndarray:
+        """log p(t | scale), shape (n, n_scales), from summaries at the rungs."""
 
-    @torch.no_grad()
-    def scores(self, z: np.ndarray, summaries: Tensor, goodness: list[GoodnessOfFit]) -> np.ndarray:
+    @abstractmethod
+    def scores(self, z: np.ndarray, summaries: Tensor) -> np.ndarray:
         """Every test's score (n, n_scales, n_tests), larger where the field is stranger."""
-        scores = []
-        for posterior, tests in zip(self.at_rungs(summaries), goodness, strict=True):
-            surprise = -self.evidence.log_prob(posterior.t, posterior.code).numpy()
-            scores.append(np.column_stack([surprise, tests.scores(z, posterior.centre())]))
-        return np.stack(scores, axis=1)
+
+    @abstractmethod
+    def network_input(self, x: Tensor, cut: np.ndarray) -> Tensor:
+        """Raw fields, cut at `cut` (n, n_probes) and preprocessed."""
+
+    @abstractmethod
+    def diagnose(self, measured: Measured, verdict: Verdict, row: int) -> Diagnosis: ...
+
+    def rung(self, j: int, n: int) -> np.ndarray:
+        """The cut (n, n_probes) that puts n fields at rung j."""
+        return np.repeat(self.cuts.rungs[[j]], n, axis=0)
+
+    def at_rungs(self, summaries: Tensor) -> list[Posterior]:
+        rungs = enumerate(summaries.unbind(1))
+        return [self.posterior(t, self.rung(j, len(t))) for j, t in rungs]
 
     def verdict(self, measured: Measured) -> Verdict:
-        scores = self.scores(measured.z, measured.summaries, self.tests.goodness)
-        return self.tests.calibration.verdict(scores, self.cuts.ladder, self.test_names)
+        scores = self.scores(measured.z, measured.summaries)
+        return self.calibration.verdict(scores, self.cuts.ladder, self.tests)
+
+    def pictures(self, fields: Fields, row: int) -> list[np.ndarray]:
+        """For each rung, one field's channels as images or curves."""
+        x, picture = torch.from_numpy(fields.read(np.array([row]))), self.cuts.geometry.picture
+        return [
+            np.stack([picture(g, cut[0]) for g in self.network_input(x, cut[None])[0].numpy()])
+            for cut in self.cuts.rungs
+        ]

@@ -6,36 +6,53 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
 from scipy.ndimage import gaussian_filter
 
 from skysieve.checks.ranks import ALPHA, Verdict
+from skysieve.pipeline.assessment import Finding
 from skysieve.report.style import (
     BLUE,
     GREEN,
     GREY,
+    ORANGE,
     RED,
     panels,
     rung_axis,
     rung_title,
     short,
+    styled,
 )
 
 MAX_CHANNELS, MAX_CORNER, MAX_PICTURES = 4, 8, 8
+
+
+def draw_map(ax: Axes, picture: np.ndarray, cmap: str = "magma", **limits: Any) -> AxesImage:
+    """A tall strip is laid on its side. Masked pixels are grey."""
+    picture = picture.T if picture.shape[0] > 2 * picture.shape[1] else picture
+    ax.set(xticks=[], yticks=[], facecolor="#dddddd")
+    ax.spines[:].set_visible(False)
+    return ax.imshow(picture, cmap=cmap, origin="lower", **limits)
+
+
+def three_rungs(n: int) -> list[int]:
+    return sorted({0, n // 3 if n > 6 else n // 2, n - 1})
 
 
 def pictures(shown: Sequence[np.ndarray], scales: np.ndarray, unit: str) -> Figure:
     """`shown` has, for each rung, images (channels, ny, nx) or curves (channels, entries)."""
     rungs = np.unique(np.linspace(0, len(scales) - 1, MAX_PICTURES).round().astype(int))
     channels = min(len(shown[0]), MAX_CHANNELS)
-    figure, axes = panels(channels * len(rungs), len(rungs), 2.0, 2.15)
+    sides = shown[0].shape[1:]
+    strip = min(sides) / max(sides) if max(sides) > 2 * min(sides) else None
+    layout = (1, 9.0, 0.35 + 9 * strip) if strip else (len(rungs), 2.0, 2.15)
+    figure, axes = panels(channels * len(rungs), *layout)
     for ax, (channel, column) in zip(axes, np.ndindex(channels, len(rungs)), strict=True):
         picture, finest = shown[rungs[column]][channel], shown[-1][channel]
         if picture.ndim == 2:
-            ax.imshow(picture, cmap="magma", origin="lower", interpolation="nearest")
-            ax.set(xticks=[], yticks=[])
-            ax.spines[:].set_visible(False)
+            draw_map(ax, picture)
         else:
             reach = max(3.0, 1.1 * np.nanmax(np.abs(finest), initial=0))
             ax.axhspan(-1, 1, color=GREY, alpha=0.2, linewidth=0)
@@ -86,7 +103,7 @@ def p_values(verdict: Verdict, unit: str) -> Figure:
         right.plot(x, (verdict.p_values <= ALPHA).mean(0), "o-", color="black", label="all tests")
         right.axhline(ALPHA, color=RED, linestyle="--", linewidth=1)
         right.set(ylabel="share of fields with p ≤ 0.05", ylim=(-0.02, 1.02))
-        right.legend()
+        right.legend(fontsize=7)
     return figure
 
 
@@ -140,6 +157,29 @@ def corner(
     lines = [Line2D([], [], color=BLUE if t else RED, ls="-" if t else "--") for *_, t in sets]
     where: Any = "upper right" if d > 1 else "outside upper right"
     figure.legend(lines, [label for label, *_ in sets], loc=where)
+    return figure
+
+
+@styled
+def posteriors_against_scale(finding: Finding) -> Figure:
+    """The CAMELS paper's Figure 4: the posterior at three cuts, for pairs of parameters in turn."""
+    scales, names = finding.verdict.scales, finding.names
+    d = min(len(names), MAX_CORNER)
+    pairs = [(min(i, max(d - 2, 0)), min(i + 1, d - 1)) for i in range(0, d, 2)]
+    figure, axes = panels(len(pairs), 4, 3.6, 3.3)
+    rungs = dict(zip(three_rungs(len(scales))[::-1], (BLUE, ORANGE, GREY), strict=False))
+    for ax, (a, b) in zip(axes, pairs, strict=True):
+        for j, colour in reversed(rungs.items()):
+            if a == b:
+                ax.hist(finding.samples[j, :, a], 40, density=True, histtype="step", color=colour)
+            else:
+                draw_contours(ax, finding.samples[j, :, a], finding.samples[j, :, b], colour, True)
+        if finding.truth is not None:
+            ax.axvline(finding.truth[a], color="black", linewidth=0.8)
+            ax.axhline(finding.truth[b] if a != b else 0, color="black", linewidth=0.8)
+        ax.set(xlabel=short(names[a]), ylabel=short(names[b]) if a != b else "density")
+    lines = [Line2D([], [], color=colour, linewidth=5, alpha=0.6) for colour in rungs.values()]
+    axes[0].legend(lines, [rung_title(scales[j], finding.unit) for j in rungs], fontsize=8)
     return figure
 
 

@@ -16,13 +16,18 @@ from skysieve.report.style import (
     rung_colours,
     rung_label,
     short,
+    styled,
 )
 
 
+@styled
 def predicted_against_true(predictions: Predictions, names: Sequence[str]) -> Figure:
-    figure, axes = panels(len(names), 3, 3.3, 3.1)
+    """The CAMELS paper's Figures 7 and 8, for the parameters whose true values are known."""
+    known = np.flatnonzero(np.isfinite(predictions.truth).all(0)).tolist()
+    figure, axes = panels(len(known), 3, 3.3, 3.1)
     low, median, high = (predictions.constraints[key].T for key in ("low", "median", "high"))
-    for i, (ax, truth) in enumerate(zip(axes, predictions.truth.T, strict=True)):
+    for i, ax in zip(known, axes, strict=True):
+        truth = predictions.truth[:, i]
         ax.vlines(truth, low[i], high[i], BLUE, alpha=0.25, linewidth=1)
         ax.plot(truth, median[i], ".", color=BLUE, markersize=3)
         ends = [min(truth.min(), low[i].min()), max(truth.max(), high[i].max())]

@@ -3,9 +3,9 @@
 import base64
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ParamSpec
 
 import matplotlib as mpl
 import matplotlib.style
@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from skysieve.report.words import printable
 
+P = ParamSpec("P")
 BLUE, ORANGE, RED, GREEN, GREY = "#1f6fb2", "#d9822b", "#b3261e", "#2e7d4f", "#777777"
 
 SETTINGS: Any = {
@@ -35,6 +36,11 @@ def house_style() -> Iterator[None]:
         yield
 
 
+def styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
+    """For figures that users also draw themselves, outside the report."""
+    return house_style()(draw)
+
+
 def panels(count: int, columns: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
     """`count` axes in rows of at most `columns`, each `width` x `height` inches."""
     columns = min(count, columns)
@@ -43,9 +49,9 @@ def panels(count: int, columns: int, width: float, height: float) -> tuple[Figur
     return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
 
 
-def short(name: str) -> str:
+def short(name: str, most: int = 28) -> str:
     name = printable(name)
-    return name if len(name) <= 28 else name[:27] + "…"
+    return name if len(name) <= most else name[: most - 1] + "…"
 
 
 def rung_label(k: float) -> str:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from skysieve.checks.goodness import TYPICAL
+
 Results = Mapping[str, Any]
 
 
@@ -14,9 +16,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
 
 
-def p_text(p: float, results: Results) -> str:
-    floor = ", the least that this calibration set can give"
-    return f"p = {p:.2g}{floor if p <= results['smallest_p_value'] else ''}"
+def p_text(found: Results) -> str:
+    text = f"{'approximate ' * found['approximate']}p = {found['p_value']:.2g}"
+    if found["p_value"] <= found["smallest_p_value"]:
+        text += ", the least that its calibration can give"
+    return text + f"; {found['n_fields']} fields together" * (found["n_fields"] > 1)
 
 
 def _rung(results: Results, scale: float | str) -> int:
@@ -28,7 +32,7 @@ def verdict_sentence(name: str, results: Results) -> str:
     found, names = results["observations"][name], results["scale_names"]
     if found["n_fields"] > 1 and isinstance(found["passes"], list):
         return _suite_sentence(name, results)
-    p, rung = p_text(found["p_value"], results), _rung(results, found["trusted_scale"])
+    p, rung = p_text(found), _rung(results, found["trusted_scale"])
     if found["passes"]:
         reach = "" if results["scales"][-1] == "inf" else f", down to {names[-1]}"
         return f"The simulations describe “{name}” at every scale tested{reach} ({p})."
@@ -54,6 +58,17 @@ def _suite_sentence(name: str, results: Results) -> str:
     return f"{text}; the typical field is trusted down to {results['scale_names'][rung]}."
 
 
+def cause_lines(name: str, results: Results) -> list[str]:
+    """What drives a failure, clearest first."""
+    diagnosis = results["observations"][name]["diagnosis"]
+    if diagnosis is None:
+        return []
+    if diagnosis["test"] == TYPICAL:
+        return ["the data scatter too little: they are closer to the mean than the simulations are"]
+    alone = f"no statistic stands out alone; the test that fails is “{diagnosis['test']}”"
+    return [cause["text"] for cause in diagnosis["causes"]] or [alone]
+
+
 def plus_minus(value: float, error: float) -> str:
     """Both to the error's second significant digit."""
     digits = 1 - math.floor(math.log10(error)) if error > 0 else 3
@@ -69,7 +84,8 @@ def constraint_lines(name: str, results: Results) -> list[str]:
     """Mean and standard deviation at the trusted scale, where there is one verdict."""
     found = results["observations"][name]
     if isinstance(found["passes"], list):
-        return ["Each field's constraints are in results.json."]
+        case = f"As a suite, at the finest scale: {found['suite']['cases'][-1]}."
+        return [case, "Each field's constraints are in results.json."]
     if found["trusted_scale"] == 0:
         return ["No scale is trusted, so no constraints are given."]
     return [f"{p} = {plus_minus(c['mean'], c['std'])}" for p, c in found["constraints"].items()]
@@ -86,11 +102,20 @@ def coverage_sentence(results: Results) -> str:
     return f"Coverage FAILS {test}: do not rely on these error bars. More simulations usually help."
 
 
+def leak_sentence(results: Results) -> str:
+    if results["mask_leak_sigmas"] is None:
+        return ""
+    worst = max(results["mask_leak_sigmas"])
+    text = f"Through the mask, 20% more power above a cut moves the posterior {worst:.2f} sigma"
+    return text + ("." if worst < 0.1 else ": cut a rung below a fault of that size.")
+
+
 def terminal_summary(results: Results) -> str:
-    lines = [coverage_sentence(results)]
+    lines = [coverage_sentence(results), *filter(None, [leak_sentence(results)])]
     for name in results["observations"]:
         lines += ["", verdict_sentence(name, results)]
         lines += [f"  {line}" for line in constraint_lines(name, results)]
+        lines += [f"  Why: {line}." for line in cause_lines(name, results)[:1]]
     if not results["observations"]:
         lines += ["", "No observation was listed. Judge one with `skysieve apply`."]
     return "\n".join(map(printable, lines)) + "\n"

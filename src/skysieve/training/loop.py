@@ -32,6 +32,10 @@ class Schedule:
     interval: int = 50
     patience: int = 8
     gain: float = 0.002
+    betas: tuple[float, float] = (0.9, 0.99)
+    max_gradient: float = 5.0
+    averaging: bool = True
+    decay_biases: bool = False
 
     def exhausted(self, losses: list[float]) -> bool:
         last = 0
@@ -46,9 +50,27 @@ class Schedule:
         return warm * (1 + math.cos(math.pi * step / self.steps)) / 2
 
 
+@dataclass(frozen=True)
+class Epochs(Schedule):
+    """AdamW as PyTorch gives it, run to the end. The rate falls to 1e-6, once each `interval`."""
+
+    betas: tuple[float, float] = (0.9, 0.999)
+    max_gradient: float = math.inf
+    averaging: bool = False
+    decay_biases: bool = True
+
+    def exhausted(self, losses: list[float]) -> bool:
+        return False
+
+    def rate(self, step: int) -> float:
+        floor, progress = 1e-6 / self.learning_rate, (step - step % self.interval) / self.steps
+        return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
+
+
+@torch.random.fork_rng(devices=[])
 def fit(
     model: M,
-    loss: Callable[[M, np.random.Generator], Tensor],
+    loss: Callable[[M, np.random.Generator, int], Tensor],
     validate: Callable[[M], float],
     schedule: Schedule,
     *,
@@ -59,8 +81,8 @@ def fit(
 ) -> np.ndarray:
     """Minimise `loss`, and leave in `model` the averaged weights that validated best.
 
-    Step i draws from stream(seed, stage, i) alone, so the step count in `checkpoint` is all the
-    random state there is. `rate_of` scales the learning rate of a parameter, by its name.
+    Step i calls loss(model, stream(seed, stage, i), i), so the step count in `checkpoint` is all
+    the random state there is. `rate_of` scales the learning rate of a parameter, by its name.
     Returns the history (checks, 3): step, training loss, validation loss.
     """
     average, best = copy.deepcopy(model).eval(), copy.deepcopy(model)
@@ -73,7 +95,8 @@ def fit(
         with torch.no_grad():
             history = [[0.0, math.nan, validate(average)]]
 
-    interval = max(1, min(schedule.interval, schedule.steps // 3))
+    interval = max(1, min(schedule.interval, schedule.steps // (3 if schedule.averaging else 1)))
+    model.train()
     losses = []
     for step in track(range(int(history[-1][0]), schedule.steps), stage):
         if step % interval == 0 and schedule.exhausted([row[2] for row in history]):
@@ -81,24 +104,29 @@ def fit(
         for group in optimiser.param_groups:
             group["lr"] = group["peak"] * schedule.rate(step)
         optimiser.zero_grad()
-        value = loss(model, stream(seed, stage, step))
+        rng = stream(seed, stage, step)
+        torch.default_generator.manual_seed(int(rng.spawn(1)[0].integers(2**63)))  # for dropout
+        value = loss(model, rng, step)
         value.backward()
-        if nn.utils.clip_grad_norm_(weights, 5.0, foreach=True).isfinite():
+        if nn.utils.clip_grad_norm_(weights, schedule.max_gradient, foreach=True).isfinite():
             optimiser.step()
             losses.append(value.item())
         with torch.no_grad():
-            torch._foreach_lerp_(averaged, weights, 1 / min(interval, 1 + step / 8))
+            memory = min(interval, 1 + step / 8) if schedule.averaging else 1
+            torch._foreach_lerp_(averaged, weights, 1 / memory)
             if (step + 1) % interval and step + 1 < schedule.steps:
                 continue
             if not losses:
                 raise FloatingPointError(f"{stage}: no finite gradient up to step {step + 1}")
+            for theirs, ours in zip(average.buffers(), model.buffers(), strict=True):
+                theirs.copy_(ours)
             history.append([step + 1, float(np.mean(losses)), validate(average)])
         losses = []
         if _best_check(history) == len(history) - 1:
             best.load_state_dict(average.state_dict())
         if checkpoint is not None:
             _store(checkpoint, modules, optimiser, history)
-    model.load_state_dict(best.state_dict())
+    model.eval().load_state_dict(best.state_dict())
     return np.array(history)
 
 
@@ -112,17 +140,18 @@ def _optimiser(
     groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for name, weight in model.named_parameters():
         if weight.requires_grad:
-            groups.setdefault((rate_of(name), weight.ndim > 1), []).append(weight)
+            decays = weight.ndim > 1 or schedule.decay_biases
+            groups.setdefault((rate_of(name), decays), []).append(weight)
     return torch.optim.AdamW(
         [
             {
                 "params": weights,
                 "peak": rate * schedule.learning_rate,
-                "weight_decay": schedule.weight_decay * is_matrix,
+                "weight_decay": schedule.weight_decay * decays,
             }
-            for (rate, is_matrix), weights in groups.items()
+            for (rate, decays), weights in groups.items()
         ],
-        betas=(0.9, 0.99),
+        betas=schedule.betas,
         fused=True,
     )
 

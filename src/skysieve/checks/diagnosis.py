@@ -1,0 +1,133 @@
+"""Which statistics make an observation fail: in which band and channel, and in which direction."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from skysieve.checks.goodness import GoodnessOfFit
+from skysieve.checks.scan import Scan, templates
+from skysieve.compression.statistics import Band, Family, Statistic
+
+MIN_SIGMAS, MIN_SURPRISE, PER_FAMILY = 3.0, 3.0, 2
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A statistic that departs from the simulations that fit the observation best."""
+
+    statistic: str
+    family: str
+    channels: tuple[int, ...]
+    band: Band
+    """The scales, or a vector's entries, where it departs."""
+    sigmas: float
+    """Positive where the observation is high. Not corrected for the search."""
+    fraction: float | None
+    """observed / expected - 1, for a power."""
+    text: str
+    bands: np.ndarray
+    """(n_bands, 2) the whole series, for which the next two are given."""
+    offsets: np.ndarray
+    """Observed minus expected; for a power, in its logarithm."""
+    errors: np.ndarray
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Why one observation fails at `scale`, the coarsest rung that does, or else the finest."""
+
+    scale: float
+    passes: bool
+    test: str
+    """The test that is most surprised there."""
+    causes: list[Cause]
+    anomaly: np.ndarray | None
+    """Shaped as one channel of a map. 5% of faithful fields exceed 1 somewhere."""
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """How to name statistics, and to take standardised ones (n, p) back to their own units."""
+
+    labels: Sequence[Statistic]
+    restore: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    """Called with values (n, m) and their columns (m,)."""
+    symbol: str
+    unit: str
+    channels: int
+
+    def subject(self, label: Statistic, band: Band) -> str:
+        low, high = band
+        if label.family == Family.ENTRIES:
+            words = f"entry {low:g}" if low == high else f"the mean of entries {low:g} to {high:g}"
+        elif high == 0 or (low == 0 and high == math.inf):
+            words = label.name
+        else:
+            ends = [f"{float(f'{k:.3g}'):g}" for k in band]
+            span = f"> {ends[0]}" if high == math.inf else f"= {ends[0]} to {ends[1]}"
+            words = f"{label.name} at {self.symbol} {span} {self.unit}".rstrip()
+        if self.channels == 1 or label.family in (Family.OWN, Family.AGREEMENT):
+            return words
+        where = "in channel" if len(label.channels) == 1 else "between channels"
+        return f"{words} {where} {' and '.join(map(str, label.channels))}"
+
+
+def _cause(
+    tests: GoodnessOfFit, scan: Scan, z: np.ndarray, u: np.ndarray, vocabulary: Vocabulary
+) -> Cause | None:
+    r, columns = tests.residuals(z, u), tests.columns[scan.columns]
+    mean, sigma = (
+        f(u)[0, scan.columns] for f in (tests.expectation.mean, tests.expectation.scatter)
+    )
+    observed, expected, above = vocabulary.restore(
+        np.stack([z[0, columns], mean, mean + sigma]), columns
+    )
+    offsets, errors = observed - expected, np.maximum(above - expected, 1e-300)
+    cores = templates(len(columns)) >= 0.5
+    weights = cores * (errors.min() / errors) ** 2
+    sizes, sigmas = weights @ offsets / np.maximum(weights.sum(1), 1e-300), scan.sigmas(r, u)[0]
+    # A filter also fires where the bands beside it depart the other way.
+    agreeing = np.where(sizes * sigmas > 0, np.abs(sigmas), 0)
+    if agreeing[best := agreeing.argmax()] < MIN_SIGMAS:
+        return None
+    labels = [vocabulary.labels[i] for i in columns.tolist()]
+    label, bands = labels[0], np.array([label.band for label in labels])
+    band = (float(bands[cores[best], 0].min()), float(bands[cores[best], 1].max()))
+    fraction = math.expm1(min(sizes[best], 700)) if label.family == Family.POWER else None
+    size = "high" if sigmas[best] > 0 else "low"
+    if fraction is not None:
+        size = (
+            f"{abs(fraction):.0%} {size}" if fraction < 2 else f"{1 + fraction:.2g} times too high"
+        )
+    text = f"{vocabulary.subject(label, band)} is {size} ({min(agreeing[best], 1e6):.1f} sigma)"
+    return Cause(
+        label.name,
+        label.family.value,
+        label.channels,
+        band,
+        float(sigmas[best]),
+        fraction,
+        text,
+        bands,
+        offsets,
+        errors,
+    )
+
+
+def causes(
+    tests: GoodnessOfFit, z: np.ndarray, u: np.ndarray, vocabulary: Vocabulary
+) -> list[Cause]:
+    """Each family's clearest departures, for one observation's z (1, p) and u (1, d).
+
+    Families come in their own order, which puts first those that are easiest to act on.
+    """
+    r, found = tests.residuals(z, u), []
+    surprise = np.array([scan.surprise(r, u)[0] for scan in tests.scans])
+    for members in map(np.flatnonzero, tests.families):
+        clear = members[surprise[members] > MIN_SURPRISE + math.log(len(members) or 1)]
+        strongest = clear[np.argsort(-surprise[clear])][:PER_FAMILY]
+        candidates = [_cause(tests, tests.scans[i], z, u, vocabulary) for i in strongest]
+        found += sorted(filter(None, candidates), key=lambda cause: cause.statistic != "power")
+    return found

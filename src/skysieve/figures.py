@@ -1,0 +1,21 @@
+"""The report's figures as functions, on what `Analysis.examine` finds. Each gives a Figure."""
+
+from skysieve.report.diagnosis_figure import where_it_is_wrong
+from skysieve.report.observation_figures import posteriors_against_scale
+from skysieve.report.run_figures import predicted_against_true
+from skysieve.report.suite_figures import (
+    evidence_distributions,
+    maps_side_by_side,
+    percentile_and_area,
+    tarp_by_scale,
+)
+
+__all__ = [
+    "evidence_distributions",
+    "maps_side_by_side",
+    "percentile_and_area",
+    "posteriors_against_scale",
+    "predicted_against_true",
+    "tarp_by_scale",
+    "where_it_is_wrong",
+]

@@ -1,0 +1,108 @@
+"""A suite of fields against a reference: held-out simulations, or a set at fixed parameters."""
+
+import numpy as np
+import torch
+from scipy import stats
+from torch import Tensor
+
+from skysieve.checks.coverage import FALSE_ALARM, joint_p_value, tarp_fractions
+from skysieve.checks.suites import Sample, Suite, Tarp, is_shifted, mean_percentile
+from skysieve.pipeline.judgement import Judgement
+from skysieve.pipeline.trained import Trained
+from skysieve.progress import track
+from skysieve.streams import stream
+
+HELD_OUT = "held-out simulations"
+MAX_FIELDS = 750
+
+
+class _Set:
+    """Fields' summaries (n, n_scales, ...), scores, true parameters, weights and boxes."""
+
+    def __init__(self, trained: Trained, judgement: Judgement | None) -> None:
+        self.trained, held = trained, trained.held_out
+        self.truth: np.ndarray | None = held.theta
+        self.t: Tensor = torch.from_numpy(held.summaries)
+        self.scores, self.weights, self.ids = trained.calibration.null, held.weights, held.ids
+        if judgement is not None:
+            self.t, self.truth = judgement.measured.summaries, judgement.observed.truth
+            self.scores = trained.scores(judgement.measured.z, self.t)
+            self.weights, self.ids = np.ones(len(self.t)), judgement.observed.boxes
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.truth is None or not np.ptp(np.nan_to_num(self.truth), axis=0).any()
+
+    def sample(self, values: np.ndarray, rows: np.ndarray | slice = slice(None)) -> Sample:
+        return Sample(values, self.weights[rows], self.ids[rows])
+
+    def evidence(self) -> Sample:
+        return self.sample(
+            np.nan_to_num(self.trained.log_evidence(self.t), nan=-1e30, neginf=-1e30)
+        )
+
+    def ordinariness(self) -> Sample:
+        return self.sample(-self.trained.calibration.standard(self.scores).max(2))
+
+    def draws(self, chosen: list[int], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Some rows (m,), and their posterior draws (m, n_scales, draws, len(chosen)) of u."""
+        rows = np.sort(rng.permutation(len(self.t))[:MAX_FIELDS])
+        posteriors = track(self.trained.at_rungs(self.t[rows]), "comparing a suite")
+        return rows, np.stack([q.draw(self.trained.draws, rng)[..., chosen] for q in posteriors], 1)
+
+
+def _bias(suite: _Set, reference: _Set, chosen: list[int]) -> tuple[Tarp, np.ndarray | None]:
+    """TARP, and whether the posterior is biased at each scale.
+
+    Coverage judges a suite that follows the prior. One at fixed parameters is rightly pulled
+    towards the prior, so it needs a faithful reference at the same point.
+    """
+    assert suite.truth is not None
+    prior, rng = suite.trained.prior, stream(suite.trained.seed, "suite")
+    rows, u = suite.draws(chosen, rng)
+    truth = prior.standardise(suite.truth[rows])[:, chosen]
+    points = prior.standardise(prior.quantile(rng.random(suite.truth[rows].shape)))[:, chosen]
+    f = np.stack([tarp_fractions(draws, truth, points) for draws in u.swapaxes(0, 1)], axis=1)
+    tarp = Tarp.of([prior.names[i] for i in chosen], suite.sample(f, rows), rng)
+    quantiles = np.unique(prior.cdf(suite.truth)[:, chosen], axis=0)
+    if suite.is_fixed:
+        same = reference.truth is None or np.allclose(
+            reference.truth[:, chosen], suite.truth[0, chosen]
+        )
+        if not (reference.is_fixed and same):
+            return tarp, None
+        others, v = reference.draws(chosen, rng)
+        means = suite.sample(u.mean(2), rows), reference.sample(v.mean(2), others)
+        return tarp, is_shifted(*means, v.std(2).mean(0))
+    spread = [*quantiles.T, *np.abs(2 * quantiles.T - 1)]
+    if min(stats.kstest(x, "uniform").pvalue for x in spread) < 1e-3 or len(set(suite.ids)) < 20:
+        return tarp, None
+    ranks = np.dstack([f, (u < truth[:, None, None]).mean(2)]).swapaxes(0, 1)
+    ranks = (ranks * u.shape[2] + 0.5) / (u.shape[2] + 1)
+    p = np.array([joint_p_value(r, suite.weights[rows], suite.ids[rows], rng)[0] for r in ranks])
+    return tarp, (p <= FALSE_ALARM) & ~tarp.underconfident
+
+
+def compare(
+    judgement: Judgement, reference: tuple[str, Judgement] | None, chosen: list[int]
+) -> Suite:
+    """The `chosen` parameters are those that bias is judged on, where their truth is known.
+
+    A named `reference` is used for a suite at fixed or unknown parameters. One whose parameters
+    vary is like the held-out simulations, and is ranked against those.
+    """
+    suite = _Set(judgement.trained, judgement)
+    name, other = reference if reference and suite.is_fixed else (HELD_OUT, None)
+    against = _Set(judgement.trained, other)
+    ours, theirs = suite.evidence(), against.evidence()
+    known = [i for i in chosen if suite.truth is not None and np.isfinite(suite.truth[:, i]).all()]
+    tarp, biased = _bias(suite, against, known) if known else (None, None)
+    return Suite(
+        name,
+        ours.values,
+        theirs.values,
+        *mean_percentile(ours, theirs),
+        *mean_percentile(suite.ordinariness(), against.ordinariness()),
+        tarp,
+        biased,
+    )

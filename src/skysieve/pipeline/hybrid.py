@@ -1,0 +1,204 @@
+"""The default model: fixed statistics joined with a network, and both families of test."""
+
+import copy
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from skysieve.checks.anomaly import AnomalyMap
+from skysieve.checks.diagnosis import Diagnosis, Vocabulary, causes
+from skysieve.checks.goodness import EVIDENCE, GoodnessOfFit, names_of_tests
+from skysieve.checks.ranks import Calibration, Verdict
+from skysieve.compression.compressor import Features, default_network
+from skysieve.compression.local import LocalStatistics
+from skysieve.compression.networks import Network
+from skysieve.compression.own import OwnNetwork, sample_field, sample_output
+from skysieve.compression.regression import Estimator
+from skysieve.data.fields import Fields
+from skysieve.errors import InputError
+from skysieve.geometry import Flat
+from skysieve.inference import vmim
+from skysieve.inference.flows import EvidenceFlow
+from skysieve.inference.posterior import FlowPosterior
+from skysieve.pipeline.design import Design, Parts
+from skysieve.pipeline.trained import HeldOut, Measured, Trained, first_failure, load_weights
+from skysieve.storage import read_record
+from skysieve.streams import seeded_torch
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """What is known of each simulated field, beside its cached statistics."""
+
+    u: np.ndarray
+    others: np.ndarray
+    """The parameters that are not inferred."""
+    weights: np.ndarray
+    ids: np.ndarray
+    fitted: np.ndarray
+    """The rows of the training and validation sets."""
+
+
+@dataclass(frozen=True)
+class Tests:
+    """What the verdict stage fitted. Only maps have an anomaly map."""
+
+    goodness: list[GoodnessOfFit]
+    calibration: Calibration
+    held_out: HeldOut
+    anomaly: list[AnomalyMap]
+
+
+class Hybrid(Trained):
+    draws = 200
+    goodness: list[GoodnessOfFit]
+    anomaly: list[AnomalyMap]
+
+    def __init__(self, design: Design, seed: int, parts: Parts) -> None:
+        super().__init__(design, seed)
+        self.parts = parts
+        self.features = Features(self.cuts, len(self.prior.names), parts.statistics)
+        with seeded_torch(seed, "initial weights"):
+            network = self._network() if design.network else None
+            self.model = vmim.Model(self.features, self.prior.edges, design.statistics, network)
+            self.evidence = EvidenceFlow(self.model.compressor.summaries, self.features.context)
+        self.model.eval()
+        self.tests = [EVIDENCE, *names_of_tests(self.features.statistics.labels)]
+        self.folders: dict[str, Path] = {}
+
+    def _network(self) -> Network:
+        own = self.parts.network
+        if own is None:
+            return default_network(self.cuts, self.features.context)
+        module = copy.deepcopy(own) if isinstance(own, nn.Module) else own()
+        if not isinstance(module, nn.Module):
+            raise InputError("`network` must be a torch module, or a function that returns one.")
+        return OwnNetwork(module, self.cuts)
+
+    def fingerprint(self, part: str) -> np.ndarray:
+        """What one of the user's parts makes of a fixed field. Empty if there is no such part."""
+        network = self.model.compressor.network
+        if part == "network" and isinstance(network, OwnNetwork):
+            return sample_output(network.module, self.cuts).double().numpy().ravel()
+        if part == "statistics" and self.parts.statistics is not None:
+            return np.ravel(self.parts.statistics(sample_field(self.cuts))).astype(float)
+        return np.empty(0)
+
+    def _same_part(self, part: str, folder: Path) -> None:
+        then, now = read_record(folder / "part.safetensors", np.ndarray), self.fingerprint(part)
+        slack = 1e-3 * np.abs(then).max(initial=0) if part == "network" else 0
+        if then.shape != now.shape or not np.allclose(now, then, 1e-4, slack, equal_nan=True):
+            raise InputError(f"This `{part}` is not the one that the run was trained with.")
+
+    def load(self, stage: str, folder: Path) -> None:
+        self.folders[stage] = folder
+        match stage:
+            case "statistics":
+                self._same_part("statistics", folder)
+                load_weights(self.features.scaling, folder / "scaling.safetensors")
+            case "projection":
+                path = folder / "estimators.safetensors"
+                self.features.projection.estimators = read_record(path, list[Estimator])
+            case "compressor":
+                load_weights(self.model, folder / "weights.safetensors")
+                self._same_part("network", folder)
+            case "verdict":
+                load_weights(self.evidence, folder / "evidence.safetensors")
+                tests = read_record(folder / "tests.safetensors", Tests)
+                self.goodness, self.anomaly = tests.goodness, tests.anomaly
+                self.calibration, self.held_out = tests.calibration, tests.held_out
+
+    def cached(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The standardised and the projected statistics of simulated fields."""
+        return self.cached_z(rows), self.cached_projection[rows]
+
+    def cached_z(self, rows: np.ndarray) -> np.ndarray:
+        statistics = np.load(self.folders["statistics"] / "statistics.npy", mmap_mode="r")
+        return self.features.standardiser(statistics[rows])
+
+    @property
+    def cached_projection(self) -> np.ndarray:
+        projected: np.ndarray = np.load(self.folders["projection"] / "projected.npy", mmap_mode="r")
+        return projected
+
+    def summaries(
+        self, fields: Fields, rows: np.ndarray, projected: np.ndarray, cuts: np.ndarray
+    ) -> Tensor:
+        """Summaries (n, n_cuts, ...) at `cuts`, (n_cuts, n_probes) or one such for each field."""
+        cuts = np.broadcast_to(cuts, (len(rows), *cuts.shape[-2:]))
+        return vmim.summarise(
+            self.model, self.features, fields, rows, projected, cuts, label="compressing fields"
+        )
+
+    def standardised(self, fields: Fields) -> np.ndarray:
+        statistics = [
+            self.features.statistics(torch.from_numpy(fields.read(rows))).numpy()
+            for rows in fields.batches("measuring fields")
+        ]
+        return self.features.standardiser(np.concatenate(statistics))
+
+    def measure(self, fields: Fields) -> Measured:
+        z = self.standardised(fields)
+        projected, rows = self.features.project(z), np.arange(len(fields))
+        return Measured(
+            fields, z, projected, self.summaries(fields, rows, projected, self.cuts.rungs)
+        )
+
+    def summarise(self, measured: Measured, cut: np.ndarray) -> Tensor:
+        rows = np.arange(len(cut))
+        return self.summaries(measured.fields, rows, measured.projected, cut[:, None])[:, 0]
+
+    def posterior(self, t: Tensor, cut: np.ndarray) -> FlowPosterior:
+        return FlowPosterior(self.prior, cut, self.model.flow, t, self.features.code(cut))
+
+    def centre(self, summaries: Tensor, j: int) -> np.ndarray:
+        """The parameters u (n, d) inferred at rung j."""
+        return self.posterior(summaries[:, j], self.rung(j, len(summaries))).centre()
+
+    @torch.no_grad()
+    def log_evidence(self, summaries: Tensor) -> np.ndarray:
+        codes = self.features.code(self.cuts.rungs).expand(len(summaries), -1, -1)
+        return self.evidence.log_prob(summaries, codes).numpy()
+
+    def scores(self, z: np.ndarray, summaries: Tensor) -> np.ndarray:
+        fits = [tests.scores(z, self.centre(summaries, j)) for j, tests in enumerate(self.goodness)]
+        return np.dstack([-self.log_evidence(summaries), np.stack(fits, axis=1)])
+
+    def network_input(self, x: Tensor, cut: np.ndarray) -> Tensor:
+        return self.features.network_input(x, cut)
+
+    @cached_property
+    def local(self) -> LocalStatistics | None:
+        geometry = self.cuts.geometry
+        return LocalStatistics(geometry) if isinstance(geometry, Flat) else None
+
+    def local_features(self, fields: Fields, rows: np.ndarray) -> np.ndarray:
+        assert self.local is not None
+        preprocessing = self.features.preprocessing
+        batches = (torch.from_numpy(fields.read(part)) for part in fields.batches(None, rows))
+        return np.concatenate(
+            [self.local(preprocessing(preprocessing.rescale(x))) for x in batches]
+        )
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        geometry, features = self.cuts.geometry, self.features
+        restore = features.standardiser.restore
+        return Vocabulary(
+            features.statistics.labels, restore, geometry.symbol, geometry.unit, self.cuts.channels
+        )
+
+    def diagnose(self, measured: Measured, verdict: Verdict, row: int) -> Diagnosis:
+        j, z, t = first_failure(verdict, row), measured.z[[row]], measured.summaries[[row]]
+        test = self.tests[self.calibration.standard(self.scores(z, t))[0, j].argmax()]
+        found, anomaly = causes(self.goodness[j], z, self.centre(t, j), self.vocabulary), None
+        if self.local is not None:
+            features = self.local_features(measured.fields, np.array([row]))
+            anomaly = self.local.paint(self.anomaly[0](features, self.centre(t, -1))[0])
+        return Diagnosis(
+            float(self.cuts.ladder[j]), bool(verdict.passes[row]), test, found, anomaly
+        )

@@ -1,0 +1,180 @@
+"""The stages that train the default model."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skysieve.checks.anomaly import AnomalyMap
+from skysieve.checks.goodness import GoodnessOfFit, Training, shares
+from skysieve.checks.ranks import Calibration
+from skysieve.compression.leakage import with_extra_power
+from skysieve.data.fields import Fields
+from skysieve.geometry import Flat
+from skysieve.inference import vmim
+from skysieve.inference.evidence import train_evidence
+from skysieve.pipeline.folder import RunFolder
+from skysieve.pipeline.hybrid import Catalogue, Hybrid, Tests
+from skysieve.pipeline.inputs import Inputs
+from skysieve.pipeline.stages import Stages
+from skysieve.progress import track
+from skysieve.storage import BLOCK, RowWriter, write_record, write_tensors
+from skysieve.streams import stream
+
+FIT_VALUES = 2**25
+"""Closed-form fits see at most this many statistics: rows times columns."""
+
+LEAK_FIELDS = 24
+
+
+class HybridStages(Stages):
+    trained: Hybrid
+
+    def __init__(self, inputs: Inputs, folder: RunFolder, trained: Hybrid) -> None:
+        super().__init__(inputs, folder)
+        self.trained, self.features, self.cuts = trained, trained.features, trained.cuts
+        self.u = trained.prior.standardise(inputs.theta)
+        most = max(4000, FIT_VALUES // len(self.features.statistics.labels))
+        chosen = stream(self.seed, "fitting rows").permutation(self.split.training)[:most]
+        self.fitting = np.sort(chosen)
+        """Training fields for the closed-form fits: all of them, unless that is very many."""
+
+    def update(self) -> None:
+        design, source = self.inputs.design, self.inputs.source
+        own = [self.trained.fingerprint(part).astype("f4") for part in ("statistics", "network")]
+        layout = [design.geometry, design.cuts.ladder, own[0]]
+        self.stage(self.statistics, self.inputs.digest, layout, self.split.training, self.seed)
+        parameters = [self.u, self.trained.prior.edges, self.weights, self.ids]
+        self.stage(self.projection, parameters, design.cuts.probe_of_channel)
+        self.stage(self.compressor, design.statistics, design.network, own[1], dict(self.training))
+        self.stage(self.verdict, source.theta, source.others)
+
+    def statistics(self, path: Path) -> dict[str, Any]:
+        """Fit the preprocessing on training fields, and cache every field's fixed statistics."""
+        statistics, rng = self.features.statistics, stream(self.seed, "preprocessing")
+        rows = rng.permutation(self.split.training)[: statistics.fitting_fields]
+        statistics.fit(self.fields, rows, rng)
+        shape = (len(self.fields), len(statistics.labels))
+        with RowWriter(path / "statistics.npy", shape, "<f8") as writer:
+            left = np.arange(writer.done, shape[0])
+            for rows in self.fields.batches("measuring statistics", left):
+                writer.append(statistics(torch.from_numpy(self.fields.read(rows))).numpy())
+        cached = np.load(path / "statistics.npy", mmap_mode="r")
+        self.features.standardiser.fit(cached[self.fitting], float(statistics.preprocessing.eps))
+        write_tensors(path / "scaling.safetensors", self.features.scaling.state_dict())
+        write_record(path / "part.safetensors", self.trained.fingerprint("statistics"))
+        return {"n_statistics": shape[1]}
+
+    def _louder(self, rows: np.ndarray, k: float) -> Fields:
+        """Pairs of the fields in `rows`, with more power above k."""
+        geometry, rng = self.cuts.geometry, stream(self.seed, "extra power")
+        assert isinstance(geometry, Flat)
+        x = with_extra_power(geometry, torch.from_numpy(self.fields.read(rows)), k, rng)
+        return Fields.observed(x.numpy(), self.fields.shape, geometry.mask)
+
+    def _leaks(self) -> np.ndarray:
+        """The statistics' mean response (n_levels, p) to more power above each level."""
+        rows = stream(self.seed, "leaks").permutation(self.split.training)[: LEAK_FIELDS // 2]
+        before, levels = self.trained.cached_z(rows).mean(0), self.features.statistics.levels
+        after = [
+            self.trained.standardised(self._louder(rows, k)).mean(0) if k < np.inf else before
+            for k in track(levels, "measuring the mask's leak")
+        ]
+        leaks: np.ndarray = (np.array(after) - before) * self.features.standardiser.varies
+        return leaks
+
+    def projection(self, path: Path) -> dict[str, Any]:
+        rows, projection, z_of = self.fitting, self.features.projection, self.trained.cached_z
+        z = z_of(rows) * self.features.standardiser.varies
+        leaks = None if self.cuts.geometry.mask is None else self._leaks()
+        cross_fitted = projection.fit(z, self.u[rows], self.weights[rows], self.ids[rows], leaks)
+        write_record(path / "estimators.safetensors", projection.estimators)
+        shape = (len(self.fields), *cross_fitted.shape[1:])
+        with RowWriter(path / "projected.npy", shape, "<f4") as writer:
+            for start in range(writer.done, shape[0], BLOCK):
+                part = np.arange(start, min(start + BLOCK, shape[0]))
+                projected = self.features.project(z_of(part))
+                projected[np.isin(part, rows)] = cross_fitted[np.isin(rows, part)]
+                writer.append(projected)
+        return {}
+
+    def compressor(self, path: Path) -> dict[str, Any]:
+        model, projected = self.trained.model, self.trained.cached_projection
+        examples = vmim.Examples(
+            self.features, self.fields, projected, self.u, self.weights, self.ids, self.split
+        )
+        if model.compressor.network is not None and self.training.batch:
+            model.compressor.network.batch = self.training.batch
+        histories = vmim.train(
+            model, examples, self.training.steps, self.seed, path / "checkpoints"
+        )
+        write_tensors(path / "weights.safetensors", model.state_dict())
+        write_record(path / "part.safetensors", self.trained.fingerprint("network"))
+        return {"histories": histories}
+
+    def _summaries(self, rows: np.ndarray) -> Tensor:
+        distinct, order = np.unique(rows, return_inverse=True)
+        projected = self.trained.cached_projection[distinct]
+        return self.trained.summaries(self.fields, distinct, projected, self.cuts.rungs)[order]
+
+    def _anomaly_map(self, *sets: tuple[np.ndarray, Tensor]) -> list[AnomalyMap]:
+        """From the rows and summaries of the training set, and of the validation set."""
+        if self.trained.local is None:
+            return []
+        arguments: list[np.ndarray] = []
+        for rows, t in sets:
+            part = np.unique(np.linspace(0, len(rows) - 1, 300).astype(int))
+            features = self.trained.local_features(self.fields, rows[part])
+            arguments += [features, self.trained.centre(t[part], -1)]
+        return [AnomalyMap.fit(*arguments)]
+
+    def _mask_shifts(self, rows: np.ndarray, t: Tensor) -> list[float]:
+        """At each rung, the largest r.m.s. shift, in sigmas, from 20% more power above it."""
+        rng, shifts = stream(self.seed, "mask shifts"), []
+        part = rng.permutation(len(rows))[:LEAK_FIELDS]
+        for j, q in enumerate(self.trained.at_rungs(t[part])):
+            louder = self.trained.measure(self._louder(rows[part], self.cuts.ladder[j]))
+            after = self.trained.centre(louder.summaries, j).reshape(2, len(part), -1).mean(0)
+            shift = (after - self.trained.centre(t[part], j)) / q.draw(200, rng).std(1)
+            shifts.append(float(np.sqrt((shift**2).mean(0)).max()))
+        return shifts
+
+    def verdict(self, path: Path) -> dict[str, Any]:
+        """Fit both families of test on training, standardise on validation, rank on calibration."""
+        trained, rungs, z_of = self.trained, self.cuts.rungs, self.trained.cached_z
+        rows, validation = self.as_prior(self.fitting), self.as_prior(self.split.validation)
+        held = self.split.calibration
+        t, t_validation, t_held = map(self._summaries, (rows, validation, held))
+        checkpoint, codes = path / "checkpoints" / "evidence.safetensors", self.features.code(rungs)
+        history = train_evidence(
+            trained.evidence, t, t_validation, codes, self.training.steps, self.seed, checkpoint
+        )
+        statistics, units = self.features.statistics, self.features.standardiser.std.numpy()
+        training = Training(statistics.labels, units, z_of(rows), self.u[rows], self.ids[rows])
+        needs = statistics.needs(self.cuts)
+        trained.goodness = [
+            GoodnessOfFit.fit(training, (needs <= rungs[j]).all(1), trained.centre(t, j))
+            for j in track(range(len(rungs)), "fitting the tests")
+        ]
+        calibration = Calibration.fit(
+            trained.scores(z_of(validation), t_validation),
+            trained.scores(z_of(held), t_held),
+            self.weights[held],
+            self.ids[held],
+            shares(trained.tests),
+        )
+        anomaly = self._anomaly_map((rows, t), (validation, t_validation))
+        write_tensors(path / "evidence.safetensors", trained.evidence.state_dict())
+        tests = Tests(trained.goodness, calibration, self.held_out(t_held), anomaly)
+        write_record(path / "tests.safetensors", tests)
+        write_record(path / "catalogue.safetensors", self._catalogue())
+        shifts = None if self.cuts.geometry.mask is None else self._mask_shifts(held, t_held)
+        return {"histories": {"evidence": history}, "mask_leak_sigmas": shifts}
+
+    def _catalogue(self) -> Catalogue:
+        source, split = self.inputs.source, self.split
+        others = np.hstack([source.theta[self.ids, self.u.shape[1] :], source.others])
+        fitted = np.union1d(split.training, split.validation)
+        return Catalogue(self.u, others, self.weights, self.ids, fitted)

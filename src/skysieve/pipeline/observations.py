@@ -1,0 +1,92 @@
+"""Observations, opened and checked against an analysis's design."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from skysieve.data.fields import Fields
+from skysieve.data.simulations import consecutive_boxes, named_boxes, rows_of
+from skysieve.data.tables import read_numbers
+from skysieve.errors import InputError
+from skysieve.pipeline.config import Observation
+from skysieve.pipeline.design import Design
+from skysieve.pipeline.sources import CamelsSource, Source, open_table, resolve
+
+
+@dataclass(frozen=True)
+class Observed:
+    """Fields, each one's box (n,), and their true parameters (n, d), NaN where unknown."""
+
+    fields: Fields
+    boxes: np.ndarray
+    truth: np.ndarray | None
+    together: bool
+    """True for several fields of one universe."""
+
+
+def _truth(design: Design, fields: Fields, parameters: Any, columns: Any) -> np.ndarray:
+    names = design.prior.names
+    if isinstance(parameters, str | Path):
+        table = open_table(Path(parameters), names, columns)
+        truth: np.ndarray = table.values[rows_of(fields, table)]
+        return truth
+    values = np.atleast_2d(parameters)
+    fits = values.shape[1:] == (len(names),) and len(values) and len(fields) % len(values) == 0
+    if not fits or values.dtype.kind not in "fiu" or np.isinf(values).any():
+        raise InputError(
+            f"The true parameters must be numbers in the columns {names}, with a row for each of "
+            f"the {len(fields)} fields or for each simulation, not {values.shape}."
+        )
+    return values.astype(float).repeat(len(fields) // len(values), axis=0)
+
+
+def observe(
+    design: Design,
+    fields: Any,
+    parameters: Any = None,
+    together: bool = False,
+    groups: Any = None,
+    columns: list[str] | None = None,
+) -> Observed:
+    """`parameters` and `groups` are arrays or paths."""
+    opened = Fields.observed(fields, design.field_shape, design.cuts.geometry.mask)
+    together = together and len(opened) > 1
+    if together and design.preset:
+        raise InputError(f"{design.preset} judges each field alone. Remove `preset` or `together`.")
+    truth = None if parameters is None else _truth(design, opened, parameters, columns)
+    if groups is None:
+        boxes = consecutive_boxes(len(opened), design.box_size, _known(truth))
+    else:
+        labels = read_numbers(Path(groups)) if isinstance(groups, str | Path) else groups
+        boxes = named_boxes(labels, len(opened))
+    originals = opened.originals()
+    copies = np.flatnonzero(originals != np.arange(len(opened)))
+    if together and len(copies):
+        raise InputError(
+            f"{opened.source}: field {copies[0]} is a copy of field {originals[copies[0]]}, and "
+            "together they would count twice. Remove the copies."
+        )
+    if together and truth is not None and np.ptp(np.nan_to_num(truth), axis=0).any():
+        raise InputError(
+            f"The fields of {opened.source} have different true parameters, so they are not one "
+            "universe. Leave `together` out."
+        )
+    return Observed(opened, boxes[originals], truth, together)
+
+
+def _known(truth: np.ndarray | None) -> np.ndarray | None:
+    return None if truth is None else np.nan_to_num(truth)
+
+
+def open_observation(design: Design, entry: Observation, source: Source, base: Path) -> Observed:
+    if entry.suite is not None:
+        assert isinstance(source, CamelsSource)
+        fields, truth, boxes = source.suite(entry.suite, entry.set or "CV")
+        return observe(design, fields, truth, entry.together, boxes)
+    path, parameters, groups = (
+        resolve(base, place) if place else None
+        for place in (entry.fields, entry.parameters, entry.groups)
+    )
+    return observe(design, path, parameters, entry.together, groups, entry.columns)

@@ -1,0 +1,146 @@
+"""Simulations that the run makes itself: by the built-in simulator, or by the user's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from skysieve.data import lognormal
+from skysieve.data.arrays import open_array
+from skysieve.data.fields import Fields
+from skysieve.data.simulations import refuse_copies
+from skysieve.errors import InputError, suggest
+from skysieve.geometry import Box
+from skysieve.inference.priors import Marginal, Prior
+from skysieve.pipeline.config import Arrays, BoxGeometry, Camels, Config, Function, LognormalBoxes
+from skysieve.pipeline.design import Simulator
+from skysieve.pipeline.folder import RunFolder
+from skysieve.pipeline.sources import ArraySource, CamelsSource, Source
+from skysieve.progress import track
+from skysieve.storage import RowWriter
+from skysieve.streams import stream
+
+FINGERPRINT = 8
+"""A user's simulator counts as changed when this many of its first simulations do."""
+
+
+class SimulatedSource(Source):
+    """Draws from the priors, and keeps the fields in the run's folder."""
+
+    simulator: Simulator
+    first: Fields
+
+    def draw(self, n: int, seed: int) -> None:
+        self.seed, self.prior = seed, Prior(self.inferred | self.marginalised)
+        # A stream for each name, so that the order of the priors does not change the fields.
+        draws = [stream(seed, f"draw {name}").random(n) for name in self.prior.names]
+        self.theta, self.ids = self.prior.quantile(np.stack(draws, 1)), np.arange(n)
+        self.others = np.empty((n, 0))
+
+    def point(self, i: int) -> dict[str, float]:
+        return dict(zip(self.prior.names, self.theta[i].tolist(), strict=True))
+
+    def simulate(self, i: int) -> np.ndarray:
+        return np.asarray(self.simulator(self.point(i), stream(self.seed, "simulation", i)))
+
+    def checked(self, i: int) -> np.ndarray:
+        """Simulation i as (1, channels, ...). Dropping those that fail would bias the posterior."""
+        try:
+            fields = Fields.observed(self.simulate(i)[None], self.first.shape, self.first.mask)
+            fields.verify()
+        except InputError as error:
+            raise InputError(f"Simulation {i}, at {self.point(i)}: {error}") from error
+        return fields.read(np.array([0]))
+
+    def fields(self, folder: RunFolder) -> Fields:
+        path = folder.stage("simulations", self.verify()) / "fields.npy"
+        if not path.exists():
+            dtype = self.first.dtype.str if self.first.dtype.kind == "f" else "<f8"
+            with RowWriter(path, (len(self.theta), *self.first.shape), dtype) as writer:
+                for i in track(range(writer.done, len(self.theta)), "simulating"):
+                    writer.append(self.checked(i))
+        fields = Fields.observed(open_array(path), self.first.shape, self.first.mask)
+        refuse_copies(fields, self.ids)
+        return fields
+
+
+class FunctionSource(SimulatedSource):
+    def __init__(self, config: Config, n: int, base: Path, simulator: Simulator) -> None:
+        assert config.geometry is not None
+        self.simulator = simulator
+        self.state_priors(config)
+        self.draw(n, config.seed)
+        first = self.simulate(0)
+        self.first = self.lay_out(config.geometry, base, first[None], "[simulator's field]")
+        if not np.array_equal(first, self.simulate(0), equal_nan=True):
+            raise InputError(
+                "`simulator` gave two different fields for the same arguments. It must draw its "
+                "random numbers from the generator that it is given."
+            )
+        self.fingerprint = [self.checked(i) for i in range(min(n, FINGERPRINT))]
+
+    def verify(self) -> Any:
+        return [self.seed, self.fingerprint, self.prior.names, self.theta]
+
+
+class LognormalSource(SimulatedSource):
+    """Omega_m and sigma_8 vary even when they are not inferred."""
+
+    def __init__(self, config: Config, settings: LognormalBoxes) -> None:
+        self.settings = settings
+        box = Box(settings.pixels, settings.side_mpc_h)
+        geometry = BoxGeometry(kind="box", side_mpc_h=box.side)
+        self.first = self.lay_out(geometry, Path(), np.zeros((1, *box.shape), "<f4"), "lognormal")
+        self.simulator = lognormal.Lognormal(box, settings.depth_mpc_h)
+        self.fiducial = {**lognormal.FIDUCIAL, "baryons": settings.baryons}
+        self._check_point(self.fiducial)
+        stated = {n: e.marginal() for n, e in (config.priors | config.marginalised).items()}
+        for name, marginal in stated.items():
+            self._check_point({name: self.fiducial.get(name, 0.0)})
+            lognormal.check_limits(name, *marginal.quantile(np.array([1e-9, 1 - 1e-9])))
+        varied = {
+            "Omega_m": Marginal("uniform", 0.1, 0.5),
+            "sigma_8": Marginal("uniform", 0.6, 1.0),
+        } | stated
+        names = list(config.priors) or [name for name in varied if name not in stated]
+        if not names:
+            raise InputError("Every parameter is marginalised. List one under [priors].")
+        self.inferred = {name: varied[name] for name in names}
+        self.marginalised = {name: m for name, m in varied.items() if name not in names}
+        self.draw(settings.n, config.seed)
+
+    def _check_point(self, point: Mapping[str, float]) -> None:
+        for name, value in point.items():
+            if name not in lognormal.LIMITS:
+                known = suggest(name, lognormal.LIMITS)
+                raise InputError(f"The lognormal simulator has no parameter {name!r}. {known}")
+            lognormal.check_limits(name, value, value)
+
+    def point(self, i: int) -> dict[str, float]:
+        return self.fiducial | super().point(i)
+
+    def verify(self) -> Any:
+        return [self.seed, self.settings.model_dump(), self.prior.names, self.theta]
+
+    def mock(self, changes: Mapping[str, float], seed: int, n: int = 1) -> np.ndarray:
+        """Maps (n, pixels, pixels) at the fiducial point with `changes`, none used in training."""
+        self._check_point(changes)
+        point = {**self.fiducial, **changes}
+        return np.stack([self.simulator(point, stream(seed, "mock", i)) for i in range(n)])
+
+
+def open_source(config: Config, base: Path, simulator: Simulator | None = None) -> Source:
+    settings = config.simulations
+    if isinstance(settings, Function) and simulator is not None:
+        return FunctionSource(config, settings.n, base, simulator)
+    if isinstance(settings, Function) or simulator is not None:
+        raise InputError(
+            'kind = "function" and a simulator go together, as in '
+            "skysieve.run(config, out, simulator=my_simulator)."
+        )
+    if isinstance(settings, Arrays):
+        return ArraySource(config, settings, base)
+    if isinstance(settings, Camels):
+        return CamelsSource(config, settings, base)
+    return LognormalSource(config, settings)
