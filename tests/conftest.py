@@ -35,13 +35,14 @@ HOSTILE = '<img src=x onerror="document.title=1"> $\\bad$ [red]/../sky'
 
 @pytest.fixture(scope="session")
 def box_run(tmp_path_factory):
-    """Two probes, two fields for each simulation, and three observations."""
+    """Two probes, two fields for each simulation, and four observations."""
     folder = tmp_path_factory.mktemp("box")
     rng = np.random.default_rng(2)
     theta = rng.uniform(-1, 1, (400, 2))
     np.save(folder / "sky.npy", box_fields(np.zeros((1, 2)), rng)[0])
     np.save(folder / "loud.npy", box_fields(np.zeros((1, 2)), rng, boost=3.0))
     np.save(folder / "suite.npy", box_fields(theta[:3], rng))
+    np.save(folder / "universe.npy", box_fields(np.full((10, 2), 0.3), rng))
     np.savetxt(folder / "suite.txt", theta[:3], header="a b")
     extra = f"""
         [probes]
@@ -55,6 +56,7 @@ def box_run(tmp_path_factory):
         sky = {{ fields = "sky.npy", together = true }}
         '{HOSTILE}' = {{ fields = "loud.npy" }}
         suite = {{ fields = "suite.npy", parameters = "suite.txt" }}
+        universe = {{ fields = "universe.npy", together = true }}
     """
     config = write_analysis(folder, box_fields(theta.repeat(2, 0), rng), theta, BOX, extra=extra)
     return skysieve.run(config, out=folder / "run")

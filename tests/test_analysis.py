@@ -145,18 +145,19 @@ def test_posterior_is_for_the_stated_prior_not_the_simulated_one(tmp_path, rng):
 
 
 def test_the_network_adds_what_the_statistics_miss(tmp_path, rng):
-    """The parameter moves power between directions, at fixed k, in a way that no statistic sees."""
-    axis, q = np.fft.fftfreq(16), wavenumbers(16)
-    pattern = np.cos(8 * np.arctan2(axis[:, None], axis)) * ((q > 2) & (q < 7))
+    """The parameter moves power between directions, in a pattern that no statistic follows."""
+    axis, q = np.fft.fftfreq(24), wavenumbers(24)
+    pattern = np.cos(8 * np.arctan2(axis[:, None], axis)) * (q < 12)
+    for ring in np.unique(q.round()):
+        pattern[q.round() == ring] -= pattern[q.round() == ring].mean()
     theta = rng.uniform(-1, 1, (1500, 1))
-    x = filtered(
-        rng.standard_normal((1500, 16, 16)), np.sqrt(1 + 0.95 * theta[..., None] * pattern)
-    )
+    transfer = np.sqrt(np.exp(theta[..., None] * pattern))
+    x = filtered(rng.standard_normal((1500, 24, 24)), transfer)
     bits = []
     for network in ("false", "true"):
-        extra = f"[compression]\nnetwork = {network}\n[scales]\nladder = [inf]"
+        extra = f"[compression]\nnetwork = {network}\n[training]\nsteps = 1500"
+        extra += "\n[scales]\nladder = [inf]"
         config = write_analysis(tmp_path, x, theta, BOX, "a = { uniform = [-1, 1] }", extra, "a")
-        bits.append(
-            skysieve.run(config, tmp_path / "run").results["coverage"]["information_bits"][0]
-        )
+        coverage = skysieve.run(config, tmp_path / "run").results["coverage"]
+        bits.append(coverage["information_bits"][0])
     assert bits[1] > bits[0] + 0.3

@@ -99,7 +99,7 @@ def test_interrupted_training_ends_as_if_it_never_stopped(tmp_path):
         with seeded_torch(0, "test"):
             model, calls = torch.nn.Linear(3, 1), []
 
-        def loss(model, rng):
+        def loss(model, rng, step):
             calls.append(1)
             if len(calls) > stop_after:
                 raise KeyboardInterrupt

@@ -5,6 +5,7 @@ from skysieve.checks.ranks import Calibration, rank_p_values
 from skysieve.checks.residuals import ChiSquared, Expectation
 
 SCALES, TESTS = np.array([1.0, 2.0, 4.0, np.inf]), ["x", "y", "z"]
+SHARES = np.array([0.6, 0.3, 0.1])
 
 
 def scores(rng, n, copies=1, shared=0.0):
@@ -17,7 +18,7 @@ def scores(rng, n, copies=1, shared=0.0):
 def calibrate(rng, n, copies=1, shared=0.0):
     ids = np.arange(n).repeat(copies)
     null = scores(rng, n, copies, shared)
-    return Calibration.fit(scores(rng, 100), null, np.ones(len(ids)) / copies, ids)
+    return Calibration.fit(scores(rng, 100), null, np.ones(len(ids)) / copies, ids, SHARES)
 
 
 def test_p_value_is_one_plus_rank_over_n_plus_one():
@@ -58,7 +59,9 @@ def test_weighted_ranks_are_for_the_stated_prior(rng):
 def test_false_alarms_are_located_in_the_prior(rng):
     position = rng.random((3000, 1))
     null = scores(rng, 3000) + np.where(position > 2 / 3, 1, 0)[..., None] * [1, 100, 0.01]
-    rate, _ = Calibration.fit(null, null, np.ones(3000), np.arange(3000)).false_alarms(position)
+    rate, _ = Calibration.fit(null, null, np.ones(3000), np.arange(3000), SHARES).false_alarms(
+        position
+    )
     assert rate.mean() == pytest.approx(0.05, abs=0.005)
     assert rate[0, 2] > 2 * rate[0, 0]
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from skysieve import InputError
-from skysieve.data.fields import Fields, open_array
+from skysieve.data.arrays import open_array
+from skysieve.data.fields import Fields
 from skysieve.data.simulations import identify_simulations, split_by_simulation
 from skysieve.data.tables import read_numbers, read_table
 
@@ -87,10 +88,10 @@ def test_observed_layouts(rng):
         (x[..., :7], r"shape \(3, 8, 7\)"),
         (x[:0], "empty"),
         (x * 1j, "not real"),
-        (np.ma.masked_less(x, 0.5), "masked"),
+        (np.ma.masked_less(x, 0.5), "NaN in field"),
     ]:
         with pytest.raises(InputError, match=message):
-            Fields.observed(bad, (1, 8, 8))
+            Fields.observed(bad, (1, 8, 8)).verify()
 
 
 TABLES = {
@@ -173,9 +174,10 @@ def test_lists_of_scales(tmp_path, text):
 def test_repeated_rows_are_one_simulation(tmp_path, rows, expected):
     (tmp_path / "t.txt").write_text("a index\n" + rows)
     fields = Fields.simulated(np.zeros((6, 2)), ("entries",), "x")
-    theta, ids = identify_simulations(fields, tmp_path / "t.txt", ["a"])
+    table = read_table(tmp_path / "t.txt", ["a"])
+    firsts, ids = identify_simulations(fields, table)
     assert ids.tolist() == expected
-    assert theta[ids, 0].tolist() == [i + 1 for i in expected]
+    assert table.values[firsts[ids], 0].tolist() == [i + 1 for i in expected]
 
 
 @pytest.mark.parametrize(("n", "least"), [(100, 20), (420, 42), (500, 100), (4000, 400)])

@@ -21,11 +21,15 @@ def test_results_are_strict_json_with_the_promised_keys(box_run):
     )
     assert results["scales"] == [4, 8, "inf"]
     assert isinstance(results["coverage"]["passes"], bool)
-    sky, loud, suite = results["observations"].values()
+    sky, loud, suite, universe = results["observations"].values()
     assert sky["p_values"] == box_run.check(box_run.path.parent / "sky.npy").p_values[0].tolist()
     assert (sky["passes"], sky["trusted_scale"], loud["passes"]) == (True, "inf", False)
     assert np.shape(suite["p_values"]) == (3, 3)
     assert len(suite["passes"]) == len(suite["trusted_scale"]) == len(suite["p_value"]) == 3
+    assert (universe["n_fields"], universe["passes"], universe["approximate"]) == (10, True, True)
+    assert universe["constraints"]["a"]["std"] < sky["constraints"]["a"]["std"] / 2
+    assert "power at k" in loud["diagnosis"]["causes"][0]["text"]
+    assert sky["diagnosis"] is None
 
 
 def test_getdist_reads_the_chains(box_run):

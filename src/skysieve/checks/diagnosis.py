@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from skysieve.checks.goodness import GoodnessOfFit
-from skysieve.checks.scan import Scan, templates
+from skysieve.checks.scan import Scan
 from skysieve.compression.statistics import Band, Family, Statistic
 
-MIN_SIGMAS, MIN_SURPRISE, PER_FAMILY = 3.0, 3.0, 2
+MIN_SIGMAS, MIN_SURPRISE, PER_FAMILY = 2.0, 3.0, 2
 
 
 @dataclass(frozen=True)
 class Cause:
-    """A statistic that departs from the simulations that fit the observation best."""
+    """A statistic that departs from the simulations, at the parameters that fit the rest."""
 
     statistic: str
     family: str
@@ -75,23 +75,28 @@ class Vocabulary:
 
 
 def _cause(
-    tests: GoodnessOfFit, scan: Scan, z: np.ndarray, u: np.ndarray, vocabulary: Vocabulary
+    tests: GoodnessOfFit, scan: Scan, z: np.ndarray, draws: np.ndarray, vocabulary: Vocabulary
 ) -> Cause | None:
-    r, columns = tests.residuals(z, u), tests.columns[scan.columns]
+    """The run of bands, and its offset, that best explain a series while the parameters float."""
+    columns, n = tests.columns[scan.columns], len(scan.columns)
     mean, sigma = (
-        f(u)[0, scan.columns] for f in (tests.expectation.mean, tests.expectation.scatter)
+        f(draws)[:, scan.columns] for f in (tests.expectation.mean, tests.expectation.scatter)
     )
-    observed, expected, above = vocabulary.restore(
-        np.stack([z[0, columns], mean, mean + sigma]), columns
+    observed, expected = (vocabulary.restore(x, columns) for x in (z[:, columns], mean))
+    errors = np.maximum(
+        np.median(vocabulary.restore(mean + sigma, columns) - expected, axis=0), 1e-100
     )
-    offsets, errors = observed - expected, np.maximum(above - expected, 1e-300)
-    cores = templates(len(columns)) >= 0.5
-    weights = cores * (errors.min() / errors) ** 2
-    sizes, sigmas = weights @ offsets / np.maximum(weights.sum(1), 1e-300), scan.sigmas(r, u)[0]
-    # A filter also fires where the bands beside it depart the other way.
-    agreeing = np.where(sizes * sigmas > 0, np.abs(sigmas), 0)
-    if agreeing[best := agreeing.argmax()] < MIN_SIGMAS:
+    r = (observed[0] - expected.mean(0)).clip(-1e30, 1e30) / errors
+    floating = np.atleast_2d(np.cov((expected / errors).T))
+    precision = np.linalg.pinv(scan.covariance + floating, hermitian=True)
+    first, last = np.triu_indices(n)
+    cores = (first[:, None] <= np.arange(n)) & (np.arange(n) <= last[:, None])
+    filters = cores / errors @ precision
+    information = (filters * cores / errors).sum(1)
+    sizes, sigmas = filters @ r / information, filters @ r / np.sqrt(information)
+    if abs(sigmas[best := np.abs(sigmas).argmax()]) < MIN_SIGMAS:
         return None
+    offsets = errors * (r - floating @ precision @ (r - sizes[best] * cores[best] / errors))
     labels = [vocabulary.labels[i] for i in columns.tolist()]
     label, bands = labels[0], np.array([label.band for label in labels])
     band = (float(bands[cores[best], 0].min()), float(bands[cores[best], 1].max()))
@@ -101,7 +106,7 @@ def _cause(
         size = (
             f"{abs(fraction):.0%} {size}" if fraction < 2 else f"{1 + fraction:.2g} times too high"
         )
-    text = f"{vocabulary.subject(label, band)} is {size} ({min(agreeing[best], 1e6):.1f} sigma)"
+    text = f"{vocabulary.subject(label, band)} is {size} ({min(abs(sigmas[best]), 1e6):.1f} sigma)"
     return Cause(
         label.name,
         label.family.value,
@@ -117,17 +122,18 @@ def _cause(
 
 
 def causes(
-    tests: GoodnessOfFit, z: np.ndarray, u: np.ndarray, vocabulary: Vocabulary
+    tests: GoodnessOfFit, z: np.ndarray, u: np.ndarray, draws: np.ndarray, vocabulary: Vocabulary
 ) -> list[Cause]:
     """Each family's clearest departures, for one observation's z (1, p) and u (1, d).
 
-    Families come in their own order, which puts first those that are easiest to act on.
+    A fault drags u with it, so sizes are measured from `draws` (m, d) of the parameters that the
+    trusted scales allow. Families come in their own order, with the easiest to act on first.
     """
     r, found = tests.residuals(z, u), []
     surprise = np.array([scan.surprise(r, u)[0] for scan in tests.scans])
     for members in map(np.flatnonzero, tests.families):
         clear = members[surprise[members] > MIN_SURPRISE + math.log(len(members) or 1)]
         strongest = clear[np.argsort(-surprise[clear])][:PER_FAMILY]
-        candidates = [_cause(tests, tests.scans[i], z, u, vocabulary) for i in strongest]
+        candidates = [_cause(tests, tests.scans[i], z, draws, vocabulary) for i in strongest]
         found += sorted(filter(None, candidates), key=lambda cause: cause.statistic != "power")
     return found

@@ -62,6 +62,8 @@ class Training:
     z: np.ndarray
     truth: np.ndarray
     ids: np.ndarray
+    shrinkage: float = 0.0
+    """The least for their covariance, where rows are not independent enough to show it."""
 
 
 @dataclass(frozen=True)
@@ -94,8 +96,8 @@ class GoodnessOfFit:
             amplitude = FAULT_IN_POWER if family[-1] == Family.POWER else np.inf
             scans.append(Scan.fit(series, r, r_true, sigma, amplitude, u, simulations))
         families = np.array(names_of_tests(training.labels)[:-2])[:, None] == np.array(family)
-        chi_squared = ChiSquared.fit(r, training.ids)
-        typical = Expectation.fit(np.log1p(chi_squared(r))[:, None], u, simulations // 10)
+        chi_squared = ChiSquared.fit(r, training.ids, training.shrinkage)
+        typical = Expectation.fit(np.log(chi_squared(r) + 1e-6)[:, None], u, simulations // 10)
         return cls(columns, expectation, scans, families, chi_squared, typical)
 
     def residuals(self, z: np.ndarray, u: np.ndarray) -> np.ndarray:
@@ -106,5 +108,5 @@ class GoodnessOfFit:
         r = self.residuals(z, u)
         surprise = np.stack([scan.surprise(r, u) for scan in self.scans], axis=1)
         joined = [logsumexp(surprise[:, f], 1) if f.any() else 0 * r[:, 0] for f in self.families]
-        excess = np.log1p(self.chi_squared(r)) - self.typical.mean(u)[:, 0]
+        excess = np.log(self.chi_squared(r) + 1e-6) - self.typical.mean(u)[:, 0]
         return np.column_stack([*joined, excess, -excess])

@@ -63,9 +63,9 @@ class Expectation:
     scatter: Scatter
 
     @classmethod
-    def fit(cls, z: np.ndarray, u: np.ndarray, simulations: int) -> Self:
+    def fit(cls, z: np.ndarray, u: np.ndarray, simulations: int, most: int = 5) -> Self:
         """From standardised statistics (n, p) and the parameters (n, d) of each row."""
-        degree = degree_for(u.shape[1], min(len(z), 2 * simulations) / 12, 5)
+        degree = degree_for(u.shape[1], min(len(z), 2 * simulations) / 12, most)
         x = polynomials(u, degree)
         coefficients = ridge(x, z)
         return cls(
@@ -102,11 +102,11 @@ class ChiSquared:
     shrinkage: np.ndarray
 
     @classmethod
-    def fit(cls, r: np.ndarray, ids: np.ndarray) -> Self:
+    def fit(cls, r: np.ndarray, ids: np.ndarray, least: float = 0.0) -> Self:
         """The shrinkage is that which best predicts a quarter of the simulations from the rest."""
         held = np.unique(ids, return_inverse=True)[1] % 4 == 0
         axes, variances = _components(r[~held])
-        trials = [cls(axes, variances, np.array([shrinkage])) for shrinkage in SHRINKAGES]
+        trials = [cls(axes, variances, np.array([shrinkage + least])) for shrinkage in SHRINKAGES]
         best = min(trials, key=lambda trial: trial(r[held]).mean() + trial.log_determinant())
         return cls(*_components(r), best.shrinkage)
 

@@ -36,6 +36,7 @@ class Scan:
     """The Bayes factor for "some template is present", averaged over the templates."""
 
     columns: np.ndarray
+    covariance: np.ndarray
     filters: np.ndarray
     scatter: Scatter
     rho: np.ndarray
@@ -67,7 +68,7 @@ class Scan:
         filters, rho = filters / noise, np.minimum(amplitude * noise, SIGNAL_TO_NOISE)
         scatter = Scatter.fit(r @ filters, u, simulations)
         knots = np.quantile(_log_bayes(r @ filters / scatter(u), rho), QUANTILES)
-        return cls(columns, filters, scatter, rho, knots)
+        return cls(columns, covariance, filters, scatter, rho, knots)
 
     def sigmas(self, r: np.ndarray, u: np.ndarray) -> np.ndarray:
         """Each template's amplitude over its noise, shape (n, n_templates)."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.polynomial import chebyshev
@@ -59,6 +59,20 @@ def _to_interval(name: str, value: float) -> float:
     return float(2 * (np.log(value) - low) / (high - low) - 1)
 
 
+@cache
+def _coefficients() -> np.ndarray:
+    """Chebyshev series of log P in log Omega_m and log sigma_8: pyccl is slow for each map."""
+    x, y = (chebyshev.chebpts1(n) for n in NODES)
+    omegas, sigmas = (
+        np.exp(np.interp(nodes, [-1, 1], np.log(LIMITS[name])))
+        for nodes, name in ((x, "Omega_m"), (y, "sigma_8"))
+    )
+    log_p = np.log([matter_power(K, omega, sigma) for omega in omegas for sigma in sigmas])
+    grid = np.meshgrid(x, y, indexing="ij")
+    basis = chebyshev.chebvander2d(grid[0].ravel(), grid[1].ravel(), [n - 1 for n in NODES])
+    return np.linalg.solve(basis, log_p).reshape(*NODES, -1)
+
+
 @dataclass(frozen=True)
 class Lognormal:
     """Slabs `depth` Mpc/h thick, whose mean power is that of the projected matter field."""
@@ -66,23 +80,10 @@ class Lognormal:
     box: Box
     depth: float
 
-    @cached_property
-    def _coefficients(self) -> np.ndarray:
-        """Chebyshev series of log P in log Omega_m and log sigma_8: pyccl is slow for each map."""
-        x, y = (chebyshev.chebpts1(n) for n in NODES)
-        omegas, sigmas = (
-            np.exp(np.interp(nodes, [-1, 1], np.log(LIMITS[name])))
-            for nodes, name in ((x, "Omega_m"), (y, "sigma_8"))
-        )
-        log_p = np.log([matter_power(K, omega, sigma) for omega in omegas for sigma in sigmas])
-        grid = np.meshgrid(x, y, indexing="ij")
-        basis = chebyshev.chebvander2d(grid[0].ravel(), grid[1].ravel(), [n - 1 for n in NODES])
-        return np.linalg.solve(basis, log_p).reshape(*NODES, -1)
-
     def power(self, Omega_m: float, sigma_8: float, baryons: float) -> np.ndarray:
         """The 3-D power at the wavenumbers `K`."""
         point = _to_interval("Omega_m", Omega_m), _to_interval("sigma_8", sigma_8)
-        log_p = chebyshev.chebval2d(*point, self._coefficients)
+        log_p = chebyshev.chebval2d(*point, _coefficients())
         power: np.ndarray = np.exp(log_p) * suppression(K, baryons)
         return power
 

@@ -192,10 +192,15 @@ class Hybrid(Trained):
             features.statistics.labels, restore, geometry.symbol, geometry.unit, self.cuts.channels
         )
 
-    def diagnose(self, measured: Measured, verdict: Verdict, row: int) -> Diagnosis:
+    def diagnose(
+        self, measured: Measured, verdict: Verdict, row: int, draws: np.ndarray
+    ) -> Diagnosis:
         j, z, t = first_failure(verdict, row), measured.z[[row]], measured.summaries[[row]]
         test = self.tests[self.calibration.standard(self.scores(z, t))[0, j].argmax()]
-        found, anomaly = causes(self.goodness[j], z, self.centre(t, j), self.vocabulary), None
+        found, anomaly = (
+            causes(self.goodness[j], z, self.centre(t, j), draws, self.vocabulary),
+            None,
+        )
         if self.local is not None:
             features = self.local_features(measured.fields, np.array([row]))
             anomaly = self.local.paint(self.anomaly[0](features, self.centre(t, -1))[0])

@@ -26,7 +26,7 @@ from skysieve.streams import stream
 FIT_VALUES = 2**25
 """Closed-form fits see at most this many statistics: rows times columns."""
 
-LEAK_FIELDS = 24
+LEAK_FIELDS = 16
 
 
 class HybridStages(Stages):
@@ -76,7 +76,7 @@ class HybridStages(Stages):
 
     def _leaks(self) -> np.ndarray:
         """The statistics' mean response (n_levels, p) to more power above each level."""
-        rows = stream(self.seed, "leaks").permutation(self.split.training)[: LEAK_FIELDS // 2]
+        rows = stream(self.seed, "leaks").permutation(self.split.training)[:LEAK_FIELDS]
         before, levels = self.trained.cached_z(rows).mean(0), self.features.statistics.levels
         after = [
             self.trained.standardised(self._louder(rows, k)).mean(0) if k < np.inf else before
@@ -135,10 +135,11 @@ class HybridStages(Stages):
         rng, shifts = stream(self.seed, "mask shifts"), []
         part = rng.permutation(len(rows))[:LEAK_FIELDS]
         for j, q in enumerate(self.trained.at_rungs(t[part])):
-            louder = self.trained.measure(self._louder(rows[part], self.cuts.ladder[j]))
-            after = self.trained.centre(louder.summaries, j).reshape(2, len(part), -1).mean(0)
+            louder = self.trained.measure(self._louder(np.tile(rows[part], 2), self.cuts.ladder[j]))
+            after = self.trained.centre(louder.summaries, j).reshape(2, 2, len(part), -1).mean(0)
             shift = (after - self.trained.centre(t[part], j)) / q.draw(200, rng).std(1)
-            shifts.append(float(np.sqrt((shift**2).mean(0)).max()))
+            # The product of two draws of the noise keeps only what they have in common.
+            shifts.append(float(np.sqrt(shift.prod(0).mean(0).clip(0)).max()))
         return shifts
 
     def verdict(self, path: Path) -> dict[str, Any]:

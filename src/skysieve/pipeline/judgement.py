@@ -11,6 +11,7 @@ from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.observations import Observed
 from skysieve.pipeline.together import Together
 from skysieve.pipeline.trained import Trained
+from skysieve.streams import stream
 
 _together = lru_cache(2)(Together)
 
@@ -46,6 +47,10 @@ class Judgement:
         return self.trained.posterior(self.measured.summaries[rows, rungs], cut)
 
     def diagnose(self, row: int) -> Diagnosis:
+        prior, rng = self.trained.prior, stream(self.trained.seed, "diagnosis")
+        draws = prior.standardise(prior.quantile(rng.random((500, len(prior.names)))))
+        if trusted := (self.verdict.scales <= self.verdict.trusted_scale[row]).sum():
+            draws = self.at_rungs(np.array([row]), np.array([trusted - 1])).draw(500, rng)[0]
         if self.together:
-            return self.together.diagnose(self.measured, self.observed.boxes, self.verdict)
-        return self.trained.diagnose(self.measured, self.verdict, row)
+            return self.together.diagnose(self.measured, self.observed.boxes, self.verdict, draws)
+        return self.trained.diagnose(self.measured, self.verdict, row, draws)

@@ -80,7 +80,9 @@ class Paper(Trained):
     def network_input(self, x: Tensor, cut: np.ndarray) -> Tensor:
         return self.model.prepare(x, cut[:, 0])
 
-    def diagnose(self, measured: Measured, verdict: Verdict, row: int) -> Diagnosis:
+    def diagnose(
+        self, measured: Measured, verdict: Verdict, row: int, draws: np.ndarray
+    ) -> Diagnosis:
         scale = float(self.cuts.ladder[first_failure(verdict, row)])
         return Diagnosis(scale, bool(verdict.passes[row]), EVIDENCE, [], None)
 

@@ -121,11 +121,11 @@ class Together:
             return self._joined(drawn.mean, drawn.variance), drawn
 
         y, drawn = draw(FITTED, 0)
-        truth, ids = self._phi[drawn.rows, :d], self._at_rungs.ids[drawn.rows]
+        truth, ids = drawn.phi[:, :d], drawn.ids
         estimates = drawn.mean[:, self.p :].reshape(FITTED, -1, d).swapaxes(0, 1)
         tests = Tests([Expectation.fit(truth, e, len(np.unique(ids))) for e in estimates], [])
         units = np.append(self.features.standardiser.std, np.ones(len(self.labels) - self.p))
-        training = Training(self.labels, units, y, truth, ids)
+        training = Training(self.labels, units, y, truth, ids, 0.03 * self.p / len(np.unique(ids)))
         scales = np.array([label.scale for label in self.labels])
         for j, k in enumerate(self.cuts.ladder):
             tests.goodness.append(
@@ -149,7 +149,9 @@ class Together:
         verdict = calibration.verdict(scores, self.cuts.ladder, self.names)
         return replace(verdict, approximate=approximate)
 
-    def diagnose(self, measured: Measured, boxes: np.ndarray, verdict: Verdict) -> Diagnosis:
+    def diagnose(
+        self, measured: Measured, boxes: np.ndarray, verdict: Verdict, draws: np.ndarray
+    ) -> Diagnosis:
         (tests, calibration, _), j = self.fit(_sizes(boxes)), first_failure(verdict)
         y, single = self._observed(measured), self.trained.vocabulary
 
@@ -157,7 +159,7 @@ class Together:
             return single.restore(z, columns) if columns[0] < self.p else z
 
         vocabulary = replace(single, labels=self.labels, restore=restore)
-        found = causes(tests.goodness[j], y, tests.centre(y, j, self.edges), vocabulary)
+        found = causes(tests.goodness[j], y, tests.centre(y, j, self.edges), draws, vocabulary)
         test = self.names[calibration.standard(tests.scores(y, self.edges))[0, j].argmax()]
         return Diagnosis(float(self.cuts.ladder[j]), bool(verdict.passes[0]), test, found, None)
 
@@ -171,9 +173,9 @@ class Together:
         rng, d = stream(self.trained.seed, "posterior together"), len(self.edges)
         universes = self._universes(self._estimates(self.trained.cached_projection[self.rows], cut))
         halves = [universes.draw(_sizes(boxes), 2 * FITTED, half, rng) for half in (0, 1)]
-        y, rows = np.vstack([h.mean for h in halves]), np.concatenate([h.rows for h in halves])
-        truth, observed = self._phi[rows, :d], self._estimates(measured.projected, cut).mean(0)
-        model = Expectation.fit(y, truth, len(np.unique(universes.ids[rows])))
+        y, truth = np.vstack([h.mean for h in halves]), np.vstack([h.phi[:, :d] for h in halves])
+        observed = self._estimates(measured.projected, cut).mean(0)
+        model = Expectation.fit(y, truth, len(universes.leverage))
         r = model.residuals(y, truth)
 
         def given(r: np.ndarray) -> ImportancePosterior:

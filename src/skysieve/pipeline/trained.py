@@ -95,7 +95,10 @@ class Trained(ABC):
         """Raw fields, cut at `cut` (n, n_probes) and preprocessed."""
 
     @abstractmethod
-    def diagnose(self, measured: Measured, verdict: Verdict, row: int) -> Diagnosis: ...
+    def diagnose(
+        self, measured: Measured, verdict: Verdict, row: int, draws: np.ndarray
+    ) -> Diagnosis:
+        """`draws` (m, d) are of the parameters that the trusted scales allow."""
 
     def rung(self, j: int, n: int) -> np.ndarray:
         """The cut (n, n_probes) that puts n fields at rung j."""

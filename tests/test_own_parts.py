@@ -1,0 +1,118 @@
+from itertools import pairwise
+
+import numpy as np
+import own_network
+import own_simulator
+import own_statistics
+import pytest
+from torch import nn
+
+import skysieve
+from skysieve import InputError
+
+pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
+
+
+def configure(folder, n=1500, steps=300, extra=""):
+    np.savetxt(folder / "k.txt", np.repeat([1.0, 2.0], 30))
+    (folder / "analysis.toml").write_text(
+        f'[simulations]\nkind = "function"\nn = {n}\n[geometry]\nkind = "vector"\n'
+        f'entry_scales = "k.txt"\n[priors]\na.uniform = [-1, 1]\n'
+        f"[training]\nsteps = {steps}\n{extra}"
+    )
+    return folder / "analysis.toml"
+
+
+def noise(parameters, rng):
+    """a sets the scatter alone, which no linear function of the entries shows."""
+    return 1e-20 * np.exp(parameters["a"]) * rng.standard_normal(60)
+
+
+def variance(field):
+    return (field**2).sum()
+
+
+class Squares(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.BatchNorm1d(1), nn.Dropout(0.01), nn.Linear(1, 8))
+
+    def forward(self, g):
+        return self.layers(g.square().mean(2).log())
+
+
+def test_own_statistics_inform_and_keep_the_cuts_promise(tmp_path, rng):
+    config = configure(tmp_path, extra="[compression]\nnetwork = false")
+    skysieve.run(config, tmp_path / "run", simulator=noise, statistics=variance)
+    analysis = skysieve.load(tmp_path / "run", statistics=variance)
+    x = np.stack([noise({"a": 0.2}, rng) for _ in range(100)])
+    for scale, entries in [(1.0, 30), (np.inf, 60)]:
+        samples = analysis.posterior(x, scale=scale).sample(200, seed=0)
+        assert samples.mean() == pytest.approx(0.2, abs=0.05)
+        assert samples.std(1).mean() == pytest.approx((2 * entries) ** -0.5, rel=0.2)
+    loud = x * np.repeat([1, 5], 30)
+    a, b = (analysis.posterior(f, scale=1.0).sample(5, seed=0) for f in (x, loud))
+    np.testing.assert_array_equal(a, b)
+    assert "own statistics" in analysis.check(x).tests
+    assert np.mean(analysis.check(loud).trusted_scale == 1) > 0.85
+    with pytest.raises(InputError, match=r"load\(run, statistics=my_statistics\)"):
+        skysieve.load(tmp_path / "run")
+    with pytest.raises(InputError, match="not the one that the run was trained with"):
+        skysieve.load(tmp_path / "run", statistics=lambda field: np.abs(field).sum())
+
+
+def test_an_own_network_is_trained_and_reloaded(tmp_path, rng):
+    config = configure(tmp_path, extra="[compression]\nstatistics = false")
+    first = skysieve.run(config, tmp_path / "run", simulator=noise, network=Squares)
+    again = skysieve.load(tmp_path / "run", network=Squares())
+    x = np.stack([noise({"a": -0.4}, rng) for _ in range(50)])
+    samples = first.posterior(x, scale=np.inf).sample(200, seed=0)
+    np.testing.assert_array_equal(again.posterior(x, scale=np.inf).sample(200, seed=0), samples)
+    assert samples.mean() == pytest.approx(-0.4, abs=0.12)
+    assert samples.std(1).mean() < 0.2
+
+
+def test_a_changed_part_is_not_served_from_the_cache(tmp_path):
+    config, seen = configure(tmp_path, 120, 3), []
+    for simulator, statistics in [
+        (noise, variance),
+        (noise, variance),
+        (noise, np.ptp),
+        (lambda parameters, rng: 2 * noise(parameters, rng), np.ptp),
+    ]:
+        skysieve.run(config, tmp_path / "run", simulator=simulator, statistics=statistics)
+        seen.append({path.name for path in (tmp_path / "run/stages").iterdir()})
+    assert [len(a & b) for a, b in pairwise(seen)] == [5, 1, 0]
+
+
+def sometimes_nan(parameters, rng):
+    return noise(parameters, rng) * (np.nan if parameters["a"] > 0.9 else 1)
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ({"simulator": None}, "go together"),
+        ({"simulator": sometimes_nan}, r"Simulation \d+, at {'a': 0\.9.*NaN"),
+        ({"simulator": lambda p, rng: np.random.default_rng().random(60)}, "generator that it is"),
+        ({"simulator": lambda p, rng: np.arange(60.0)}, "is a copy of field 0"),
+        ({"statistics": lambda field: "peaks"}, "real numbers"),
+        ({"statistics": lambda field: field[field > 0]}, "60 finite numbers for every field"),
+        ({"network": nn.Linear(7, 3)}, r"fails on fields of shape \(2, 1, 60\)"),
+        ({"network": nn.Linear(60, 3)}, "n_features"),
+        ({"network": "resnet"}, "must be callable"),
+    ],
+)
+def test_faulty_parts_are_named(tmp_path, parts, message):
+    with pytest.raises(InputError, match=message):
+        skysieve.run(configure(tmp_path, 120, 3), tmp_path / "run", **{"simulator": noise, **parts})
+
+
+def test_the_worked_examples_parts_fit_together(tmp_path, capsys):
+    config = own_simulator.write_config(tmp_path)
+    config.write_text(config.read_text().replace("n = 1000", "n = 300") + "[training]\nsteps = 60")
+    parts = {"statistics": own_statistics.peaks, "network": own_network.network}
+    analysis = skysieve.run(config, tmp_path / "run", simulator=own_simulator.counts, **parts)
+    samples = analysis.posterior(own_simulator.observation(), scale=np.inf).sample(500, seed=0)[0]
+    assert (np.abs(samples.mean(0) - [0.7, -1.8]) < 3 * samples.std(0)).all()
+    assert samples[:, 0].std() < 0.15

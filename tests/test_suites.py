@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from scipy import stats
+from sklearn.metrics import roc_auc_score
+from toys import box_fields, vector_fields
+
+from skysieve import figures
+from skysieve.checks.coverage import tarp_fractions
+from skysieve.checks.suites import Sample, Tarp, mean_percentile
+
+
+def toy_case(rng, variance, shift, n=2000):
+    """The CAMELS paper's Appendix B."""
+    centre = rng.uniform(-5, 5, (n, 1))
+    samples = centre[:, None] - shift + variance**0.5 * rng.standard_normal((n, 500, 1))
+    f = tarp_fractions(samples, centre + rng.standard_normal((n, 1)), rng.uniform(-6, 6, (n, 1)))
+    return Tarp.of(["theta"], Sample(f[:, None], np.ones(n), np.arange(n)), rng)
+
+
+def test_the_papers_four_toy_cases(rng):
+    cases = [toy_case(rng, *case) for case in [(1, 0), (2.5, 0), (0.25, 0), (1, 1.5)]]
+    correct, wide, narrow, biased = cases
+    assert correct.area[0] < 0.02
+    assert stats.kstest(correct.fractions[:, 0], "uniform").statistic < 0.04
+    assert [case.underconfident[0] for case in cases[1:]] == [True, False, False]
+    assert wide.area[0] < 0.04 < 0.07 < narrow.area[0] < biased.area[0]
+    ends = [np.mean(np.abs(case.fractions - 0.5) > 0.4) for case in cases]
+    assert ends[1] < 0.12 < ends[0] < 0.35 < min(ends[2:])
+    assert 0.002 < biased.area_error[0] < 0.015
+
+
+def test_mean_percentile_is_an_auroc_and_its_error_counts_simulations(rng):
+    def sample(shift):
+        values = shift + rng.standard_normal((27, 1)).repeat(15, 0) + rng.standard_normal((405, 1))
+        return Sample(values, np.ones(405), np.arange(405) // 15)
+
+    a, b = sample(-1), sample(0)
+    auroc = roc_auc_score(np.arange(810) >= 405, np.vstack([a.values, b.values]))
+    assert mean_percentile(a, b)[0][0] == pytest.approx(100 * (1 - auroc))
+    means, errors = np.array([mean_percentile(sample(0), sample(0)) for _ in range(200)])[..., 0].T
+    assert errors.mean() == pytest.approx(means.std(), rel=0.15)
+
+
+SUITES = {
+    "undetected and unbiased": np.zeros(8),
+    "undetected but biased": np.tile([0.09, 0], 4),
+    "detected but unbiased": np.array([0, 0, 0, 0, 0.4, 0, -0.4, 0]),
+    "detected and biased": np.array([0, 0, 0, 0, 0.8, 0, 0, 0]),
+}
+
+
+@pytest.mark.parametrize("case", SUITES)
+@pytest.mark.parametrize("fixed", [False, True])
+def test_the_four_cases_of_detection_and_bias(vector_run, rng, case, fixed):
+    theta = np.full((200, 2), 0.2) if fixed else rng.uniform(-1, 1, (200, 2))
+    reference = vector_fields(theta, rng) if fixed else None
+    suite = vector_run.examine(vector_fields(theta, rng) + SUITES[case], theta, reference).suite
+    assert suite.cases[-1] == case
+    assert suite.reference == ("reference" if fixed else "held-out simulations")
+    if "biased" in case and case.startswith("detected"):
+        assert suite.cases[0] == "undetected and unbiased"
+
+
+def test_bias_is_not_judged_without_a_fair_baseline(vector_run, rng):
+    for theta in (np.full((50, 2), 0.9), rng.uniform(0.5, 1, (50, 2))):
+        assert vector_run.examine(vector_fields(theta, rng), theta).suite.biased is None
+
+
+def test_the_figures_as_functions(box_run, rng):
+    theta = rng.uniform(-1, 1, (6, 2))
+    found = {
+        name: box_run.examine(box_fields(theta, rng, boost), theta)
+        for name, boost in [("$\\bad$", 1), ("loud", 2)]
+    }
+    loud = found["loud"]
+    drawn = {
+        figures.maps_side_by_side(found): 4,
+        figures.posteriors_against_scale(loud): 1,
+        figures.evidence_distributions(found): 3,
+        figures.percentile_and_area(found): 3,
+        figures.predicted_against_true(loud.predictions, loud.names): 2,
+        figures.tarp_by_scale(found): 4,
+        figures.where_it_is_wrong(loud): 5,
+    }
+    for figure, axes in drawn.items():
+        assert isinstance(figure, Figure)
+        figure.draw_without_rendering()
+        assert len(figure.axes) == axes

@@ -1,0 +1,100 @@
+"""Fields of one universe: x = a (+ b) + a shared nuisance + the box's offset + noise."""
+
+import numpy as np
+import pytest
+from scipy import stats
+from toys import write_analysis
+
+import skysieve
+from skysieve import InputError
+from skysieve.checks.universes import relevant_nuisances
+
+pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
+
+SHARED, BOX, NOISE, PER_BOX = 0.06, 0.15, 0.2, 4
+RESPONSE = np.array([[1, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1]])
+NUISANCE = np.array([1, 1, 1, 0, 0, 0])
+
+
+def universe(theta, nuisance, boxes, rng, per_box=PER_BOX):
+    offsets = BOX * rng.standard_normal((boxes, 6)).repeat(per_box, 0)
+    noise = NOISE * rng.standard_normal(offsets.shape)
+    return np.asarray(theta) @ RESPONSE + SHARED * nuisance * NUISANCE + offsets + noise
+
+
+def drawn(boxes, rng):
+    theta = rng.uniform(-1, 1, 2)
+    return theta, universe(theta, rng.standard_normal(), boxes, rng)
+
+
+@pytest.fixture(scope="module")
+def analysis(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("together"), np.random.default_rng(4)
+    table = np.column_stack([rng.uniform(-1, 1, (2000, 2)), rng.standard_normal(2000), range(2000)])
+    x = np.concatenate([universe(row[:2], row[2], 1, rng) for row in table])
+    config = write_analysis(folder, x, table, names="a b nuisance seed")
+    return skysieve.run(config, folder / "run")
+
+
+@pytest.mark.parametrize(("boxes", "approximate"), [(1, False), (15, True)])
+def test_faithful_universes_get_uniform_p_values(analysis, rng, boxes, approximate):
+    verdicts = [analysis.check(drawn(boxes, rng)[1], together=True) for _ in range(300)]
+    p = np.concatenate([verdict.p_value for verdict in verdicts])
+    assert p.shape == (300,)
+    assert verdicts[0].approximate == approximate
+    assert 0.01 <= np.mean(p <= 0.05) < 0.09
+    assert stats.kstest(p, "uniform").statistic < 0.17
+
+
+def test_a_fault_that_no_field_shows_is_found_together(analysis, rng):
+    x = drawn(30, rng)[1]
+    x[:, 4] += 0.22
+    assert analysis.check(x).passes.mean() > 0.8
+    assert analysis.check(x, together=True).p_value[0] <= 0.01
+    assert analysis.explain(x, together=True).causes[0].text.startswith("entry 4 is high")
+
+
+def test_fields_of_different_universes_fail(analysis, rng):
+    x = np.concatenate([drawn(1, rng)[1] for _ in range(15)])
+    assert analysis.check(x).passes.mean() > 0.8
+    assert analysis.explain(x, together=True).test == "agreement of fields"
+    assert not analysis.check(x, together=True).passes[0]
+
+
+@pytest.mark.parametrize(("boxes", "per_box"), [(1, 4), (15, 4), (15, 1)])
+def test_what_fields_share_is_counted_once(analysis, rng, boxes, per_box):
+    x = universe([0.2, -0.3], 0.0, boxes, rng, per_box)
+    groups = np.arange(boxes).repeat(per_box)
+    order = rng.permutation(len(x))
+    posterior = analysis.posterior(x[order], scale=np.inf, together=True, groups=groups[order])
+    samples = posterior.sample(4000, seed=0)[0]
+    own = (BOX**2 + NOISE**2 / per_box) / (3 * boxes)
+    sigma, mean = np.sqrt([own + SHARED**2, own]), x.mean(0) @ RESPONSE.T / 3
+    np.testing.assert_allclose(samples.std(0), sigma, rtol=0.2)
+    assert (np.abs(samples.mean(0) - mean) < 0.5 * sigma).all()
+    peak = -np.log(2 * np.pi * samples.std(0).prod())
+    assert posterior.log_prob(samples.mean(0)[None])[0, 0] == pytest.approx(peak, abs=0.1)
+
+
+def test_a_universe_far_away_fails_and_stays_inside_the_prior(analysis, rng):
+    x = drawn(5, rng)[1] + 30
+    assert analysis.check(x, together=True).trusted_scale.tolist() == [0]
+    assert np.abs(analysis.posterior(x, np.inf, together=True).sample(100, seed=0)).max() <= 1
+
+
+def test_seeds_and_row_numbers_are_not_nuisances(rng):
+    u, others = rng.uniform(-1, 1, (1000, 1)), rng.random((1000, 4))
+    y = u + others[:, [2]] * [1, 0, 0] + 0.3 * rng.standard_normal((1000, 3))
+    kept = relevant_nuisances(y, u, others * [1, 0, 1, 1e9], np.arange(1000))
+    assert kept.shape == (1000, 1)
+    assert np.corrcoef(kept[:, 0], others[:, 2])[0, 1] > 0.99
+
+
+def test_bad_groups_copies_and_mixed_truths_are_refused(box_run, rng):
+    x = rng.random((3, 2, 24, 24))
+    with pytest.raises(InputError, match="one label for each of the 3"):
+        box_run.check(x, together=True, groups=[0, 1])
+    with pytest.raises(InputError, match="field 2 is a copy of field 0"):
+        box_run.check(x[[0, 1, 0]], together=True)
+    with pytest.raises(InputError, match="not one universe"):
+        box_run.examine(x, rng.random((3, 2)), together=True)
