@@ -138,10 +138,15 @@ def on_nbody_maps(folder, data, rng):
     standard = contestants(suites["standard"])
     table |= {n: compare(standard, contestants(suites[n]), 6, rng) for n in ("f(R)", "2LPT")}
     show("N-body", table)
+    # f(R) imitates these, so a test that tells them from the standard maps sees only sigma_8.
+    Omega_m, sigma_8 = theta[analysis.calibration_rows // 6].T
+    alike = clean[(sigma_8 > 0.85) & (np.abs(Omega_m - 0.33) < 0.1)]
+    control = stats.mannwhitneyu(standard, alike).statistic / (len(standard) * len(alike))
     boxes = np.concatenate([x, suites["standard"]]).reshape(-1, 6, 64, 64)
     p = np.array([analysis.check(box, together=True).p_value[0] for box in boxes])
     return {
         "power": table,
+        "auroc_of_faithful_maps_with_high_sigma_8": control,
         "together": {n: analysis.check(f, together=True).p_value[0] for n, f in suites.items()},
         "uniformity_of_held_out_boxes": uniformity(p[:-20], len(x) // 6),
         "uniformity_of_20_new_boxes": uniformity(p[-20:], len(x) // 6),

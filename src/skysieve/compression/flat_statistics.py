@@ -141,7 +141,7 @@ class FlatStatistics(FixedStatistics):
         squared = level.grid.modes(delta**2)
         power, power2 = self._power(bands, g_modes), self._power(bands, squared)
         skew = self._fisher(bands(g_modes, squared), power, power2)
-        of = "g" if uncut else f"g cut at {level.k:.3g}"
+        of = "g" if uncut else f"g (cut at {level.k:.3g})"
         for j, band in enumerate(bands.edges):
             yield f"power of {of}", POWER if uncut else SHAPE, band, power[..., j].log()
             yield f"skew spectrum of {of}", SHAPE, band, skew[..., j]

@@ -166,7 +166,7 @@ def posteriors_against_scale(finding: Finding) -> Figure:
     scales, names = finding.verdict.scales, finding.names
     d = min(len(names), MAX_CORNER)
     pairs = [(min(i, max(d - 2, 0)), min(i + 1, d - 1)) for i in range(0, d, 2)]
-    figure, axes = panels(len(pairs), 4, 3.6, 3.3)
+    figure, axes = panels(len(pairs), 4, 3.6 if d > 2 else 5.2, 3.5)
     rungs = dict(zip(three_rungs(len(scales))[::-1], (BLUE, ORANGE, GREY), strict=False))
     for ax, (a, b) in zip(axes, pairs, strict=True):
         for j, colour in reversed(rungs.items()):
@@ -179,7 +179,8 @@ def posteriors_against_scale(finding: Finding) -> Figure:
             ax.axhline(finding.truth[b] if a != b else 0, color="black", linewidth=0.8)
         ax.set(xlabel=short(names[a]), ylabel=short(names[b]) if a != b else "density")
     lines = [Line2D([], [], color=colour, linewidth=5, alpha=0.6) for colour in rungs.values()]
-    axes[0].legend(lines, [rung_title(scales[j], finding.unit) for j in rungs], fontsize=8)
+    labels = [rung_title(scales[j], finding.unit) for j in rungs]
+    figure.legend(lines, labels, loc="outside upper center", ncols=3, fontsize=8)
     return figure
 
 

@@ -18,6 +18,13 @@ from skysieve.report.style import data_uri, house_style, rung_title
 from skysieve.storage import plain
 
 
+def _is_clean(finding: Finding) -> bool:
+    suite = finding.suite
+    if suite and (suite.detected[-1] or (suite.biased is not None and suite.biased[-1])):
+        return False
+    return bool(finding.verdict.passes.mean() > 0.5)
+
+
 def _observation_figures(finding: Finding) -> dict[str, Any]:
     scales, unit, names, truth = finding.verdict.scales, finding.unit, finding.names, finding.truth
     limit, diagnosis = finding.verdict.trusted_scale[finding.shown], finding.diagnosis
@@ -72,7 +79,7 @@ def render(
                 "name": name,
                 "found": results["observations"][name],
                 "several": len(finding.verdict.p_value) > 1,
-                "passes": finding.verdict.passes.mean() > 0.5,
+                "passes": _is_clean(finding),
                 "is_map": finding.pictures[0].ndim > 2,
                 "has_truth": finding.truth is not None,
                 "sentence": words.verdict_sentence(name, results),
