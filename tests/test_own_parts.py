@@ -77,12 +77,13 @@ def test_a_changed_part_is_not_served_from_the_cache(tmp_path):
     for simulator, statistics in [
         (noise, variance),
         (noise, variance),
-        (noise, np.ptp),
-        (lambda parameters, rng: 2 * noise(parameters, rng), np.ptp),
+        (noise, lambda field: (field > 1e-20).sum()),
+        (noise, lambda field: (field > 2e-20).sum()),
+        (lambda point, rng: (1 + (point["a"] > 0.9)) * noise(point, rng), variance),
     ]:
         skysieve.run(config, tmp_path / "run", simulator=simulator, statistics=statistics)
         seen.append({path.name for path in (tmp_path / "run/stages").iterdir()})
-    assert [len(a & b) for a, b in pairwise(seen)] == [5, 1, 0]
+    assert [len(a & b) for a, b in pairwise(seen)] == [5, 1, 1, 0]
 
 
 def sometimes_nan(parameters, rng):
@@ -97,7 +98,7 @@ def sometimes_nan(parameters, rng):
         ({"simulator": lambda p, rng: np.random.default_rng().random(60)}, "generator that it is"),
         ({"simulator": lambda p, rng: np.arange(60.0)}, "is a copy of field 0"),
         ({"statistics": lambda field: "peaks"}, "real numbers"),
-        ({"statistics": lambda field: field[field > 0]}, "60 finite numbers for every field"),
+        ({"statistics": lambda field: field[field > 0]}, "finite numbers for every field"),
         ({"network": nn.Linear(7, 3)}, r"fails on fields of shape \(2, 1, 60\)"),
         ({"network": nn.Linear(60, 3)}, "n_features"),
         ({"network": "resnet"}, "must be callable"),

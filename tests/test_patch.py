@@ -130,6 +130,11 @@ def test_the_fair_universe_layout_with_its_labels_and_noise(tmp_path, rng):
     assert not x[:, ~MASK].any()
 
 
+def test_whole_maps_are_not_taken_for_unmasked_pixels(rng):
+    mask = np.arange(8)[:, None] == np.full(64, 3)
+    assert len(Fields.observed(rng.random((5, 8, 64)), (1, 8, 64), mask)) == 5
+
+
 def test_fits_files_and_their_faults(tmp_path, rng):
     x = rng.standard_normal((11, 8, 9)).astype("f4")
     for i, image in enumerate(x):
@@ -141,10 +146,13 @@ def test_fits_files_and_their_faults(tmp_path, rng):
     np.testing.assert_array_equal(open_array(f"{tmp_path}/both.fits.gz:kappa"), x)
     np.testing.assert_array_equal(open_array(f"{tmp_path}/both.fits.gz:N"), counts)
     fits.writeto(tmp_path / "cube.fits", x)
+    for value in ("0.125", "0.2"):
+        fits.writeto(tmp_path / f"Om{value}.fits", x[0])
     (tmp_path / "short.fits").write_bytes((tmp_path / "cube.fits").read_bytes()[:4000])
     for call, name, message in [
         (open_array, "both.fits.gz", "holds 2 arrays"),
         (open_array, "short.fits", "cut short"),
+        (open_array, "Om*.fits", "decimal numbers"),
         (open_array, "none*.fits", "No file matches"),
         (read_mask, "map0.FITS", "must be 1 where"),
         (read_mask, "cube.fits", "2-D image"),

@@ -180,6 +180,22 @@ def test_repeated_rows_are_one_simulation(tmp_path, rows, expected):
     assert table.values[firsts[ids], 0].tolist() == [i + 1 for i in expected]
 
 
+def test_one_simulations_rows_may_lie_apart_and_words_mark_kinds(tmp_path, rng):
+    theta = rng.random((30, 2))
+    rows = [
+        f"{a:.1f} {b} {z} run{z}_{b} {'TNG' if b < 0.5 else 'SIMBA'}"
+        for z in (0, 0.5)
+        for a, b in theta
+    ]
+    (tmp_path / "t.txt").write_text("a b z name code\n" + "\n".join(rows))
+    table, fields = read_table(tmp_path / "t.txt", ["a", "b"]), np.zeros((60, 2))
+    _, ids = identify_simulations(Fields.simulated(fields, ("entries",), "x"), table)
+    assert ids.tolist() == 2 * list(range(30))
+    np.testing.assert_array_equal(
+        table.others[:30], np.column_stack([np.zeros(30), theta[:, 1] < 0.5])
+    )
+
+
 @pytest.mark.parametrize(("n", "least"), [(100, 20), (420, 42), (500, 100), (4000, 400)])
 def test_no_simulation_is_in_two_sets(n, least):
     ids = np.arange(n).repeat(3)

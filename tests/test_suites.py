@@ -62,6 +62,12 @@ def test_the_four_cases_of_detection_and_bias(vector_run, rng, case, fixed):
         assert suite.cases[0] == "undetected and unbiased"
 
 
+@pytest.mark.parametrize("point", [-0.9, 0.0, 0.8])
+def test_a_faithful_suite_at_one_point_is_not_detected(box_run, rng, point):
+    theta = np.full((150, 2), point)
+    assert not box_run.examine(box_fields(theta, rng), theta).suite.detected.any()
+
+
 def test_bias_is_not_judged_without_a_fair_baseline(vector_run, rng):
     for theta in (np.full((50, 2), 0.9), rng.uniform(0.5, 1, (50, 2))):
         assert vector_run.examine(vector_fields(theta, rng), theta).suite.biased is None

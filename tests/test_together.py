@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 from scipy import stats
-from toys import write_analysis
+from toys import small_analysis, vector_fields, write_analysis
 
 import skysieve
 from skysieve import InputError
 from skysieve.checks.universes import relevant_nuisances
+from skysieve.inference import importance
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
 
@@ -42,8 +43,8 @@ def test_faithful_universes_get_uniform_p_values(analysis, rng, boxes, approxima
     p = np.concatenate([verdict.p_value for verdict in verdicts])
     assert p.shape == (300,)
     assert verdicts[0].approximate == approximate
-    assert 0.01 <= np.mean(p <= 0.05) < 0.09
-    assert stats.kstest(p, "uniform").statistic < 0.17
+    assert np.mean(p <= 0.05) < 0.09
+    assert stats.kstest(p, "uniform").statistic < (0.25 if approximate else 0.14)
 
 
 def test_a_fault_that_no_field_shows_is_found_together(analysis, rng):
@@ -85,15 +86,40 @@ def test_a_universe_far_away_fails_and_stays_inside_the_prior(analysis, rng):
 def test_seeds_and_row_numbers_are_not_nuisances(rng):
     u, others = rng.uniform(-1, 1, (1000, 1)), rng.random((1000, 4))
     y = u + others[:, [2]] * [1, 0, 0] + 0.3 * rng.standard_normal((1000, 3))
-    kept = relevant_nuisances(y, u, others * [1, 0, 1, 1e9], np.arange(1000))
-    assert kept.shape == (1000, 1)
-    assert np.corrcoef(kept[:, 0], others[:, 2])[0, 1] > 0.99
+    table = np.column_stack([others[:, 0], (others[:, 1:] * [0, 1e9, 1e9]).round()])
+    kept = relevant_nuisances(y, u, table, np.arange(1000))
+    np.testing.assert_allclose(kept, 12**0.5 * (others[:, [0, 2]] - 0.5), atol=0.2)
+
+
+@pytest.mark.parametrize(("fields", "one_box"), [(30, False), (500, False), (6, True)])
+def test_false_alarms_hold_for_many_fields_and_few_simulations(tmp_path, rng, fields, one_box):
+    """Here the emulator's error, not the fields' noise, is what the null must get right."""
+    analysis = skysieve.run(small_analysis(tmp_path, 400), tmp_path / "run")
+    groups, p = np.arange(fields) * (not one_box), []
+    for theta in rng.uniform(-1, 1, (100, 2)):
+        x = vector_fields(np.tile(theta, (fields, 1)), rng)
+        p.append(analysis.check(x, together=True, groups=groups).p_value[0])
+    assert np.mean(np.array(p) <= 0.05) <= 0.1
+
+
+def test_a_posterior_that_cannot_be_sampled_leaves_the_verdict(
+    analysis, rng, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(importance, "MIN_EFFICIENCY", 2)
+    x = universe([0, 0], 0, 1, rng)
+    found = analysis.apply(x, tmp_path, together=True)["observations"]["observation"]
+    assert found["p_value"] == analysis.check(x, together=True).p_value[0]
+    assert (found["chains"], found["constraints"]["a"]["mean"]) == ([], None)
+    with pytest.raises(InputError, match="too far from Gaussian"):
+        analysis.posterior(x, np.inf, together=True)
 
 
 def test_bad_groups_copies_and_mixed_truths_are_refused(box_run, rng):
     x = rng.random((3, 2, 24, 24))
     with pytest.raises(InputError, match="one label for each of the 3"):
-        box_run.check(x, together=True, groups=[0, 1])
+        box_run.check(x, together=True, groups=[0, [1, 2], 3])
+    with pytest.raises(InputError, match="Add together=True"):
+        box_run.check(x, groups=[0, 1, 2])
     with pytest.raises(InputError, match="field 2 is a copy of field 0"):
         box_run.check(x[[0, 1, 0]], together=True)
     with pytest.raises(InputError, match="not one universe"):

@@ -19,18 +19,18 @@ from skysieve.pipeline import assessment
 from skysieve.pipeline.config import read_config
 from skysieve.pipeline.design import Design, Parts, Simulator
 from skysieve.pipeline.folder import MANIFEST, OutputFolder, RunFolder
-from skysieve.pipeline.hybrid import Hybrid
+from skysieve.pipeline.hybrid import EXAMPLES, Hybrid
 from skysieve.pipeline.hybrid_stages import HybridStages
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.judgement import Judgement
 from skysieve.pipeline.observations import observe
 from skysieve.pipeline.paper import Paper, PaperStages
 from skysieve.report.outputs import REPORT, RESULTS, publish
-from skysieve.storage import read_json
+from skysieve.storage import read_json, read_record
 
 
-def _untrained(design: Design, seed: int, parts: Parts) -> Hybrid | Paper:
-    return Paper(design, seed) if design.preset else Hybrid(design, seed, parts)
+def _untrained(design: Design, seed: int, parts: Parts, examples: np.ndarray) -> Hybrid | Paper:
+    return Paper(design, seed) if design.preset else Hybrid(design, seed, parts, examples)
 
 
 class Analysis:
@@ -51,7 +51,10 @@ class Analysis:
                 f"{folder.path} was trained with {' and '.join(design.parts) or 'no parts'} of "
                 f"your own, and code is never stored. Open it with skysieve.load(run{call})."
             )
-        self._trained = _untrained(design, folder.manifest["seed"], parts)
+        examples = np.empty(0)
+        if parts.statistics:
+            examples = read_record(folder.finished("statistics") / EXAMPLES, np.ndarray)
+        self._trained = _untrained(design, folder.manifest["seed"], parts, examples)
         for stage in folder.manifest["stages"]:
             self._trained.load(stage, folder.finished(stage))
 
@@ -75,9 +78,12 @@ class Analysis:
         """The rows of the simulated fields that nothing was fitted on."""
         return self._trained.held_out.rows.copy()
 
-    def _judge(self, fields: Any, together: bool, groups: Any, parameters: Any = None) -> Judgement:
-        trained = self._trained
-        return Judgement(trained, observe(trained.design, fields, parameters, together, groups))
+    def _judge(self, fields: Any, together: bool, groups: Any) -> Judgement:
+        if groups is not None and not together:
+            raise InputError("`groups` has no effect on fields judged alone. Add together=True.")
+        return Judgement(
+            self._trained, observe(self._trained.design, fields, None, together, groups)
+        )
 
     def check(self, fields: Any, together: bool = False, groups: Any = None) -> Verdict:
         """Down to which scale the simulations describe each field."""
@@ -138,10 +144,9 @@ class Analysis:
         `reference` are faithful fields at the same fixed parameters, to rank a suite against.
         """
         against = None if reference is None else ("reference", self._judge(reference, False, None))
+        observed = observe(self._trained.design, fields, parameters, together, groups)
         subset = self._folder.manifest["configuration"]["coverage"].get("parameters")
-        return assessment.examine(
-            self._judge(fields, together, groups, parameters), against, subset
-        )
+        return assessment.examine(Judgement(self._trained, observed), against, subset)
 
     def apply(
         self,
@@ -184,7 +189,8 @@ def run(
     folder.check_free([REPORT, RESULTS])
     parts = Parts(statistics, network, simulator)
     inputs = Inputs.open(settings, Path(config).parent, parts)
-    trained = _untrained(inputs.design, settings.seed, parts)
+    examples = inputs.source.examples() if statistics else np.empty(0)
+    trained = _untrained(inputs.design, settings.seed, parts, examples)
     with folder.locked():
         if isinstance(trained, Paper):
             PaperStages(inputs, folder, trained).run()

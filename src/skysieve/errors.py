@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Bad input. The message names the cause; the command prints it and exits with status 2."""
 
 
+class SamplingError(InputError):
+    """A sampler failed, and so gives no samples."""
+
+
 class UntrustedScaleWarning(UserWarning):
     """A posterior was asked for at a scale where the simulations fail to describe the data."""
 

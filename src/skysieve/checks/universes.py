@@ -2,7 +2,7 @@
 
 Each is an emulator's prediction at one simulation's parameters, marginalised ones included, plus
 the residuals of whole boxes drawn from the simulations nearby. So what fields share is counted
-once, and the emulator's local misfit does not average away.
+once, and the emulator's misfit does not average away.
 """
 
 from collections import Counter
@@ -15,10 +15,13 @@ from scipy.spatial import KDTree
 
 from skysieve.checks.ranks import simulation_totals
 from skysieve.checks.residuals import Expectation, polynomials, ridge
+from skysieve.data.tables import MAX_CATEGORIES
 from skysieve.inference.priors import EDGE
 
-MIN_POOL, WIDER, MAX_NUISANCES = 20, 4, 32
+MIN_POOL = 80
 JITTER = 0.1
+APART, SCATTER_ERROR, MARGIN = 0.3, 0.1, 1.5
+"""Allowances for the emulator, set so that faithful universes of several kinds rarely fail."""
 
 
 def box_means(values: np.ndarray, ids: np.ndarray, size: float = np.inf) -> np.ndarray:
@@ -35,15 +38,21 @@ def box_means(values: np.ndarray, ids: np.ndarray, size: float = np.inf) -> np.n
 def relevant_nuisances(
     y: np.ndarray, u: np.ndarray, others: np.ndarray, ids: np.ndarray
 ) -> np.ndarray:
-    """Of the columns `others` (n, q), those that move some statistic, as standardised ranks.
+    """The nuisance parameters among the columns `others` (n, q), as standardised ranks.
 
-    A table's other columns also hold seeds and row numbers. Strong ones are taken out first, so
-    that weaker ones can show.
+    One too weak to see in the simulations still matters for many fields, so all are kept but those
+    like seeds and counters: many whole numbers, or values that vary within a simulation. These
+    must be seen to move a statistic.
     """
     ranks = EDGE * (2 * (stats.rankdata(others, axis=0) - 0.5) / len(others) - 1)
-    simulations, kept = len(np.unique(ids)), list[int]()
-    varies = [i for i in range(others.shape[1]) if np.ptp(others[:, i]) > 0]
-    while len(kept) < MAX_NUISANCES and (left := [i for i in varies if i not in kept]):
+    _, first, index = np.unique(ids, return_index=True, return_inverse=True)
+    simulations, varies = len(first), [i for i, x in enumerate(others.T) if np.ptp(x) > 0]
+    doubtful = [
+        (x != x[first][index]).any() or ((x % 1 == 0).all() and len(np.unique(x)) > MAX_CATEGORIES)
+        for x in others.T
+    ]
+    kept = [i for i in varies if not doubtful[i]]
+    while left := [i for i in varies if i not in kept]:
         known = np.hstack([u, ranks[:, kept]])
         r = Expectation.fit(y, known, simulations).residuals(y, known)
         # Its effect on the mean, alone or through a parameter, and on the scatter.
@@ -56,7 +65,7 @@ def relevant_nuisances(
             p[i] = 2 * stats.norm.sf(most) * both.shape[1] * terms.shape[1]
         if not (found := [i for i in left if p[i] < 0.05]):
             break
-        kept += sorted(found, key=p.__getitem__)[: MAX_NUISANCES - len(kept)]
+        kept += found
     chosen: np.ndarray = ranks[:, kept]
     return chosen
 
@@ -68,14 +77,35 @@ def _leverage(x: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 
 def _emulator(y: np.ndarray, phi: np.ndarray, ids: np.ndarray) -> Expectation:
-    """Of the degree that best predicts boxes left out: each term's error stays in a large mean."""
+    """Of the lowest degree that predicts every column well for boxes left out.
+
+    Each term's error stays in the mean of many fields, and so does any one column's misfit.
+    """
     best = Expectation.fit(y, phi, ids.max() + 1)
     sigma, errors = best.scatter(phi), []
     for degree in range(1, best.degree[0] + 1):
         x = polynomials(phi, degree)
         r = box_means((y - x @ ridge(x, y)) / sigma, ids) / (1 - _leverage(x, ids)[:, None])
-        errors.append(np.log((r**2).mean(0) + 1e-12).sum())
-    return Expectation.fit(y, phi, ids.max() + 1, most=1 + int(np.argmin(errors)))
+        errors.append((r**2).mean(0) + 1e-12)
+    enough = (errors / np.min(errors, axis=0)).max(1) < 1 + 5 / (ids.max() + 1)
+    degree = 1 + int(enough.argmax()) if enough.any() else len(errors)
+    return Expectation.fit(y, phi, ids.max() + 1, most=max(3, degree))
+
+
+def _misfit(r: np.ndarray, phi: np.ndarray, degree: int) -> np.ndarray:
+    """What terms of the next degree find in each box's residuals (n, p), beyond chance.
+
+    Of too many terms some stand for all. The margin is for the degrees beyond.
+    """
+    known, x = polynomials(phi, degree).shape[1], polynomials(phi, degree + 1)
+    wanted = x.shape[1] - known
+    step = -(-wanted // max(1, (len(r) - known) // 3))
+    basis = np.linalg.qr(np.hstack([x[:, :known], x[:, known::step]]))[0][:, known:]
+    found, terms = basis @ (basis.T @ r), max(1, basis.shape[1])
+    chance = ((r - found) ** 2).sum(0) * terms / max(1, len(r) - known - terms)
+    real = (1 - chance / ((found**2).sum(0) + 1e-300)).clip(0)
+    misfit: np.ndarray = MARGIN * found * np.sqrt(real * wanted / terms)
+    return misfit
 
 
 @dataclass(frozen=True)
@@ -100,12 +130,14 @@ class Universes:
         x = polynomials(phi, self.emulator.degree[0])
         self.leverage = _leverage(x, self.ids)
         self.r = self.emulator.residuals(y, phi)
+        boxes = box_means(self.r, self.ids)
+        self.misfit = _misfit(boxes, box_means(phi, self.ids), self.emulator.degree[0])
         for half in (self.ids % 2 == 0, self.ids % 2 == 1):
             # Each half would else be offset from the emulator, one way and the other.
             r, index = self.r[half] - x[half] @ ridge(x[half], self.r[half]), self.ids[half] // 2
             lost = 1 / np.sqrt(1 - _leverage(x[half], index)[:, None]) - 1
             self.r[half] = r + (lost * box_means(r, index))[index]
-        self.pool = max(MIN_POOL, len(counts) // x.shape[1])
+        self.pool = max(MIN_POOL, len(counts) // 12)
 
     def draw(self, sizes: Sequence[int], count: int, half: int, rng: np.random.Generator) -> Drawn:
         """`count` universes whose boxes hold `sizes` fields, taken from one `half` of the suite.
@@ -117,7 +149,7 @@ class Universes:
         # Between the simulations too, and reflected at their ends.
         phi = self.phi[rows] + JITTER * rng.standard_normal((count, self.phi.shape[1]))
         phi = 2 * phi.clip(self.phi.min(0), self.phi.max(0)) - phi
-        k = min(WIDER * self.pool, len(members))
+        k = min(self.pool, len(members))
         near = KDTree(box_means(self.phi, self.ids)[members]).query(phi, k)[1]
 
         def mix(amounts: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -125,19 +157,27 @@ class Universes:
             mixed: np.ndarray = sparse.csr_array(parts, shape=(count, len(values))) @ values
             return mixed
 
-        # Scatter comes from a wide pool, which has a steadier covariance, and misfit from its core.
-        misfit = np.tile((np.arange(k) < self.pool) / min(k, self.pool) - 1 / k, (count, 1))
         first, second = np.zeros((2, count, self.r.shape[1]))
         for size, boxes in Counter(sizes).items():
             amounts = rng.multinomial(boxes, np.full(k, 1 / k), count) * size / sum(sizes)
             first += mix(amounts, box_means(self.r, self.ids, size))
             second += mix(amounts, box_means(self.r**2, self.ids, size))
-        amounts = rng.standard_normal((count, k)) * np.sqrt(self.leverage[self.ids[rows], None] / k)
-        error = mix(amounts + misfit, box_means(self.r, self.ids))
+        uncertainty, residuals = (
+            np.sqrt(self.leverage[self.ids[rows], None]),
+            box_means(self.r, self.ids),
+        )
+        error = mix(uncertainty * rng.standard_normal((count, k)) / np.sqrt(k), residuals)
+        error += self.misfit[self.ids[rows]]
+        # No polynomial keeps the statistics' tightest relations, or knows their scatter exactly.
+        error += APART * uncertainty * residuals.std(0) * rng.standard_normal(error.shape)
+        wrong = np.exp(
+            (SCATTER_ERROR + uncertainty)
+            * (rng.standard_normal((count, 1)) + 0.7 * rng.standard_normal(error.shape))
+        )
         mean, sigma = self.emulator.mean(phi), self.emulator.scatter(phi)
         return Drawn(
             mean + sigma * (first + error),
-            sigma**2 * (second - first**2).clip(0),
+            wrong * sigma**2 * (second - first**2).clip(0),
             phi,
             self.ids[rows],
         )

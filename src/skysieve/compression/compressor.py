@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from skysieve.compression.flat_statistics import FlatStatistics
 from skysieve.compression.networks import FlatNetwork, Network, VectorNetwork
-from skysieve.compression.own import Measure, WithOwnStatistics
+from skysieve.compression.own import OwnStatistics, WithOwnStatistics
 from skysieve.compression.preprocessing import Standardiser
 from skysieve.compression.projection import Projection
 from skysieve.compression.statistics import FixedStatistics, VectorStatistics
@@ -26,7 +26,7 @@ class Features:
     Simulations and observations pass through this one object, which is saved with the run.
     """
 
-    def __init__(self, cuts: Cuts, parameters: int, own: Measure | None = None) -> None:
+    def __init__(self, cuts: Cuts, parameters: int, own: OwnStatistics | None = None) -> None:
         self.cuts = cuts
         self.statistics = _statistics(cuts)
         if own is not None:

@@ -1,6 +1,7 @@
 """Users' own statistics and networks. They see cut fields alone, so a cut keeps its promise."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -19,9 +20,15 @@ Measure = Callable[[np.ndarray], np.ndarray]
 """One raw field (channels, ...) to a fixed number of statistics."""
 
 
-def sample_field(cuts: Cuts) -> np.ndarray:
-    """A fixed positive field (channels, ...), on which a part shows how many values it gives."""
-    return np.random.default_rng(0).lognormal(size=(cuts.channels, *cuts.geometry.shape))
+@dataclass(frozen=True)
+class OwnStatistics:
+    """The user's function, and a few simulated fields (n, channels, ...) to recognise it by."""
+
+    measure: Measure
+    examples: np.ndarray
+
+    def fingerprint(self) -> np.ndarray:
+        return np.concatenate([call(self.measure, field) for field in self.examples])
 
 
 def call(measure: Measure, field: np.ndarray) -> np.ndarray:
@@ -37,18 +44,18 @@ def call(measure: Measure, field: np.ndarray) -> np.ndarray:
 class WithOwnStatistics(FixedStatistics):
     """A geometry's statistics, and then the user's on the field cut at each rung."""
 
-    def __init__(self, builtin: FixedStatistics, cuts: Cuts, measure: Measure) -> None:
-        self.builtin, self.cuts, self.measure = builtin, cuts, measure
+    def __init__(self, builtin: FixedStatistics, cuts: Cuts, own: OwnStatistics) -> None:
+        self.builtin, self.cuts, self.measure = builtin, cuts, own.measure
         self.levels = sorted({*builtin.levels, *cuts.ladder.tolist()})
         self.preprocessing, self.fitting_fields = builtin.preprocessing, builtin.fitting_fields
-        self.count = len(call(measure, sample_field(cuts)))
+        self.count = len(call(own.measure, own.examples[0]))
         channels = tuple(range(cuts.channels))
-        own = [
+        labels = [
             Statistic(f"own statistic {i}", Family.OWN, channels, k, (0.0, k))
             for k in cuts.ladder.tolist()
             for i in range(self.count)
         ]
-        self.labels, self.gaussianise = [*builtin.labels, *own], Preprocessing((len(own),))
+        self.labels, self.gaussianise = [*builtin.labels, *labels], Preprocessing((len(labels),))
 
     @property
     def transforms(self) -> list[Preprocessing]:
@@ -85,7 +92,9 @@ class WithOwnStatistics(FixedStatistics):
 @torch.no_grad()
 def sample_output(module: nn.Module, cuts: Cuts) -> Tensor:
     """The features (2, m) that `module` gives for a fixed pair of preprocessed fields."""
-    g = torch.from_numpy(np.log(sample_field(cuts))).float()
+    g = torch.from_numpy(
+        np.random.default_rng(0).normal(size=(cuts.channels, *cuts.geometry.shape))
+    ).float()
     shape = (2, *g.shape)
     try:
         out = module(torch.stack([g, -g]))

@@ -52,12 +52,23 @@ def open_array(location: str | Path) -> Any:
     raise InputError(f"Cannot read {path}: fields must be in a .npy, .npz, HDF5 or FITS file.")
 
 
+def _ordered(paths: Sequence[Path], number: str) -> list[Path]:
+    def key(path: Path) -> list[float | str]:
+        parts = re.split(f"({number})", path.name)
+        return [float(part) if i % 2 else part for i, part in enumerate(parts)]
+
+    return sorted(sorted(paths), key=key)
+
+
 def _open_many(pattern: Path, name: str | None) -> View:
     """Numbers in the names are ordered as numbers: map9 comes before map10."""
-    paths = sorted(
-        (path for path in pattern.parent.glob(pattern.name) if not path.name.startswith(".")),
-        key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(40), path.name),
-    )
+    found = [path for path in pattern.parent.glob(pattern.name) if not path.name.startswith(".")]
+    paths, as_decimals = (_ordered(found, number) for number in (r"\d+", r"-?\d+\.\d+|\d+"))
+    if paths != as_decimals:
+        raise InputError(
+            f"The order of {pattern} depends on whether its names hold decimal numbers. Number the "
+            "files 0, 1, 2, ... in the order of the table's rows."
+        )
     if not paths:
         raise InputError(f"No file matches {pattern}.")
     places = [f"{path}:{name}" if name else path for path in paths]

@@ -27,7 +27,7 @@ DISTINCTIVE = 16
 def is_packed(array: Any, mask: np.ndarray | None) -> bool:
     """Whether `array` holds the unmasked pixels alone, as the FAIR Universe files do."""
     shape = tuple(array.shape or ())
-    return mask is not None and shape[-1:] == (mask.sum(),)
+    return mask is not None and shape[-1:] == (mask.sum(),) and shape[-2:] != mask.shape
 
 
 class Fields:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from skysieve.data.fields import Fields
-from skysieve.data.tables import Table
+from skysieve.data.tables import MAX_CATEGORIES, Table
 from skysieve.errors import InputError
 from skysieve.streams import stream
 
@@ -27,16 +27,18 @@ def rows_of(fields: Fields, table: Table) -> np.ndarray:
 def identify_simulations(fields: Fields, table: Table) -> tuple[np.ndarray, np.ndarray]:
     """Each simulation's first row in `table`, and each field's simulation (n_fields,).
 
-    Rows that repeat are one simulation: if split apart, they would leak between the sets.
+    Rows with the same parameters are one simulation: if split apart, they would leak between the
+    sets. Columns of whole numbers or of few values only count or label its fields.
     """
     theta = table.values
     ids = np.empty(len(theta), dtype=int)
-    seen: dict[tuple[str, ...], int] = {}
+    continuous = [x for x in table.others.T if (x % 1).any() and len(set(x)) > MAX_CATEGORIES]
+    seen: dict[tuple[float, ...], int] = {}
     firsts: list[int] = []
-    for i, row in enumerate(table.rows):
-        # Neighbours may differ in a column that only counts the fields.
+    for i, row in enumerate(np.column_stack([theta, *continuous])):
+        # Neighbours may be one box under several nuisances.
         follows = i > 0 and (theta[i] == theta[i - 1]).all()
-        ids[i] = seen.setdefault(row, ids[i - 1] if follows else len(firsts))
+        ids[i] = seen.setdefault(tuple(row), ids[i - 1] if follows else len(firsts))
         if ids[i] == len(firsts):
             firsts.append(i)
     return np.array(firsts), ids[rows_of(fields, table)]
@@ -65,7 +67,9 @@ def consecutive_boxes(n: int, size: int, theta: np.ndarray | None = None) -> np.
 
 def named_boxes(groups: Sequence[object] | np.ndarray, n: int) -> np.ndarray:
     """The box (n,) of each field, from the user's labels."""
-    labels = np.asarray(groups)
+    labels = np.asarray(
+        groups if all(map(np.isscalar, np.atleast_1d(np.array(groups, object)))) else ()
+    )
     if labels.shape != (n,) or labels.dtype.kind not in "iufUSb":
         raise InputError(f"groups must give one label for each of the {n} fields: {labels.shape}.")
     if labels.dtype.kind == "f" and not np.isfinite(labels).all():

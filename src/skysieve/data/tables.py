@@ -4,7 +4,6 @@ import csv
 import math
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +13,9 @@ from skysieve.data.arrays import open_array
 from skysieve.errors import InputError, suggest
 
 MAX_BYTES = 2**28
+MAX_CATEGORIES = 20
+"""A column with no more distinct values than this labels kinds, not single rows."""
+
 SEPARATORS = (";", "\t", ",", None)
 """None is any run of white space."""
 
@@ -143,12 +145,11 @@ def _choose(path: Path, lines: Sequence[Line], names: Sequence[str]) -> _Reading
 
 @dataclass(frozen=True)
 class Table:
-    """The columns asked for (n_rows, n_names), the other numeric ones, and each row's cells."""
+    """The columns asked for (n_rows, n_names), and the others as numbers."""
 
     path: Path
     values: np.ndarray
     others: np.ndarray
-    rows: list[tuple[str, ...]]
 
 
 def read_labels(path: Path, names: Sequence[str], columns: Sequence[str]) -> Table:
@@ -165,8 +166,7 @@ def read_labels(path: Path, names: Sequence[str], columns: Sequence[str]) -> Tab
         if list(columns).count(name) != 1:
             raise InputError(f"`columns` must list {name!r} once. {suggest(name, columns)}")
     chosen = [columns.index(name) for name in names]
-    rows: list[tuple[str, ...]] = [(row.tobytes().hex(),) for row in values]
-    return Table(path, values[:, chosen], np.delete(values, chosen, 1), rows)
+    return Table(path, values[:, chosen], np.delete(values, chosen, 1))
 
 
 def read_table(path: Path, names: Sequence[str]) -> Table:
@@ -200,10 +200,13 @@ def read_table(path: Path, names: Sequence[str]) -> Table:
     ]
     others = [np.empty((len(rows), 0))]
     for i in (i for i in range(width) if [i] not in reading.columns):
-        with suppress(InputError):  # a column of names
+        try:
             others.append(_numbers([(n, cells[i]) for n, cells in rows], "")[:, None])
-    cells_as_text = [tuple(cells) for _, cells in rows]
-    return Table(path, np.stack(columns, axis=1), np.hstack(others), cells_as_text)
+        except InputError:  # words: a column for each kind but the first
+            words = np.array([cells[i] for _, cells in rows])
+            if len(kinds := np.unique(words)) <= MAX_CATEGORIES:
+                others.append((words[:, None] == kinds[1:]).astype(float))
+    return Table(path, np.stack(columns, axis=1), np.hstack(others))
 
 
 def read_numbers(path: Path) -> np.ndarray:

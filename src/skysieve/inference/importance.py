@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 from scipy.special import logsumexp, ndtr, softmax
 
-from skysieve.errors import InputError
+from skysieve.errors import SamplingError
 from skysieve.inference.posterior import Posterior
 from skysieve.inference.priors import Prior
 from skysieve.inference.weights import effective_size
@@ -47,7 +47,7 @@ class ImportancePosterior(Posterior):
         self.efficiency = effective_size(softmax(log_weights)) / POPULATION
         self.log_evidence = logsumexp(log_weights) - np.log(POPULATION)
         if self.efficiency < MIN_EFFICIENCY:
-            raise InputError(
+            raise SamplingError(
                 "The posterior of these fields together is too far from Gaussian to sample. Infer "
                 "fewer parameters, or take each field alone."
             )

@@ -35,6 +35,8 @@ class Posterior(ABC):
             raise InputError(
                 f"The number of samples must be a whole number, 1 to {most}: {size!r}."
             )
+        if isinstance(seed, int) and seed < 0:
+            raise InputError(f"The seed must not be negative: {seed}.")
         return self.prior.physical(self.draw(size, np.random.default_rng(seed)))
 
     def log_prob(self, theta: np.ndarray) -> np.ndarray:

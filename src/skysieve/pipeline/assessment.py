@@ -1,5 +1,6 @@
 """What a trained analysis says of held-out simulations and of observations."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ from skysieve.checks.coverage import Coverage, assess, rank_truths
 from skysieve.checks.diagnosis import Diagnosis
 from skysieve.checks.ranks import Verdict
 from skysieve.checks.suites import Suite
+from skysieve.errors import SamplingError
 from skysieve.inference.posterior import Posterior
 from skysieve.pipeline.comparison import compare
 from skysieve.pipeline.inputs import subset_of
@@ -93,7 +95,7 @@ class Finding:
     pictures: list[np.ndarray]
     """For each rung, (channels, ...)."""
     samples: np.ndarray
-    """(n_scales, draws, d)."""
+    """(n_scales, draws, d); NaN where a sampler failed."""
     truth: np.ndarray | None
     first_map: np.ndarray
     """(channels, ...) the first field at the finest rung. Sets that share seeds show one region."""
@@ -111,7 +113,10 @@ def _fit(
     shape, chains = (len(limit), len(trained.prior.names)), {}
     table = {key: np.full(shape, np.nan) for key in describe(np.zeros((1, 1)))}
     for row in usable[:MAX_CHAINS].tolist():
-        posterior = judgement.at_rungs(np.array([row]), rung[[row]])
+        try:
+            posterior = judgement.at_rungs(np.array([row]), rung[[row]])
+        except SamplingError:
+            continue
         samples = posterior.sample(CHAIN_DRAWS, rng)
         chains[row] = Chain(samples[0], posterior.log_prob(samples)[0])
         for key, values in describe(samples).items():
@@ -131,10 +136,12 @@ def examine(
     rng, several = stream(trained.seed, "observation"), len(verdict.p_value) > 1
     table, chains = _fit(judgement, rng)
     shown = int(np.argsort(verdict.p_value, kind="stable")[(len(verdict.p_value) - 1) // 2])
-    by_rung = [
-        judgement.at_rungs(np.array([shown]), np.array([j])).sample(CHAIN_DRAWS, rng)[0]
-        for j in range(len(verdict.scales))
-    ]
+    by_rung = np.full((len(verdict.scales), CHAIN_DRAWS, len(trained.prior.names)), np.nan)
+    for j in range(len(by_rung)):
+        with suppress(SamplingError):
+            by_rung[j] = judgement.at_rungs(np.array([shown]), np.array([j])).sample(
+                CHAIN_DRAWS, rng
+            )[0]
     truth, t = observed.truth, judgement.measured.summaries
     return Finding(
         names=list(trained.prior.names),
@@ -146,7 +153,7 @@ def examine(
         shown=shown,
         diagnosis=judgement.diagnose(shown),
         pictures=trained.pictures(observed.fields, shown),
-        samples=np.stack(by_rung),
+        samples=by_rung,
         truth=None if truth is None else truth[shown],
         first_map=trained.pictures(observed.fields, 0)[-1],
         predictions=predictions(trained, t, truth) if several and truth is not None else None,

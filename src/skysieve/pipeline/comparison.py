@@ -3,10 +3,12 @@
 import numpy as np
 import torch
 from scipy import stats
+from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from skysieve.checks.coverage import FALSE_ALARM, joint_p_value, tarp_fractions
 from skysieve.checks.suites import Sample, Suite, Tarp, is_shifted, mean_percentile
+from skysieve.data.simulations import MIN_HELD_OUT
 from skysieve.pipeline.judgement import Judgement
 from skysieve.pipeline.trained import Trained
 from skysieve.progress import track
@@ -14,6 +16,8 @@ from skysieve.streams import stream
 
 HELD_OUT = "held-out simulations"
 MAX_FIELDS = 750
+LOCAL_ERROR = 5.0
+"""In percentiles: how much one point of the prior may differ from its neighbourhood."""
 
 
 class _Set:
@@ -51,6 +55,28 @@ class _Set:
         return rows, np.stack([q.draw(self.trained.draws, rng)[..., chosen] for q in posteriors], 1)
 
 
+def _follows_prior(suite: _Set, chosen: list[int]) -> bool:
+    if suite.truth is None or suite.is_fixed or not chosen or len(set(suite.ids)) < MIN_HELD_OUT:
+        return False
+    quantiles = np.unique(suite.trained.prior.cdf(suite.truth)[:, chosen], axis=0).T
+    spread = [*quantiles, *np.abs(2 * quantiles - 1)]
+    return bool(min(stats.kstest(x, "uniform").pvalue for x in spread) > 1e-3)
+
+
+def _locally(
+    suite: _Set, held: _Set, ours: Sample, theirs: Sample
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean percentile among the held-out simulations nearest to the suite's fits."""
+    assert held.truth is not None
+    trained, rng = suite.trained, stream(suite.trained.seed, "nearby")
+    fits = trained.at_rungs(suite.t[rng.permutation(len(suite.t))[:100]])[-1].draw(20, rng).mean(1)
+    distance = cdist(trained.prior.standardise(held.truth), fits).mean(1)
+    share = min(1.0, max(0.25, MIN_HELD_OUT / len(set(held.ids))))
+    near = distance <= np.quantile(distance, share)
+    percentile, error = mean_percentile(ours, held.sample(theirs.values[near], near))
+    return percentile, np.hypot(error, LOCAL_ERROR)
+
+
 def _bias(suite: _Set, reference: _Set, chosen: list[int]) -> tuple[Tarp, np.ndarray | None]:
     """TARP, and whether the posterior is biased at each scale.
 
@@ -64,7 +90,6 @@ def _bias(suite: _Set, reference: _Set, chosen: list[int]) -> tuple[Tarp, np.nda
     points = prior.standardise(prior.quantile(rng.random(suite.truth[rows].shape)))[:, chosen]
     f = np.stack([tarp_fractions(draws, truth, points) for draws in u.swapaxes(0, 1)], axis=1)
     tarp = Tarp.of([prior.names[i] for i in chosen], suite.sample(f, rows), rng)
-    quantiles = np.unique(prior.cdf(suite.truth)[:, chosen], axis=0)
     if suite.is_fixed:
         same = reference.truth is None or np.allclose(
             reference.truth[:, chosen], suite.truth[0, chosen]
@@ -74,8 +99,7 @@ def _bias(suite: _Set, reference: _Set, chosen: list[int]) -> tuple[Tarp, np.nda
         others, v = reference.draws(chosen, rng)
         means = suite.sample(u.mean(2), rows), reference.sample(v.mean(2), others)
         return tarp, is_shifted(*means, v.std(2).mean(0))
-    spread = [*quantiles.T, *np.abs(2 * quantiles.T - 1)]
-    if min(stats.kstest(x, "uniform").pvalue for x in spread) < 1e-3 or len(set(suite.ids)) < 20:
+    if not _follows_prior(suite, chosen):
         return tarp, None
     ranks = np.dstack([f, (u < truth[:, None, None]).mean(2)]).swapaxes(0, 1)
     ranks = (ranks * u.shape[2] + 0.5) / (u.shape[2] + 1)
@@ -97,12 +121,18 @@ def compare(
     ours, theirs = suite.evidence(), against.evidence()
     known = [i for i in chosen if suite.truth is not None and np.isfinite(suite.truth[:, i]).all()]
     tarp, biased = _bias(suite, against, known) if known else (None, None)
+    strange, usual = suite.ordinariness(), against.ordinariness()
+    percentile, error = mean_percentile(strange, usual)
+    if other is None and not _follows_prior(suite, known):
+        # The tests are calibrated over the prior, and one point of it may score above or below.
+        percentile, error = _locally(suite, against, strange, usual)
     return Suite(
         name,
         ours.values,
         theirs.values,
         *mean_percentile(ours, theirs),
-        *mean_percentile(suite.ordinariness(), against.ordinariness()),
+        percentile,
+        error,
         tarp,
         biased,
     )

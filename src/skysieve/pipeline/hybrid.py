@@ -16,7 +16,7 @@ from skysieve.checks.ranks import Calibration, Verdict
 from skysieve.compression.compressor import Features, default_network
 from skysieve.compression.local import LocalStatistics
 from skysieve.compression.networks import Network
-from skysieve.compression.own import OwnNetwork, sample_field, sample_output
+from skysieve.compression.own import OwnNetwork, OwnStatistics, sample_output
 from skysieve.compression.regression import Estimator
 from skysieve.data.fields import Fields
 from skysieve.errors import InputError
@@ -28,6 +28,8 @@ from skysieve.pipeline.design import Design, Parts
 from skysieve.pipeline.trained import HeldOut, Measured, Trained, first_failure, load_weights
 from skysieve.storage import read_record
 from skysieve.streams import seeded_torch
+
+EXAMPLES = "examples.safetensors"
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,17 @@ class Tests:
 
 
 class Hybrid(Trained):
+    """`examples` are the simulated fields that the user's own statistics are recognised by."""
+
     draws = 200
     goodness: list[GoodnessOfFit]
     anomaly: list[AnomalyMap]
 
-    def __init__(self, design: Design, seed: int, parts: Parts) -> None:
+    def __init__(self, design: Design, seed: int, parts: Parts, examples: np.ndarray) -> None:
         super().__init__(design, seed)
-        self.parts = parts
-        self.features = Features(self.cuts, len(self.prior.names), parts.statistics)
+        self.parts, self.examples = parts, examples
+        self.own = OwnStatistics(parts.statistics, examples) if parts.statistics else None
+        self.features = Features(self.cuts, len(self.prior.names), self.own)
         with seeded_torch(seed, "initial weights"):
             network = self._network() if design.network else None
             self.model = vmim.Model(self.features, self.prior.edges, design.statistics, network)
@@ -80,12 +85,12 @@ class Hybrid(Trained):
         return OwnNetwork(module, self.cuts)
 
     def fingerprint(self, part: str) -> np.ndarray:
-        """What one of the user's parts makes of a fixed field. Empty if there is no such part."""
+        """What one of the user's parts makes of fixed fields. Empty if there is no such part."""
         network = self.model.compressor.network
         if part == "network" and isinstance(network, OwnNetwork):
             return sample_output(network.module, self.cuts).double().numpy().ravel()
-        if part == "statistics" and self.parts.statistics is not None:
-            return np.ravel(self.parts.statistics(sample_field(self.cuts))).astype(float)
+        if part == "statistics" and self.own is not None:
+            return self.own.fingerprint()
         return np.empty(0)
 
     def _same_part(self, part: str, folder: Path) -> None:

@@ -16,7 +16,7 @@ from skysieve.geometry import Flat
 from skysieve.inference import vmim
 from skysieve.inference.evidence import train_evidence
 from skysieve.pipeline.folder import RunFolder
-from skysieve.pipeline.hybrid import Catalogue, Hybrid, Tests
+from skysieve.pipeline.hybrid import EXAMPLES, Catalogue, Hybrid, Tests
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.stages import Stages
 from skysieve.progress import track
@@ -65,6 +65,7 @@ class HybridStages(Stages):
         self.features.standardiser.fit(cached[self.fitting], float(statistics.preprocessing.eps))
         write_tensors(path / "scaling.safetensors", self.features.scaling.state_dict())
         write_record(path / "part.safetensors", self.trained.fingerprint("statistics"))
+        write_record(path / EXAMPLES, self.trained.examples)
         return {"n_statistics": shape[1]}
 
     def _louder(self, rows: np.ndarray, k: float) -> Fields:

@@ -26,6 +26,8 @@ from skysieve.pipeline.sources import Source
 
 def subset_of(prior: Prior, names: list[str] | None) -> list[int]:
     """Where the parameters `names` stand in the prior. None means all of them."""
+    if names is not None and not len(names):
+        raise InputError("The list of parameters is empty.")
     for name in names or ():
         if name not in prior.names:
             raise InputError(f"{name!r} is not an inferred parameter. {suggest(name, prior.names)}")

@@ -1,11 +1,13 @@
 """One observation before a trained model: each field alone, or all of them together."""
 
+from contextlib import suppress
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from skysieve.checks.diagnosis import Diagnosis
 from skysieve.checks.ranks import Verdict
+from skysieve.errors import SamplingError
 from skysieve.inference.posterior import Posterior
 from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.observations import Observed
@@ -50,7 +52,8 @@ class Judgement:
         prior, rng = self.trained.prior, stream(self.trained.seed, "diagnosis")
         draws = prior.standardise(prior.quantile(rng.random((500, len(prior.names)))))
         if trusted := (self.verdict.scales <= self.verdict.trusted_scale[row]).sum():
-            draws = self.at_rungs(np.array([row]), np.array([trusted - 1])).draw(500, rng)[0]
+            with suppress(SamplingError):
+                draws = self.at_rungs(np.array([row]), np.array([trusted - 1])).draw(500, rng)[0]
         if self.together:
             return self.together.diagnose(self.measured, self.observed.boxes, self.verdict, draws)
         return self.trained.diagnose(self.measured, self.verdict, row, draws)

@@ -1,5 +1,6 @@
 """Simulations that the run makes itself: by the built-in simulator, or by the user's."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,6 @@ from skysieve.progress import track
 from skysieve.storage import RowWriter
 from skysieve.streams import stream
 
-FINGERPRINT = 8
-"""A user's simulator counts as changed when this many of its first simulations do."""
-
 
 class SimulatedSource(Source):
     """Draws from the priors, and keeps the fields in the run's folder."""
@@ -44,14 +42,15 @@ class SimulatedSource(Source):
     def simulate(self, i: int) -> np.ndarray:
         return np.asarray(self.simulator(self.point(i), stream(self.seed, "simulation", i)))
 
-    def checked(self, i: int) -> np.ndarray:
-        """Simulation i as (1, channels, ...). Dropping those that fail would bias the posterior."""
+    def field(self, row: int) -> np.ndarray:
+        """A simulation that fails is an error: dropping it would bias the posterior."""
         try:
-            fields = Fields.observed(self.simulate(i)[None], self.first.shape, self.first.mask)
+            fields = Fields.observed(self.simulate(row)[None], self.first.shape, self.first.mask)
             fields.verify()
         except InputError as error:
-            raise InputError(f"Simulation {i}, at {self.point(i)}: {error}") from error
-        return fields.read(np.array([0]))
+            raise InputError(f"Simulation {row}, at {self.point(row)}: {error}") from error
+        field: np.ndarray = fields.read(np.array([0]))[0]
+        return field
 
     def fields(self, folder: RunFolder) -> Fields:
         path = folder.stage("simulations", self.verify()) / "fields.npy"
@@ -59,7 +58,7 @@ class SimulatedSource(Source):
             dtype = self.first.dtype.str if self.first.dtype.kind == "f" else "<f8"
             with RowWriter(path, (len(self.theta), *self.first.shape), dtype) as writer:
                 for i in track(range(writer.done, len(self.theta)), "simulating"):
-                    writer.append(self.checked(i))
+                    writer.append(self.field(i)[None])
         fields = Fields.observed(open_array(path), self.first.shape, self.first.mask)
         refuse_copies(fields, self.ids)
         return fields
@@ -78,7 +77,9 @@ class FunctionSource(SimulatedSource):
                 "`simulator` gave two different fields for the same arguments. It must draw its "
                 "random numbers from the generator that it is given."
             )
-        self.fingerprint = [self.checked(i) for i in range(min(n, FINGERPRINT))]
+        # It counts as changed if its first simulations change, or those at the prior's ends.
+        rows = {*range(min(n, 4)), *self.theta.argmin(0).tolist(), *self.theta.argmax(0).tolist()}
+        self.fingerprint = [hashlib.sha256(self.field(i).data).hexdigest() for i in sorted(rows)]
 
     def verify(self) -> Any:
         return [self.seed, self.fingerprint, self.prior.names, self.theta]

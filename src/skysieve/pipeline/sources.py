@@ -43,6 +43,14 @@ class Source(ABC):
     @abstractmethod
     def fields(self, folder: RunFolder) -> Fields: ...
 
+    @abstractmethod
+    def field(self, row: int) -> np.ndarray:
+        """One field (channels, ...), without waiting for the rest."""
+
+    def examples(self) -> np.ndarray:
+        """The first few fields, or fewer if they are large."""
+        return np.stack([self.field(i) for i in range(np.clip(2**20 // self.field(0).size, 1, 8))])
+
     def state_priors(self, config: Config) -> None:
         self.inferred = {name: entry.marginal() for name, entry in config.priors.items()}
         self.marginalised = {name: entry.marginal() for name, entry in config.marginalised.items()}
@@ -96,6 +104,10 @@ class StoredSource(Source):
 
     def fields(self, folder: RunFolder) -> Fields:
         return self.stored
+
+    def field(self, row: int) -> np.ndarray:
+        field: np.ndarray = self.stored.read(np.array([row]))[0]
+        return field
 
 
 class ArraySource(StoredSource):

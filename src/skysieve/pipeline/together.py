@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from skysieve.checks.diagnosis import Diagnosis, causes
-from skysieve.checks.goodness import GoodnessOfFit, Training, names_of_tests, shares
+from skysieve.checks.goodness import TYPICAL, GoodnessOfFit, Training, names_of_tests, shares
 from skysieve.checks.ranks import Calibration, Verdict
 from skysieve.checks.residuals import Expectation
 from skysieve.checks.universes import Drawn, Universes, box_means, relevant_nuisances
@@ -28,6 +28,8 @@ class Tests:
 
     inverses: list[Expectation]
     goodness: list[GoodnessOfFit]
+    used: np.ndarray
+    """Which of the tests count."""
 
     def centre(self, y: np.ndarray, j: int, edges: np.ndarray) -> np.ndarray:
         """From universes' statistics y (n, ...), whose last are the estimates at each rung."""
@@ -37,7 +39,7 @@ class Tests:
 
     def scores(self, y: np.ndarray, edges: np.ndarray) -> np.ndarray:
         each = [tests.scores(y, self.centre(y, j, edges)) for j, tests in enumerate(self.goodness)]
-        return np.stack(each, axis=1)
+        return np.stack(each, axis=1)[..., self.used]
 
 
 class Together:
@@ -58,7 +60,7 @@ class Together:
             for k in self.cuts.ladder.tolist()
             for name in trained.prior.names
         ]
-        self.names = names_of_tests(self.labels)
+        self.names = np.array(names_of_tests(self.labels))
         ids, fitted = self.catalogue.ids, self.catalogue.fitted
         most = np.clip(MAX_VALUES // (self.p * trained.design.box_size), 200, MAX_SIMULATIONS)
         chosen = stream(trained.seed, "together").permutation(np.unique(ids[fitted]))[:most]
@@ -123,19 +125,24 @@ class Together:
         y, drawn = draw(FITTED, 0)
         truth, ids = drawn.phi[:, :d], drawn.ids
         estimates = drawn.mean[:, self.p :].reshape(FITTED, -1, d).swapaxes(0, 1)
-        tests = Tests([Expectation.fit(truth, e, len(np.unique(ids))) for e in estimates], [])
+        exact = self._held_out(sizes)
+        # A synthetic null errs on the wide side, beside which faithful data would be too typical.
+        unfair = [] if exact else [TYPICAL]
+        if sizes[-1] > self.trained.design.box_size:  # no simulation shows how such a box scatters
+            unfair.append(Family.AGREEMENT)
+        inverses = [Expectation.fit(truth, e, len(np.unique(ids))) for e in estimates]
+        tests = Tests(inverses, [], ~np.isin(self.names, unfair))
         units = np.append(self.features.standardiser.std, np.ones(len(self.labels) - self.p))
         training = Training(self.labels, units, y, truth, ids, 0.03 * self.p / len(np.unique(ids)))
-        scales = np.array([label.scale for label in self.labels])
+        scales = np.array([np.nan if s.family in unfair else s.scale for s in self.labels])
         for j, k in enumerate(self.cuts.ladder):
             tests.goodness.append(
                 GoodnessOfFit.fit(training, scales <= k, tests.centre(y, j, self.edges))
             )
-        exact = self._held_out(sizes)
         null, weights = exact or (draw(NULL, 1)[0], np.ones(NULL))
         validation, null = (tests.scores(y, self.edges) for y in (draw(NULL, 1)[0], null))
         calibration = Calibration.fit(
-            validation, null, weights, np.arange(len(null)), shares(self.names)
+            validation, null, weights, np.arange(len(null)), shares(self.names.tolist())[tests.used]
         )
         return tests, calibration, exact is None
 
@@ -146,7 +153,7 @@ class Together:
     def verdict(self, measured: Measured, boxes: np.ndarray) -> Verdict:
         tests, calibration, approximate = self.fit(_sizes(boxes))
         scores = tests.scores(self._observed(measured), self.edges)
-        verdict = calibration.verdict(scores, self.cuts.ladder, self.names)
+        verdict = calibration.verdict(scores, self.cuts.ladder, self.names[tests.used].tolist())
         return replace(verdict, approximate=approximate)
 
     def diagnose(
@@ -160,7 +167,7 @@ class Together:
 
         vocabulary = replace(single, labels=self.labels, restore=restore)
         found = causes(tests.goodness[j], y, tests.centre(y, j, self.edges), draws, vocabulary)
-        test = self.names[calibration.standard(tests.scores(y, self.edges))[0, j].argmax()]
+        test = verdict.tests[calibration.standard(tests.scores(y, self.edges))[0, j].argmax()]
         return Diagnosis(float(self.cuts.ladder[j]), bool(verdict.passes[0]), test, found, None)
 
     def posterior(

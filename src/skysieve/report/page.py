@@ -35,14 +35,15 @@ def _observation_figures(finding: Finding) -> dict[str, Any]:
             k == limit,
         )
         for k, samples in zip(scales, finding.samples, strict=True)
-        if k in (limit, scales[-1])
+        if k in (limit, scales[-1]) and np.isfinite(samples).all()
     ]
     drawn = {
         "pictures": figures.pictures(finding.pictures, scales, unit),
         "p_values": figures.p_values(finding.verdict, unit),
-        "corner": figures.corner(sets, names, truth),
     }
-    if len(scales) > 1:
+    if sets:
+        drawn["corner"] = figures.corner(sets, names, truth)
+    if len(scales) > 1 and np.isfinite(finding.samples).all():
         drawn["scales"] = figures.posteriors_against_scale(finding)
         drawn["tightening"] = figures.tightening(finding.samples, scales, limit, names, unit, truth)
     if not diagnosis.passes and (diagnosis.causes or diagnosis.anomaly is not None):

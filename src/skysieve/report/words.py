@@ -88,6 +88,8 @@ def constraint_lines(name: str, results: Results) -> list[str]:
         return [case, "Each field's constraints are in results.json."]
     if found["trusted_scale"] == 0:
         return ["No scale is trusted, so no constraints are given."]
+    if not found["chains"]:
+        return ["The posterior is too far from Gaussian to sample, so no constraints are given."]
     return [f"{p} = {plus_minus(c['mean'], c['std'])}" for p, c in found["constraints"].items()]
 
 
