@@ -1,4 +1,4 @@
-"""The verdict's false alarms, power, location, and fields together. About 10 minutes.
+"""The verdict's false alarms, power, location, and fields together. About 15 minutes.
 
     python benchmarks/detection.py [N-BODY FOLDER]
 
@@ -89,7 +89,9 @@ def show(title, table):
 
 def uniformity(p, calibration):
     """A two-sample test, since p-values that share a calibration set share its scatter."""
-    return stats.ks_2samp(p, np.arange(1, calibration + 1) / (calibration + 1)).pvalue
+    return stats.ks_2samp(
+        p, np.arange(1, calibration + 1) / (calibration + 1), method="asymp"
+    ).pvalue
 
 
 def universes(analysis, rng, count=100, size=30):

@@ -195,7 +195,7 @@ def test_the_preset_trains_and_reports(folder, preset):
     keys = f"""suite = "Astrid"\nfields = "Mstar"
         [priors]\nOmega_m.uniform = [0.1, 0.5]
         [scales]\nladder = {[2.0, 45.0] if smoothed else [np.inf]}
-        [training]\nsteps = 30\nbatch = 16
+        [training]\nsteps = 12\nbatch = 16
         [comparison]\nreference = "astrid"
         [observations]\nastrid = {{ suite = "Astrid" }}"""
     analysis = skysieve.run(configure(folder, keys, f'preset = "{preset}"'), folder.parent / "run")

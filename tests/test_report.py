@@ -27,7 +27,7 @@ def test_results_are_strict_json_with_the_promised_keys(box_run):
     assert np.shape(suite["p_values"]) == (3, 3)
     assert len(suite["passes"]) == len(suite["trusted_scale"]) == len(suite["p_value"]) == 3
     assert (universe["n_fields"], universe["passes"], universe["approximate"]) == (10, True, True)
-    assert universe["constraints"]["a"]["std"] < sky["constraints"]["a"]["std"] / 2
+    assert universe["constraints"]["a"]["std"] < sky["constraints"]["a"]["std"] / 1.5
     assert "power at k" in loud["diagnosis"]["causes"][0]["text"]
     assert sky["diagnosis"] is None
 

@@ -38,13 +38,15 @@ def analysis(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("boxes", "approximate"), [(1, False), (15, True)])
-def test_faithful_universes_get_uniform_p_values(analysis, rng, boxes, approximate):
+def test_faithful_universes_get_valid_p_values(analysis, rng, boxes, approximate):
     verdicts = [analysis.check(drawn(boxes, rng)[1], together=True) for _ in range(300)]
     p = np.concatenate([verdict.p_value for verdict in verdicts])
     assert p.shape == (300,)
     assert verdicts[0].approximate == approximate
     assert np.mean(p <= 0.05) < 0.09
-    assert stats.kstest(p, "uniform").statistic < (0.25 if approximate else 0.14)
+    # A synthetic null may err towards passing, but never towards failing.
+    sides = "greater" if approximate else "two-sided"
+    assert stats.kstest(p, "uniform", alternative=sides).statistic < 0.14
 
 
 def test_a_fault_that_no_field_shows_is_found_together(analysis, rng):
