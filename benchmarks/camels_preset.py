@@ -2,8 +2,8 @@
 
     python benchmarks/camels_preset.py [OUT]
 
-It shows that examples/camels_paper_Mtot.toml runs and writes its report, and times a step. Nothing
-is learned in so few. `ratio` is absent: there is no baseline.
+It shows that examples/camels_paper_Mtot.toml runs and writes its report. Nothing is learned in
+so few.
 """
 
 import sys

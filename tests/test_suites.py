@@ -68,6 +68,13 @@ def test_a_faithful_suite_at_one_point_is_not_detected(box_run, rng, point):
     assert not box_run.examine(box_fields(theta, rng), theta).suite.detected.any()
 
 
+def test_two_simulations_are_too_few_for_a_case(vector_run, rng):
+    x = vector_fields(np.zeros((30, 2)), rng) + SUITES["detected and biased"]
+    assert set(vector_run.examine(x, groups=np.arange(30) % 2).suite.cases) == {
+        "too few simulations to say"
+    }
+
+
 def test_bias_is_not_judged_without_a_fair_baseline(vector_run, rng):
     for theta in (np.full((50, 2), 0.9), rng.uniform(0.5, 1, (50, 2))):
         assert vector_run.examine(vector_fields(theta, rng), theta).suite.biased is None

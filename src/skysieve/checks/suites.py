@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import stats
 from scipy.integrate import trapezoid
 
 from skysieve.checks.coverage import coverage_curve
 from skysieve.checks.ranks import mean_and_error
 
 AREA_LEVELS = np.linspace(0, 1, 101)
-SIGMAS, MAX_SHIFT = 3.0, 0.3
-"""A difference counts at three standard errors, and a shift from 0.3 of the posterior's width."""
+MAX_SHIFT, MIN_SIMULATIONS = 0.3, 5
+"""A shift counts from 0.3 of the posterior's width. Fewer simulations than 5 get no case."""
 
 CASES = {
     (False, False): "undetected and unbiased",
@@ -21,6 +22,11 @@ CASES = {
     (True, None): "detected",
 }
 """The paper's Figure 3, by (detected, biased). Bias is None where it cannot be judged."""
+
+
+def threshold(simulations: int) -> float:
+    """How many standard errors are as rare as three sigma, if they come from so few simulations."""
+    return float(stats.t.isf(stats.norm.sf(3), max(simulations - 1, 1)))
 
 
 @dataclass(frozen=True)
@@ -93,8 +99,9 @@ class Tarp:
 def is_shifted(suite: Sample, reference: Sample, width: np.ndarray) -> np.ndarray:
     """Whether posterior means (n, n_scales, d) differ between two sets at the same parameters."""
     (a, error), (b, more) = (mean_and_error(s.values, s.weights, s.ids) for s in (suite, reference))
+    sigmas = threshold(min(len(set(s.ids)) for s in (suite, reference)))
     shifted: np.ndarray = np.abs(a - b) > np.maximum(
-        SIGMAS * np.hypot(error, more), MAX_SHIFT * width
+        sigmas * np.hypot(error, more), MAX_SHIFT * width
     )
     return np.asarray(shifted.any(-1))
 
@@ -105,6 +112,8 @@ class Suite:
 
     reference: str
     """What it is ranked against."""
+    simulations: int
+    """In the suite, or in the reference if that has fewer."""
     log_evidence: np.ndarray
     """(n, n_scales) log p(t | scale)."""
     reference_log_evidence: np.ndarray
@@ -119,14 +128,13 @@ class Suite:
 
     @property
     def detected(self) -> np.ndarray:
-        return self.joint_percentile < 50 - SIGMAS * self.joint_percentile_error
+        return (
+            self.joint_percentile < 50 - threshold(self.simulations) * self.joint_percentile_error
+        )
 
     @property
     def cases(self) -> list[str]:
+        if self.simulations < MIN_SIMULATIONS:
+            return ["too few simulations to say"] * len(self.percentile)
         biased = [None] * len(self.percentile) if self.biased is None else self.biased.tolist()
-        return [
-            CASES[found, bias] if np.isfinite(error) else "too few simulations to say"
-            for found, bias, error in zip(
-                self.detected.tolist(), biased, self.percentile_error, strict=True
-            )
-        ]
+        return [CASES[pair] for pair in zip(self.detected.tolist(), biased, strict=True)]

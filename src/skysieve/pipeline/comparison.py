@@ -128,6 +128,7 @@ def compare(
         percentile, error = _locally(suite, against, strange, usual)
     return Suite(
         name,
+        min(len(set(suite.ids)), len(set(against.ids))),
         ours.values,
         theirs.values,
         *mean_percentile(ours, theirs),

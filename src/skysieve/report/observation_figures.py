@@ -110,7 +110,8 @@ def p_values(verdict: Verdict, unit: str) -> Figure:
 def draw_contours(ax: Axes, x: np.ndarray, y: np.ndarray, colour: str, filled: bool) -> None:
     """The 68% and 95% regions. Smoothing reflects at the edges, which may be the prior's."""
     counts, *edges = np.histogram2d(x, y, bins=44)
-    density = np.pad(gaussian_filter(counts, 1.3, mode="reflect"), 1)
+    widths = [0.9 * len(v) ** (-1 / 6) * 44 * v.std() / (np.ptp(v) or 1) for v in (x, y)]  # Scott
+    density = np.pad(gaussian_filter(counts, widths, mode="reflect"), 1)
     ordered = np.sort(density.ravel())[::-1]
     levels = ordered[np.searchsorted(np.cumsum(ordered) / ordered.sum(), [0.95, 0.68])]
     grid = [np.concatenate([e[:1], (e[1:] + e[:-1]) / 2, e[-1:]]) for e in edges]
