@@ -1,4 +1,4 @@
-"""The demo under several seeds, each with its own simulations and skies. About 3 minutes a seed."""
+"""The demo under several seeds, each with its own simulations and skies. About 2 minutes a seed."""
 
 import sys
 import tempfile
@@ -29,4 +29,4 @@ def main(seeds):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 5)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 4)

@@ -16,7 +16,7 @@ trusted = np.searchsorted(analysis.scales, sky.verdict.trusted_scale[0])
 with house_style():
     figure, (field, verdict, posterior) = panels(3, 3, 3.4, 3.1)
     draw_map(field, sky.pictures[-1][0])
-    field.set_title("a sky with baryons, which the simulations lack")
+    field.set_title("a sky with unmodelled baryons")
     draw_p_values(verdict, sky.verdict, sky.unit)
     verdict.set_title("the verdict at each scale")
     for j, colour in [(trusted, BLUE), (-1, RED)]:

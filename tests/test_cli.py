@@ -111,6 +111,7 @@ def test_a_failed_verdict_is_still_exit_status_0(vector_run, tmp_path):
 def test_a_small_demo_and_its_mocks(command, tmp_path, monkeypatch):
     small = 'kind = "lognormal"\nn = 120\npixels = 16\n[training]\nsteps = 10'
     text = examples.template("demo.toml").replace('kind = "lognormal"', small)
+    text = text.replace("1.0, 2.0, ", "")
     monkeypatch.setattr(examples, "template", lambda name: text)
     status, printed, _ = command("demo", "--out", "demo")
     assert status == 0

@@ -14,6 +14,7 @@ from skysieve.geometry import Box, Cuts, Vector
 KINDS = {
     "decades": lambda y: np.exp(3 * y),
     "signed": lambda y: y,
+    "half precision": lambda y: y.astype("f2").astype(float),
     "contrast": lambda y: np.exp(y) - 1,
     "offset": lambda y: 1e9 + y,
     "zeros": lambda y: np.where(y > 1, np.exp(6 * y), 0),
@@ -31,7 +32,7 @@ def measure(statistics, x):
     return statistics(torch.tensor(x, dtype=torch.float64)).numpy()
 
 
-@pytest.mark.parametrize("kind", ["decades", "signed", "contrast", "offset"])
+@pytest.mark.parametrize("kind", ["decades", "signed", "half precision", "contrast", "offset"])
 def test_preprocessing_makes_values_near_gaussian(kind, rng):
     x = KINDS[kind](rng.standard_normal((20000, 1)))
     preprocessing = Preprocessing((1,)).fit(x, resolution(x.dtype))

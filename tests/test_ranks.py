@@ -50,6 +50,14 @@ def test_trusted_scale_stops_at_the_first_failure(rng):
     assert verdict.passes.tolist() == [False, False, False, True]
 
 
+def test_once_data_fail_the_last_trusted_rung_must_pass_by_itself(rng):
+    doubtful = np.tile([0.0, -50, 3], (2, 4, 1))
+    doubtful[:, 2, 0], doubtful[1, 3, 0] = 2.0, 10
+    verdict = calibrate(rng, 2000).verdict(doubtful, SCALES, TESTS)
+    assert (verdict.p_values[:, 2] < 0.05).all()
+    assert verdict.trusted_scale.tolist() == [np.inf, 2]
+
+
 def test_weighted_ranks_are_for_the_stated_prior(rng):
     null = rng.exponential(2, 20000)
     p = rank_p_values(np.array([3.0]), null, np.exp(-null / 2), np.arange(20000))

@@ -91,7 +91,11 @@ class GoodnessOfFit:
         r, r_true = ((z - expectation.mean(at)) / scatter for at in (u, training.truth))
         sigma = np.median(scatter, axis=0) * training.units[columns]
         scans, family = [], []
+        finest = max(label.scale for label in labels)
         for series in _series(labels):
+            first = labels[series[0]]
+            if first.family == Family.POWER and first.name != "power" and first.scale < finest:
+                continue  # a coarser cut's spectrum of g only repeats part of this one's
             family.append(labels[series[0]].family)
             amplitude = FAULT_IN_POWER if family[-1] == Family.POWER else np.inf
             scans.append(Scan.fit(series, r, r_true, sigma, amplitude, u, simulations))

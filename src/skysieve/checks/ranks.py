@@ -130,14 +130,16 @@ class Calibration:
         z, null = self.standard(scores), self.standard(self.null)
         # Every rung meets the overall threshold, so faithful data are cut short 5% of the time.
         corrected = self._so_far(self._weighted(scores), self._weighted(self.null))
-        # Once data have failed, coarse rungs get no benefit of the doubt.
-        level = self._so_far(z.max(2), null.max(2))
-        trusted = (corrected > ALPHA) & ((level > ALPHA) | (corrected[:, -1:] > ALPHA))
+        p_values = self._rank(z.max(2), null.max(2))
+        # Once data have failed, coarse rungs get no benefit of the doubt. A fault tends to begin
+        # before it is plain, so the last trusted rung must also pass by itself.
+        clear = (corrected > ALPHA) & (self._so_far(z.max(2), null.max(2)) > ALPHA)
+        trusted = np.where(clear & (p_values > ALPHA), scales, 0.0).max(1)
         return Verdict(
             scales=scales.copy(),
-            p_values=self._rank(z.max(2), null.max(2)),
+            p_values=p_values,
             p_value=corrected[:, -1],
-            trusted_scale=np.concatenate([[0.0], scales])[trusted.sum(1)],
+            trusted_scale=np.where(corrected[:, -1] > ALPHA, scales[-1], trusted),
             tests=list(tests),
             test_p_values=self._rank(z, null),
             smallest_p_value=self.smallest_p_value,

@@ -44,6 +44,12 @@ class FlatStatistics(FixedStatistics):
             level.k: Bands(level.grid, [0.0, level.k / 4, level.k / 2, level.k, math.inf])
             for level in self._levels[:-1]
         } | {math.inf: self.fine}
+        # A rung's tests must see the spectrum's shape as sharply as its posterior does.
+        self._rung_bands = {
+            level.k: Bands(level.grid, [0.0, *(level.k * np.linspace(0.3, 1, 9) ** 2).tolist()])
+            for level in self._levels[:-1]
+            if level.k in ladder
+        }
         self._directions = {level.k: direction_weights(level.grid) for level in self._levels}
         self._wide = Bands(grid, [0.0, *self.levels])
         self.pairs = torch.triu_indices(channels, channels, 1)
@@ -143,8 +149,14 @@ class FlatStatistics(FixedStatistics):
         skew = self._fisher(bands(g_modes, squared), power, power2)
         of = "g" if uncut else f"g (cut at {level.k:.3g})"
         for j, band in enumerate(bands.edges):
-            yield f"power of {of}", POWER if uncut else SHAPE, band, power[..., j].log()
+            if level.k not in self._rung_bands:
+                yield f"power of {of}", POWER if uncut else SHAPE, band, power[..., j].log()
             yield f"skew spectrum of {of}", SHAPE, band, skew[..., j]
+        if finer := self._rung_bands.get(level.k):
+            for band, values in zip(
+                finer.edges, self._power(finer, g_modes).unbind(-1), strict=True
+            ):
+                yield f"power of {of}", POWER, band, values.log()
         pixels = level.pixels(delta)
         covariance = pixels @ pixels.mT / pixels.shape[-1]
         variance = covariance.diagonal(dim1=1, dim2=2)

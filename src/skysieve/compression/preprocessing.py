@@ -27,8 +27,10 @@ def fit_asinh(values: np.ndarray) -> tuple[float, float]:
         values = values[values > 0]
     if len(values) == 0 or values.min() == values.max():
         return 0.0, float(np.abs(values).max(initial=0.0)) or 1.0
-    # Distinct values, so that a spike of zeros or of low counts does not decide the fit.
-    q = np.quantile(np.unique(values), LEVELS)
+    # No one value counts for much, so that a spike of zeros or of low counts does not decide.
+    distinct, counts = np.unique(values, return_counts=True)
+    weights = np.minimum(counts, max(1, len(values) / 200))
+    q = np.interp(LEVELS, (weights.cumsum() - weights / 2) / weights.sum(), distinct)
     if values.min() > 0:
         origins = np.zeros(1)
         softenings = np.geomspace(q[0] / 4, 4 * q[-1], 32)

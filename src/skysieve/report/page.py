@@ -86,6 +86,7 @@ def render(
                 "sentence": words.verdict_sentence(name, results),
                 "shown": finding.shown,
                 "causes": words.cause_lines(name, results),
+                "caution": words.caution(name, results),
                 "constraints": words.constraint_lines(name, results),
                 "figures": _observation_figures(finding),
             }

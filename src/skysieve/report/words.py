@@ -69,6 +69,17 @@ def cause_lines(name: str, results: Results) -> list[str]:
     return [cause["text"] for cause in diagnosis["causes"]] or [alone]
 
 
+def caution(name: str, results: Results) -> str:
+    """For one verdict whose fault reaches into the trusted range, where it was too weak to fail."""
+    found = results["observations"][name]
+    if found["diagnosis"] is None or isinstance(found["passes"], list):
+        return ""
+    starts = [c["band"][0] for c in found["diagnosis"]["causes"] if c["fraction"] is not None]
+    if not starts or float(starts[0]) >= 0.8 * float(found["trusted_scale"]):
+        return ""
+    return "The fault seems to begin inside the trusted range: compare with a coarser cut."
+
+
 def plus_minus(value: float, error: float) -> str:
     """Both to the error's second significant digit."""
     digits = 1 - math.floor(math.log10(error)) if error > 0 else 3
@@ -118,6 +129,7 @@ def terminal_summary(results: Results) -> str:
         lines += ["", verdict_sentence(name, results)]
         lines += [f"  {line}" for line in constraint_lines(name, results)]
         lines += [f"  Why: {line}." for line in cause_lines(name, results)[:1]]
+        lines += [f"  {line}" for line in filter(None, [caution(name, results)])]
     if not results["observations"]:
         lines += ["", "No observation was listed. Judge one with `skysieve apply`."]
     return "\n".join(map(printable, lines)) + "\n"
