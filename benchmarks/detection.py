@@ -1,4 +1,4 @@
-"""The verdict's false alarms, power, location, and fields together. About 15 minutes.
+"""The verdict's false alarms, power, location, and fields together. About 10 minutes.
 
     python benchmarks/detection.py [N-BODY FOLDER]
 

@@ -1,4 +1,4 @@
-"""Fixed statistics alone, the network alone, and both, on N-body maps. About 10 minutes.
+"""Fixed statistics alone, the network alone, and both, on N-body maps. About 5 minutes.
 
     python benchmarks/nbody.py [FOLDER]
 

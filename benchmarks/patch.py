@@ -1,4 +1,4 @@
-"""The exact field, cropped and with holes: accuracy, and what leaks through a cut. About 6 minutes.
+"""The exact field, cropped and with holes: accuracy, and what leaks through a cut. About 3 minutes.
 
 `ratio` is the whole field's exact error, scaled to the area that is left, over ours. The leak is
 the r.m.s. shift of the posterior at k, in sigmas, when the power above k rises by 20%.
