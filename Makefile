@@ -13,8 +13,9 @@ install: .venv/.installed
 demo: install
 	$(BIN)/skysieve demo --out runs/demo
 
+# The tests' networks are small, so two processes beat two threads.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

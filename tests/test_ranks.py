@@ -56,6 +56,7 @@ def test_once_data_fail_the_last_trusted_rung_must_pass_by_itself(rng):
     verdict = calibrate(rng, 2000).verdict(doubtful, SCALES, TESTS)
     assert (verdict.p_values[:, 2] < 0.05).all()
     assert verdict.trusted_scale.tolist() == [np.inf, 2]
+    assert verdict.decisive_rung.tolist() == [3, 3]
 
 
 def test_weighted_ranks_are_for_the_stated_prior(rng):

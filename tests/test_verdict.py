@@ -55,7 +55,7 @@ def test_each_family_passes_faithful_maps_and_sees_its_fault(box_run, maps, rng,
     i = clean.tests.index(test)
     assert np.mean(clean.test_p_values[:, -1, i] <= 0.05) < 0.17
     assert np.mean(faulty.test_p_values[:, -1, i] <= 0.05) > 0.7
-    assert faulty.passes.mean() < 0.5
+    assert faulty.passes.mean() < clean.passes.mean() - 0.3
 
 
 def test_data_with_no_noise_are_too_typical(vector_run, rng):

@@ -22,6 +22,8 @@ class Verdict:
     """(n,) overall, corrected for looking at many scales and tests."""
     trusted_scale: np.ndarray
     """(n,) the finest rung that passes, with all coarser ones; 0 if none."""
+    decisive_rung: np.ndarray
+    """(n,) the index of the coarsest rung that fails the data by itself, or else of the finest."""
     tests: list[str]
     test_p_values: np.ndarray
     """(n, n_scales, n_tests) each test alone."""
@@ -140,6 +142,7 @@ class Calibration:
             p_values=p_values,
             p_value=corrected[:, -1],
             trusted_scale=np.where(corrected[:, -1] > ALPHA, scales[-1], trusted),
+            decisive_rung=(corrected[:, :-1] > ALPHA).sum(1),
             tests=list(tests),
             test_p_values=self._rank(z, null),
             smallest_p_value=self.smallest_p_value,

@@ -25,7 +25,7 @@ from skysieve.inference import vmim
 from skysieve.inference.flows import EvidenceFlow
 from skysieve.inference.posterior import FlowPosterior
 from skysieve.pipeline.design import Design, Parts
-from skysieve.pipeline.trained import HeldOut, Measured, Trained, first_failure, load_weights
+from skysieve.pipeline.trained import HeldOut, Measured, Trained, load_weights
 from skysieve.storage import read_record
 from skysieve.streams import seeded_torch
 
@@ -200,7 +200,7 @@ class Hybrid(Trained):
     def diagnose(
         self, measured: Measured, verdict: Verdict, row: int, draws: np.ndarray
     ) -> Diagnosis:
-        j, z, t = first_failure(verdict, row), measured.z[[row]], measured.summaries[[row]]
+        j, z, t = verdict.decisive_rung[row], measured.z[[row]], measured.summaries[[row]]
         test = self.tests[self.calibration.standard(self.scores(z, t))[0, j].argmax()]
         found, anomaly = (
             causes(self.goodness[j], z, self.centre(t, j), draws, self.vocabulary),

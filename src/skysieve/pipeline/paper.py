@@ -18,7 +18,7 @@ from skysieve.pipeline.design import Design
 from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.stages import Stages
-from skysieve.pipeline.trained import HeldOut, Measured, Trained, first_failure, load_weights
+from skysieve.pipeline.trained import HeldOut, Measured, Trained, load_weights
 from skysieve.storage import read_record, write_record, write_tensors
 from skysieve.streams import seeded_torch
 
@@ -83,7 +83,7 @@ class Paper(Trained):
     def diagnose(
         self, measured: Measured, verdict: Verdict, row: int, draws: np.ndarray
     ) -> Diagnosis:
-        scale = float(self.cuts.ladder[first_failure(verdict, row)])
+        scale = float(self.cuts.ladder[verdict.decisive_rung[row]])
         return Diagnosis(scale, bool(verdict.passes[row]), EVIDENCE, [], None)
 
 

@@ -13,7 +13,7 @@ from skysieve.checks.universes import Drawn, Universes, box_means, relevant_nuis
 from skysieve.compression.statistics import Family, Statistic
 from skysieve.inference.importance import ImportancePosterior
 from skysieve.pipeline.hybrid import Catalogue, Hybrid
-from skysieve.pipeline.trained import Measured, first_failure
+from skysieve.pipeline.trained import Measured
 from skysieve.storage import read_record
 from skysieve.streams import stream
 
@@ -159,7 +159,7 @@ class Together:
     def diagnose(
         self, measured: Measured, boxes: np.ndarray, verdict: Verdict, draws: np.ndarray
     ) -> Diagnosis:
-        (tests, calibration, _), j = self.fit(_sizes(boxes)), first_failure(verdict)
+        (tests, calibration, _), j = self.fit(_sizes(boxes)), verdict.decisive_rung[0]
         y, single = self._observed(measured), self.trained.vocabulary
 
         def restore(z: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -49,12 +49,6 @@ def load_weights(module: nn.Module, path: Path) -> None:
         raise InputError(f"{path} does not fit this run's model.") from error
 
 
-def first_failure(verdict: Verdict, row: int = 0) -> int:
-    """The coarsest rung that fails, or else the finest."""
-    trusted = int((verdict.scales <= verdict.trusted_scale[row]).sum())
-    return min(trusted, len(verdict.scales) - 1)
-
-
 class Trained(ABC):
     """Built empty from a design. Each stage's folder then fills in its part."""
 
