@@ -94,7 +94,7 @@ def test_the_figures_as_functions(box_run, rng):
         figures.percentile_and_area(found): 3,
         figures.predicted_against_true(loud.predictions, loud.names): 2,
         figures.tarp_by_scale(found): 4,
-        figures.where_it_is_wrong(loud): 5,
+        figures.where_it_is_wrong(loud): 3 + len(loud.diagnosis.causes[:2]),
     }
     for figure, axes in drawn.items():
         assert isinstance(figure, Figure)
