@@ -37,6 +37,11 @@ def hpd_fractions(log_q_samples: np.ndarray, log_q_truth: np.ndarray) -> np.ndar
     return fractions
 
 
+def mid_ranks(fractions: np.ndarray, m: int) -> np.ndarray:
+    """Shares of m samples, moved to the middle of each rank's cell so that their mean is 1/2."""
+    return (fractions * m + 0.5) / (m + 1)
+
+
 def neighbour_log_density(points: np.ndarray) -> np.ndarray:
     """The log density (n, m) at each of `points` (n, m, d), from its neighbours among the rest.
 
@@ -150,8 +155,7 @@ def rank_truths(
     )
     m = samples.shape[1]
     z = (samples.mean(1) - truth) / samples.std(1, ddof=1) / np.sqrt(1 + 1 / m)
-    # The middle of the rank's cell, which makes the mean exactly one half.
-    return Ranks((fractions * m + 0.5) / (m + 1), (log_q[:, 0] - log_prior) / np.log(2), z)
+    return Ranks(mid_ranks(fractions, m), (log_q[:, 0] - log_prior) / np.log(2), z)
 
 
 def assess(

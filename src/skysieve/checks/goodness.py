@@ -96,8 +96,8 @@ class GoodnessOfFit:
             first = labels[series[0]]
             if first.family == Family.POWER and first.name != "power" and first.scale < finest:
                 continue  # a coarser cut's spectrum of g only repeats part of this one's
-            family.append(labels[series[0]].family)
-            amplitude = FAULT_IN_POWER if family[-1] == Family.POWER else np.inf
+            family.append(first.family)
+            amplitude = FAULT_IN_POWER if first.family == Family.POWER else np.inf
             scans.append(Scan.fit(series, r, r_true, sigma, amplitude, u, simulations))
         families = np.array(names_of_tests(training.labels)[:-2])[:, None] == np.array(family)
         chi_squared = ChiSquared.fit(r, training.ids, training.shrinkage)

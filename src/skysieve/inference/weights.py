@@ -73,9 +73,13 @@ def _refuse_uncovered(prior: Prior, theta: np.ndarray) -> None:
             )
 
 
+def uniformity(p: np.ndarray) -> list[float]:
+    """P-values that each column of prior quantiles (n, d) is uniform, whole and in its spread."""
+    return [stats.kstest(x, "uniform").pvalue for x in (*p.T, *np.abs(2 * p.T - 1))]
+
+
 def _marginal_misfit(p: np.ndarray) -> bool:
-    """Whether any column of prior quantiles is not uniform, as a whole or in its spread."""
-    tests = [stats.kstest(x, "uniform").pvalue for x in (*p.T, *np.abs(2 * p.T - 1))]
+    tests = uniformity(p)
     return bool(min(tests) < FALSE_ALARM / len(tests))
 
 

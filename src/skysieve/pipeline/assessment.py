@@ -152,10 +152,10 @@ def examine(
         chains=chains,
         shown=shown,
         diagnosis=judgement.diagnose(shown),
-        pictures=trained.pictures(observed.fields, shown),
+        pictures=trained.pictures(observed.fields, shown, trained.cuts.rungs),
         samples=by_rung,
         truth=None if truth is None else truth[shown],
-        first_map=trained.pictures(observed.fields, 0)[-1],
+        first_map=trained.pictures(observed.fields, 0, trained.cuts.rungs[-1:])[0],
         predictions=predictions(trained, t, truth) if several and truth is not None else None,
         suite=compare(judgement, reference, subset_of(trained.prior, parameters))
         if several

@@ -2,14 +2,15 @@
 
 import numpy as np
 import torch
-from scipy import stats
 from scipy.spatial.distance import cdist
 from torch import Tensor
 
-from skysieve.checks.coverage import FALSE_ALARM, joint_p_value, tarp_fractions
+from skysieve.checks.coverage import FALSE_ALARM, joint_p_value, mid_ranks, tarp_fractions
 from skysieve.checks.suites import Sample, Suite, Tarp, is_shifted, mean_percentile
 from skysieve.data.simulations import MIN_HELD_OUT
+from skysieve.inference.weights import uniformity
 from skysieve.pipeline.judgement import Judgement
+from skysieve.pipeline.observations import varies
 from skysieve.pipeline.trained import Trained
 from skysieve.progress import track
 from skysieve.streams import stream
@@ -30,12 +31,12 @@ class _Set:
         self.scores, self.weights, self.ids = trained.calibration.null, held.weights, held.ids
         if judgement is not None:
             self.t, self.truth = judgement.measured.summaries, judgement.observed.truth
-            self.scores = trained.scores(judgement.measured.z, self.t)
+            self.scores = judgement.scores
             self.weights, self.ids = np.ones(len(self.t)), judgement.observed.boxes
 
     @property
     def is_fixed(self) -> bool:
-        return self.truth is None or not np.ptp(np.nan_to_num(self.truth), axis=0).any()
+        return not varies(self.truth)
 
     def sample(self, values: np.ndarray, rows: np.ndarray | slice = slice(None)) -> Sample:
         return Sample(values, self.weights[rows], self.ids[rows])
@@ -58,9 +59,8 @@ class _Set:
 def _follows_prior(suite: _Set, chosen: list[int]) -> bool:
     if suite.truth is None or suite.is_fixed or not chosen or len(set(suite.ids)) < MIN_HELD_OUT:
         return False
-    quantiles = np.unique(suite.trained.prior.cdf(suite.truth)[:, chosen], axis=0).T
-    spread = [*quantiles, *np.abs(2 * quantiles - 1)]
-    return bool(min(stats.kstest(x, "uniform").pvalue for x in spread) > 1e-3)
+    quantiles = np.unique(suite.trained.prior.cdf(suite.truth)[:, chosen], axis=0)
+    return bool(min(uniformity(quantiles)) > 1e-3)
 
 
 def _locally(
@@ -102,7 +102,7 @@ def _bias(suite: _Set, reference: _Set, chosen: list[int]) -> tuple[Tarp, np.nda
     if not _follows_prior(suite, chosen):
         return tarp, None
     ranks = np.dstack([f, (u < truth[:, None, None]).mean(2)]).swapaxes(0, 1)
-    ranks = (ranks * u.shape[2] + 0.5) / (u.shape[2] + 1)
+    ranks = mid_ranks(ranks, u.shape[2])
     p = np.array([joint_p_value(r, suite.weights[rows], suite.ids[rows], rng)[0] for r in ranks])
     return tarp, (p <= FALSE_ALARM) & ~tarp.underconfident
 
@@ -122,10 +122,11 @@ def compare(
     known = [i for i in chosen if suite.truth is not None and np.isfinite(suite.truth[:, i]).all()]
     tarp, biased = _bias(suite, against, known) if known else (None, None)
     strange, usual = suite.ordinariness(), against.ordinariness()
-    percentile, error = mean_percentile(strange, usual)
     if other is None and not _follows_prior(suite, known):
         # The tests are calibrated over the prior, and one point of it may score above or below.
         percentile, error = _locally(suite, against, strange, usual)
+    else:
+        percentile, error = mean_percentile(strange, usual)
     return Suite(
         name,
         min(len(set(suite.ids)), len(set(against.ids))),

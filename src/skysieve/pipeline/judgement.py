@@ -30,10 +30,16 @@ class Judgement:
             self.together = _together(trained)
 
     @cached_property
+    def scores(self) -> np.ndarray:
+        """Every test's score (n, n_scales, n_tests) for each field alone."""
+        return self.trained.scores(self.measured.z, self.measured.summaries)
+
+    @cached_property
     def verdict(self) -> Verdict:
         if self.together:
             return self.together.verdict(self.measured, self.observed.boxes)
-        return self.trained.verdict(self.measured)
+        trained = self.trained
+        return trained.calibration.verdict(self.scores, trained.cuts.ladder, trained.tests)
 
     def posterior(self, cut: np.ndarray) -> Posterior:
         """At any `cut` (n, n_probes)."""

@@ -26,6 +26,11 @@ class Observed:
     """True for several fields of one universe."""
 
 
+def varies(truth: np.ndarray | None) -> bool:
+    """Whether any known parameter differs between the fields."""
+    return truth is not None and bool(np.ptp(np.nan_to_num(truth), axis=0).any())
+
+
 def _truth(design: Design, fields: Fields, parameters: Any, columns: Any) -> np.ndarray:
     names = design.prior.names
     if isinstance(parameters, str | Path):
@@ -68,7 +73,7 @@ def observe(
             f"{opened.source}: field {copies[0]} is a copy of field {originals[copies[0]]}, and "
             "together they would count twice. Remove the copies."
         )
-    if together and truth is not None and np.ptp(np.nan_to_num(truth), axis=0).any():
+    if together and varies(truth):
         raise InputError(
             f"The fields of {opened.source} have different true parameters, so they are not one "
             "universe. Leave `together` out."

@@ -102,14 +102,10 @@ class Trained(ABC):
         rungs = enumerate(summaries.unbind(1))
         return [self.posterior(t, self.rung(j, len(t))) for j, t in rungs]
 
-    def verdict(self, measured: Measured) -> Verdict:
-        scores = self.scores(measured.z, measured.summaries)
-        return self.calibration.verdict(scores, self.cuts.ladder, self.tests)
-
-    def pictures(self, fields: Fields, row: int) -> list[np.ndarray]:
-        """For each rung, one field's channels as images or curves."""
+    def pictures(self, fields: Fields, row: int, cuts: np.ndarray) -> list[np.ndarray]:
+        """For each of `cuts` (m, n_probes), one field's channels as images or curves."""
         x, picture = torch.from_numpy(fields.read(np.array([row]))), self.cuts.geometry.picture
         return [
             np.stack([picture(g, cut[0]) for g in self.network_input(x, cut[None])[0].numpy()])
-            for cut in self.cuts.rungs
+            for cut in cuts
         ]
