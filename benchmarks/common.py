@@ -15,17 +15,18 @@ from skysieve.storage import plain
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 NBODY_PRIORS = {"Omega_m": (0.1, 0.5), "sigma_8": (0.6, 1.0)}
 BOX = 'kind = "box"\nside_mpc_h = 100.0'
+VECTOR = 'kind = "vector"'
 
 warnings.simplefilter("ignore", skysieve.UntrustedScaleWarning)
 
 
-def train(folder, fields, theta, priors, geometry=BOX, settings="", seed=0):
-    """Run in `folder` with uniform `priors`. Returns the analysis and the seconds taken."""
+def train(folder, fields, theta, priors, geometry=BOX, settings="", seed=0, kind="uniform"):
+    """Run in `folder` with `priors` of one `kind`. Returns the analysis and the seconds taken."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     np.save(folder / "fields.npy", fields)
     np.savetxt(folder / "theta.txt", theta, header=" ".join(priors))
-    stated = "\n".join(f"{name} = {{ uniform = {list(ends)} }}" for name, ends in priors.items())
+    stated = "\n".join(f"{name} = {{ {kind} = {list(ends)} }}" for name, ends in priors.items())
     (folder / "analysis.toml").write_text(
         f'seed = {seed}\n[simulations]\nkind = "arrays"\nfields = "fields.npy"\n'
         f'parameters = "theta.txt"\n[geometry]\n{geometry}\n[priors]\n{stated}\n{settings}\n'

@@ -3,13 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from skysieve.errors import InputError, UntrustedScaleWarning
+from skysieve.errors import InputError, SamplingError, UntrustedScaleWarning
 
 if TYPE_CHECKING:
-    from skysieve.analysis import Analysis, load, run
+    from skysieve.analysis import Analysis, load, run, unblind
 
 __version__ = "0.1.0"
-__all__ = ["Analysis", "InputError", "UntrustedScaleWarning", "load", "run"]
+__all__ = [
+    "Analysis",
+    "InputError",
+    "SamplingError",
+    "UntrustedScaleWarning",
+    "load",
+    "run",
+    "unblind",
+]
 
 
 def __getattr__(name: str) -> Any:

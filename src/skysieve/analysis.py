@@ -1,7 +1,7 @@
 """The Python face: run or load an analysis, and ask it about fields."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +10,33 @@ from torch import nn
 
 from skysieve.checks.coverage import Coverage
 from skysieve.checks.diagnosis import Diagnosis
+from skysieve.checks.predictive import Predictive
 from skysieve.checks.ranks import Verdict
+from skysieve.checks.robustness import Robustness
 from skysieve.compression.own import Measure
-from skysieve.errors import InputError, UntrustedScaleWarning
+from skysieve.errors import InputError, SamplingError, UntrustedScaleWarning
 from skysieve.geometry import Scale
 from skysieve.inference.posterior import Posterior
-from skysieve.pipeline import assessment
-from skysieve.pipeline.config import read_config
+from skysieve.inference.priors import Prior
+from skysieve.inference.weights import prior_weights
+from skysieve.pipeline import assessment, blinding
+from skysieve.pipeline.config import PriorChange, parse, read_config
+from skysieve.pipeline.contaminations import search
 from skysieve.pipeline.design import Design, Parts, Simulator
 from skysieve.pipeline.folder import MANIFEST, OutputFolder, RunFolder
 from skysieve.pipeline.hybrid import EXAMPLES, Hybrid
-from skysieve.pipeline.hybrid_stages import HybridStages
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.judgement import Judgement
-from skysieve.pipeline.observations import observe
-from skysieve.pipeline.paper import Paper, PaperStages
-from skysieve.report.outputs import REPORT, RESULTS, publish
-from skysieve.storage import read_json, read_record
+from skysieve.pipeline.observations import Observed, Twins, observe
+from skysieve.pipeline.paper import Paper
+from skysieve.pipeline.training import train
+from skysieve.pipeline.validation import Validation
+from skysieve.report.outputs import REPORT, RESULTS, publish, reveal
+from skysieve.storage import plain, read_json, read_record
 
 
 def _untrained(design: Design, seed: int, parts: Parts, examples: np.ndarray) -> Hybrid | Paper:
-    return Paper(design, seed) if design.preset else Hybrid(design, seed, parts, examples)
+    return Paper(design, seed) if design.camels_paper else Hybrid(design, seed, parts, examples)
 
 
 class Analysis:
@@ -96,39 +102,150 @@ class Analysis:
             raise InputError(f"explain takes one field, or several with together=True, not {n}.")
         return judgement.diagnose(0)
 
+    def _cut(self, limit: np.ndarray, scale: Scale | None) -> np.ndarray:
+        """The cuts (n, n_probes) for results whose trusted scales are `limit` (n,)."""
+        cuts, default = self._trained.cuts, self._trained.default_cut(limit)
+        if scale is not None:
+            return np.tile(cuts.parse(scale), (len(limit), 1))
+        if not default.any(1).all():
+            reason = (
+                f"No scale is trusted for {_which(limit == 0)}: the simulations fail even at "
+                f"{cuts.describe(cuts.ladder[0])}."
+                if not limit.all()
+                else f"For {_which(default.max(1) == 0)}, no trusted scale passes every contamination."
+            )
+            raise InputError(
+                f"{reason} To get a posterior anyway, ask for a scale, as in "
+                f"posterior(fields, scale={cuts.ladder[0]:g})."
+            )
+        return default
+
+    def _prior(self, priors: Mapping[str, Any] | None, constraints: Any) -> Prior | None:
+        """The run's prior with these changes, or None if there are none."""
+        given = {"priors": priors, "constraints": constraints}
+        if not (changes := {key: plain(value) for key, value in given.items() if value}):
+            return None
+        change, old = parse(PriorChange, changes, "posterior"), self._trained.prior
+        self._trained.design.subset(list(change.priors) or None)
+        marginals = old.marginals | {name: e.marginal() for name, e in change.priors.items()}
+        prior = Prior(marginals, old.constraints | change.constraints, old.derived, old.labels)
+        prior.check()
+        prior_weights(prior, self._hybrid("another prior").likelihoods.layout.simulated)
+        return prior
+
+    def _hybrid(self, wanted: str) -> Hybrid:
+        if not isinstance(self._trained, Hybrid):
+            raise InputError(f"{self._trained.design.preset} cannot give {wanted}.")
+        return self._trained
+
     def posterior(
-        self, fields: Any, scale: Scale | None = None, together: bool = False, groups: Any = None
+        self,
+        fields: Any,
+        scale: Scale | None = None,
+        together: bool = False,
+        groups: Any = None,
+        *,
+        mean: bool = False,
+        priors: Mapping[str, Mapping[str, Sequence[float]]] | None = None,
+        constraints: Mapping[str, str] | None = None,
+        two_point: bool = False,
     ) -> Posterior:
-        """Each field's posterior, from nothing finer than `scale`, or else than its trusted scale.
+        """Each field's posterior, from nothing finer than `scale`.
 
         `scale` is any number in the geometry's range, `inf`, or a scale or "off" for each probe.
-        One beyond the trusted scale gives an `UntrustedScaleWarning`, and sets `trusted` to False.
+        The default is the coarser of the trusted scale and the cut that is robust to the
+        contaminations. One beyond that gives an `UntrustedScaleWarning`, and `trusted` is False.
+
+        `mean` gives one posterior, of one field whose summaries are the fields' mean (DES paper,
+        eq. 19). `priors` and `constraints` replace or add to the run's, by name. `two_point` takes
+        the baseline that sees the spectra alone.
         """
-        cuts = self._trained.cuts
-        asked = None if scale is None else cuts.parse(scale)
+        trained, prior = self._trained, self._prior(priors, constraints)
+        if together and mean:
+            raise InputError("`together` joins the fields, and `mean` averages them: choose one.")
+        if two_point and (together or prior):
+            raise InputError("The two-point baseline is for single fields and the run's own prior.")
+        if scale is not None:
+            trained.cuts.parse(scale)
         judgement = self._judge(fields, together, groups)
+        blinding.refuse_blind(self._folder, judgement.observed.fields, "it has no posterior yet")
         limit = judgement.verdict.trusted_scale
-        if asked is None and not limit.all():
-            raise InputError(
-                f"No scale is trusted for {_which(limit == 0)}: the simulations fail even at "
-                f"{cuts.describe(cuts.ladder[0])}. To get a posterior anyway, ask for a scale, "
-                f"as in posterior(fields, scale={cuts.ladder[0]:g})."
-            )
-        cut = np.ones((len(limit), len(cuts.probes))) * (limit[:, None] if asked is None else asked)
-        posterior = judgement.posterior(cut)
-        posterior.trusted = cut.max(1) <= limit
+        limit = np.sort(limit)[[(len(limit) - 1) // 2]] if mean else limit
+        cut = self._cut(limit, scale)
+        if two_point:
+            if (baseline := self._hybrid("a two-point baseline").baseline) is None:
+                raise InputError("This run has no two-point baseline: only maps get one.")
+            trained, judgement = baseline, Judgement(baseline, judgement.observed)
+        if mean:
+            t = judgement.summaries(judgement.fields, cut.repeat(len(judgement.fields), 0))
+            posterior = trained.posterior(t.mean(0, keepdim=True), cut, prior, quoted=True)
+        else:
+            posterior = judgement.posterior(cut, np.arange(len(cut)), prior, quoted=True)
+        posterior.trusted = (cut.max(1) <= limit) & self._is_robust(cut)
         if not posterior.trusted.all():
             warnings.warn(
                 f"This scale is not trusted for {_which(~posterior.trusted)}, so the posterior "
-                "may be biased. See Analysis.check.",
+                "may be biased. See Analysis.check and Analysis.robustness.",
                 UntrustedScaleWarning,
                 stacklevel=2,
             )
         return posterior
 
+    def _is_robust(self, cut: np.ndarray) -> np.ndarray:
+        """A cut that was tried counts as it did then. Another must lie within the robust one."""
+        if (found := self.robustness) is None:
+            return np.ones(len(cut), bool)
+        tried = (cut[:, None] == found.tried).all(2)
+        return np.where(tried.any(1), (tried & found.passed).any(1), (cut <= found.cut).all(1))
+
+    def predictive(
+        self, fields: Any, scale: Scale | None = None, together: bool = False, groups: Any = None
+    ) -> Predictive:
+        """The band powers of one field, or of several together, against the posterior's."""
+        self._hybrid("a predictive check")
+        judgement = self._judge(fields, together, groups)
+        if (n := len(judgement.verdict.p_value)) > 1:
+            raise InputError(f"predictive takes one field, or several with together=True, not {n}.")
+        found = judgement.predictive(0, self._cut(judgement.verdict.trusted_scale, scale)[0])
+        if found is None:
+            raise SamplingError("The sampler failed, so there is nothing to predict from.")
+        hidden = blinding.is_blind(self._folder, judgement.observed.fields)
+        return found.blinded() if hidden else found
+
     def coverage(self, parameters: list[str] | None = None) -> Coverage:
         """Coverage on the held-out simulations, of all the parameters or of those named."""
-        return assessment.coverage(self._trained, parameters)
+        return self._trained.coverage(parameters).coverage
+
+    @property
+    def validation(self) -> Validation:
+        """The run's coverage, gains over the two-point baseline, and need of simulations."""
+        return self._trained.validation
+
+    @property
+    def robustness(self) -> Robustness | None:
+        """What the run's [contaminations] do, and the cut that they allow."""
+        return self._trained.safeguards.robustness
+
+    def search(
+        self,
+        contaminations: Mapping[str, Sequence[Any]],
+        plane: list[str] | None = None,
+        exhaustive: bool = False,
+    ) -> Robustness:
+        """The same for other mocks: by name, (fields, reference) or (fields, reference, groups).
+
+        It leaves the run's own cut as it is. `exhaustive` tries every cut.
+        """
+        design, twins = self._trained.design, {}
+        for name, parts in contaminations.items() if isinstance(contaminations, Mapping) else ():
+            if not isinstance(parts, tuple | list) or len(parts) not in (2, 3):
+                raise InputError(f"Give {name!r} as (fields, reference).")
+            twins[str(name)] = pair = Twins.open(design, *parts)
+            for observed in (pair.contaminated, pair.clean):
+                blinding.refuse_blind(self._folder, observed.fields, "it cannot serve as mocks")
+        if not twins:
+            raise InputError('Give contaminations by name, as in {"agn": (fields, reference)}.')
+        return search(self._trained, twins, design.in_plane(plane or design.plane), exhaustive)
 
     def examine(
         self,
@@ -144,9 +261,15 @@ class Analysis:
         `reference` are faithful fields at the same fixed parameters, to rank a suite against.
         """
         against = None if reference is None else ("reference", self._judge(reference, False, None))
-        observed = observe(self._trained.design, fields, parameters, together, groups)
+        observed = self._observe(fields, parameters, together, groups)
         subset = self._folder.manifest["configuration"]["coverage"].get("parameters")
-        return assessment.examine(Judgement(self._trained, observed), against, subset)
+        finding = assessment.examine(Judgement(self._trained, observed), against, subset)
+        return finding.blinded() if blinding.is_blind(self._folder, observed.fields) else finding
+
+    def _observe(self, fields: Any, parameters: Any, together: bool, groups: Any) -> Observed:
+        observed = observe(self._trained.design, fields, parameters, together, groups)
+        blinding.refuse_truth(self._folder, observed)
+        return observed
 
     def apply(
         self,
@@ -159,7 +282,7 @@ class Analysis:
     ) -> dict[str, Any]:
         """Write the report, results and chains for new fields into `out`. Returns the results."""
         folder = OutputFolder(Path(out))
-        observed = observe(self._trained.design, fields, parameters, together, groups)
+        observed = self._observe(fields, parameters, together, groups)
         with folder.locked():
             return publish(self._trained, self._folder, {name: observed}, None, folder)
 
@@ -192,10 +315,8 @@ def run(
     examples = inputs.source.examples() if statistics else np.empty(0)
     trained = _untrained(inputs.design, settings.seed, parts, examples)
     with folder.locked():
-        if isinstance(trained, Paper):
-            PaperStages(inputs, folder, trained).run()
-        else:
-            HybridStages(inputs, folder, trained).run()
+        blinding.register(folder, inputs)
+        train(inputs, folder, trained)
         publish(trained, folder, inputs.observations, settings.comparison.reference, folder)
         return load(out, statistics=statistics, network=network)
 
@@ -207,9 +328,19 @@ def load(
     network: nn.Module | Callable[[], nn.Module] | None = None,
 ) -> Analysis:
     """Open a finished run. One that was trained with your own parts needs them again."""
+    return Analysis(_finished(path), Parts(statistics, network))
+
+
+def unblind(path: str | Path) -> dict[str, Any]:
+    """Reveal a run's blinded observations, and record its state. Returns the results."""
+    with _finished(path).locked() as folder:
+        return reveal(folder)
+
+
+def _finished(path: str | Path) -> RunFolder:
     if not (Path(path) / MANIFEST).is_file():
         raise InputError(f"{path} is not a skysieve run: it has no {MANIFEST}.")
     folder = RunFolder(Path(path))
     if "stages" not in folder.manifest:
         raise InputError(f"{path} has not finished training. Run it again to resume.")
-    return Analysis(folder, Parts(statistics, network))
+    return folder

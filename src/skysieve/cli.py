@@ -30,9 +30,10 @@ def _conclude(results: dict[str, Any], out: Path) -> None:
 @app.command()
 def init(path: Annotated[Path, typer.Argument()] = Path("analysis.toml")) -> None:
     """Write a commented analysis.toml."""
-    from skysieve.pipeline.examples import template, write_new
+    from skysieve.pipeline.examples import template
+    from skysieve.storage import write_new
 
-    write_new(path, template("starter.toml").encode())
+    write_new({path: template("starter.toml").encode()})
     print(f"Wrote {path}. Edit it, then: skysieve run {path} --out RUN")
 
 
@@ -61,6 +62,12 @@ def apply(
 ) -> None:
     """Use a trained run on new data."""
     _conclude(skysieve.load(run).apply(fields, out, fields.stem, parameters, together, groups), out)
+
+
+@app.command()
+def unblind(run: Annotated[Path, typer.Argument(help="A run with a blind observation.")]) -> None:
+    """Reveal the parameters, and record the configuration and the checks as they stand."""
+    _conclude(skysieve.unblind(run), run)
 
 
 @app.command()

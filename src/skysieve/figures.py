@@ -9,13 +9,23 @@ from skysieve.report.suite_figures import (
     percentile_and_area,
     tarp_by_scale,
 )
+from skysieve.report.validation_figures import (
+    contamination_shifts,
+    cut_search,
+    predicted_spectra,
+    recovery_of_truth,
+)
 
 __all__ = [
+    "contamination_shifts",
+    "cut_search",
     "evidence_distributions",
     "maps_side_by_side",
     "percentile_and_area",
     "posteriors_against_scale",
     "predicted_against_true",
+    "predicted_spectra",
+    "recovery_of_truth",
     "tarp_by_scale",
     "where_it_is_wrong",
 ]

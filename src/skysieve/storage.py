@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import UnionType
 from typing import Any, Self, TypeVar, get_args, get_origin, get_type_hints
 
 import numpy as np
@@ -40,6 +41,14 @@ def atomic(path: Path) -> Iterator[Path]:
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as scratch:
         scratch.write_bytes(content)
+
+
+def write_new(files: Mapping[Path, bytes]) -> None:
+    for path in files:
+        if path.exists() or path.is_symlink():
+            raise InputError(f"{path} exists already. Nothing was changed: choose another name.")
+    for path, content in files.items():
+        write_bytes(path, content)
 
 
 class RowWriter:
@@ -119,14 +128,18 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def write_record(path: Path, record: Any) -> None:
-    """Store arrays that are nested in dataclasses and lists."""
+    """Store arrays and plain values that are nested in dataclasses and lists."""
     write_tensors(path, dict(_leaves(record, "")))
 
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
     if isinstance(value, np.ndarray):
         yield name, np.array(value, order="C")
-    else:
+    elif isinstance(value, str):
+        yield name, np.array(bytearray(value.encode()), np.uint8)
+    elif isinstance(value, int | float | np.generic):
+        yield name, np.array([value])
+    elif value is not None:
         for key, item in enumerate(value) if isinstance(value, list) else vars(value).items():
             yield from _leaves(item, f"{name}/{key}")
 
@@ -138,8 +151,12 @@ def read_record(path: Path, kind: type[T]) -> T:
     def build(kind: Any, name: str) -> Any:
         if kind is np.ndarray:
             return arrays[name]
+        if kind in (str, int, float, bool):
+            return arrays[name].tobytes().decode() if kind is str else kind(arrays[name][0])
+        items = {key[len(name) :].split("/")[1] for key in arrays if key.startswith(name + "/")}
+        if get_origin(kind) is UnionType:  # with None
+            return build(get_args(kind)[0], name) if items or name in arrays else None
         if get_origin(kind) is list:
-            items = {key[len(name) :].split("/")[1] for key in arrays if key.startswith(name + "/")}
             return [build(get_args(kind)[0], f"{name}/{i}") for i in range(len(items))]
         return kind(**{key: build(t, f"{name}/{key}") for key, t in get_type_hints(kind).items()})
 

@@ -13,7 +13,7 @@ from scipy.special import digamma, gammaln
 
 from skysieve.checks.ranks import mean_and_error, simulation_totals
 
-FALSE_ALARM = 0.01
+FALSE_ALARM, MAX_FAILED = 0.01, 0.02
 LEVELS = np.linspace(0, 1, 21)
 NEIGHBOURS = 12
 
@@ -117,10 +117,13 @@ class Coverage:
     information_errors: np.ndarray
     mean_z2: np.ndarray
     """(n_scales, d) mean squared error in units of the posterior's width; 1 if calibrated."""
+    n_mocks: int
+    n_failed: int = 0
+    """Mocks that were left out because a sampler failed."""
 
     @property
     def passes(self) -> bool:
-        return self.p_value > FALSE_ALARM
+        return self.p_value > FALSE_ALARM and self.n_failed <= MAX_FAILED * self.n_mocks
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,9 @@ class Ranks:
     fractions: np.ndarray
     gain: np.ndarray
     z: np.ndarray
+
+    def take(self, chosen: np.ndarray) -> "Ranks":
+        return Ranks(self.fractions[chosen], self.gain[chosen], self.z[chosen])
 
 
 def rank_truths(
@@ -184,4 +190,5 @@ def assess(
         information_bits=gain,
         information_errors=gain_error,
         mean_z2=np.average(np.stack([r.z for r in ranks], 1) ** 2, axis=0, weights=weights),
+        n_mocks=len(ids),
     )

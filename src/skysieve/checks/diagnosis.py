@@ -36,7 +36,7 @@ class Cause:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Why one observation fails at `scale`, the coarsest rung that does, or else the finest."""
+    """Why one observation fails at `scale`, the rung that decides it, or else the finest."""
 
     scale: float
     passes: bool

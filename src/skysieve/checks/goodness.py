@@ -94,7 +94,7 @@ class GoodnessOfFit:
         finest = max(label.scale for label in labels)
         for series in _series(labels):
             first = labels[series[0]]
-            if first.family == Family.POWER and first.name != "power" and first.scale < finest:
+            if first.family == Family.POWER and not first.is_two_point and first.scale < finest:
                 continue  # a coarser cut's spectrum of g only repeats part of this one's
             family.append(first.family)
             amplitude = FAULT_IN_POWER if first.family == Family.POWER else np.inf

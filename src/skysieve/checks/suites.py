@@ -8,10 +8,11 @@ from scipy.integrate import trapezoid
 
 from skysieve.checks.coverage import coverage_curve
 from skysieve.checks.ranks import mean_and_error
+from skysieve.checks.robustness import MAX_SHIFT
 
 AREA_LEVELS = np.linspace(0, 1, 101)
-MAX_SHIFT, MIN_SIMULATIONS = 0.3, 5
-"""A shift counts from 0.3 of the posterior's width. Fewer simulations than 5 get no case."""
+MIN_SIMULATIONS = 5
+"""Fewer simulations get no case."""
 
 CASES = {
     (False, False): "undetected and unbiased",

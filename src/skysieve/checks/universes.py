@@ -35,16 +35,21 @@ def box_means(values: np.ndarray, ids: np.ndarray, size: float = np.inf) -> np.n
     return means
 
 
+def standard_ranks(x: np.ndarray) -> np.ndarray:
+    """Each column of x (n, q) as a uniform distribution of unit variance."""
+    return np.asarray(EDGE * (2 * (stats.rankdata(x, axis=0) - 0.5) / len(x) - 1))
+
+
 def relevant_nuisances(
     y: np.ndarray, u: np.ndarray, others: np.ndarray, ids: np.ndarray
-) -> np.ndarray:
-    """The nuisance parameters among the columns `others` (n, q), as standardised ranks.
+) -> list[int]:
+    """Which of the columns `others` (n, q) are nuisance parameters.
 
     One too weak to see in the simulations still matters for many fields, so all are kept but those
     like seeds and counters: many whole numbers, or values that vary within a simulation. These
     must be seen to move a statistic.
     """
-    ranks = EDGE * (2 * (stats.rankdata(others, axis=0) - 0.5) / len(others) - 1)
+    ranks = standard_ranks(others)
     _, first, index = np.unique(ids, return_index=True, return_inverse=True)
     simulations, varies = len(first), [i for i, x in enumerate(others.T) if np.ptp(x) > 0]
     doubtful = [
@@ -66,8 +71,7 @@ def relevant_nuisances(
         if not (found := [i for i in left if p[i] < 0.05]):
             break
         kept += found
-    chosen: np.ndarray = ranks[:, kept]
-    return chosen
+    return kept
 
 
 def _leverage(x: np.ndarray, ids: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The compressor: fixed statistics and a network, joined and conditioned on the cut."""
 
+import copy
 import math
 
 import numpy as np
@@ -36,6 +37,12 @@ class Features:
         self.scaling = nn.ModuleList([self.standardiser, *self.statistics.transforms])
         self.projection = Projection(self.statistics, cuts, parameters)
         self.context = self.code(cuts.rungs).shape[1]
+
+    def two_point(self) -> "Features":
+        """The same, but for a projection that sees the spectra alone."""
+        twin = copy.copy(self)
+        twin.projection = Projection(self.statistics, self.cuts, self.projection.parameters, True)
+        return twin
 
     def code(self, cut: np.ndarray) -> Tensor:
         """Cuts (n, n_probes) as networks see them: on, uncut, log scale, and levels reached."""
@@ -89,11 +96,13 @@ class Compressor(nn.Module):
     The network's share starts at zero, so it adds only what the statistics miss.
     """
 
-    def __init__(self, features: Features, statistics: bool, network: Network | None) -> None:
+    def __init__(
+        self, features: Features, statistics: bool, network: Network | None, summaries: int
+    ) -> None:
         super().__init__()
         projection = features.projection
         self.d, self.uses_statistics = projection.parameters, statistics
-        self.summaries = 2 * self.d + 2
+        self.summaries = summaries
         inputs = len(projection.groups) * projection.width + self.d
         self.fixed = nn.Linear(inputs + features.context, HIDDEN)
         last = nn.Linear(HIDDEN, self.summaries)

@@ -18,13 +18,16 @@ class Projection:
     A cut selects, for each group of probes, the finest level that it allows.
     """
 
-    def __init__(self, statistics: FixedStatistics, cuts: Cuts, parameters: int) -> None:
+    def __init__(
+        self, statistics: FixedStatistics, cuts: Cuts, parameters: int, two_point: bool = False
+    ) -> None:
         probes = np.eye(len(cuts.probes), dtype=bool)
         self.groups = probes if len(probes) == 1 else np.vstack([probes, probes.any(0)])
         self.levels = np.array(statistics.levels)
         needs = statistics.needs(cuts)
+        wanted = np.array([label.is_two_point or not two_point for label in statistics.labels])
         self.allowed = [
-            (needs <= np.where(group, level, 0)).all(1)
+            (needs <= np.where(group, level, 0)).all(1) & wanted
             for group in self.groups
             for level in self.levels
         ]

@@ -44,6 +44,11 @@ class Statistic:
     scale: float
     band: Band
 
+    @property
+    def is_two_point(self) -> bool:
+        """A band of the raw field's spectrum or cross-spectrum, not of a transformed one's."""
+        return self.name in ("power", "correlation")
+
 
 class FixedStatistics(ABC):
     """A geometry's statistics. Values are dimensionless, of order one, and roughly Gaussian."""

@@ -92,15 +92,26 @@ class Split:
         return cls(*(np.flatnonzero(np.isin(ids, members)) for members in sets))
 
 
-def split_by_simulation(ids: np.ndarray, usable: np.ndarray, seed: int) -> Split:
+def split_by_simulation(
+    ids: np.ndarray,
+    usable: np.ndarray,
+    seed: int,
+    validation: float = 0.1,
+    calibration: int | None = None,
+) -> Split:
     """Share out the `usable` simulations (a mask), given each field's simulation in `ids`.
 
-    Calibration takes 20% up to 100 simulations, and at least 10%. Validation takes 10%, and
-    at least 20.
+    Unless its size is given, calibration takes 20% up to 100 simulations, and at least 10%.
+    Validation takes its share, and at least 20.
     """
     order = stream(seed, "split").permutation(np.flatnonzero(usable))
     n = len(order)
-    return Split.of(ids, order, max(n // 10, MIN_HELD_OUT), max(-(-n // 10), min(100, -(-n // 5))))
+    held = max(-(-n // 10), calibration or min(100, -(-n // 5)))
+    if calibration and not MIN_HELD_OUT <= held <= n / 2:
+        raise InputError(
+            f"coverage.simulations must be from {MIN_HELD_OUT} to half of the {n} simulations."
+        )
+    return Split.of(ids, order, max(int(n * validation + 1e-9), MIN_HELD_OUT), held)
 
 
 def paper_split(ids: np.ndarray, usable: np.ndarray) -> Split:

@@ -99,5 +99,15 @@ class Cuts:
         off[np.arange(n), rng.integers(len(self.probes), size=n)] = False
         return np.where(rng.random((n, 1)) < SHARE_COMMON, k[:, :1], np.where(off, 0.0, k))
 
+    def named(self, cut: np.ndarray) -> dict[str, float | str]:
+        """A cut (n_probes,) as `parse` takes it."""
+        return {name: float(k) or "off" for name, k in zip(self.probes, cut, strict=True)}
+
+    def describe_cut(self, cut: np.ndarray) -> str:
+        words = [self.describe(k) if k else "off" for k in cut]
+        if len(set(words)) == 1:
+            return words[0]
+        return "; ".join(f"{name}: {text}" for name, text in zip(self.probes, words, strict=True))
+
     def describe(self, k: float) -> str:
         return "no cut" if k == math.inf else self.geometry.describe(k)

@@ -106,6 +106,17 @@ class PosteriorFlow(nn.Module):
             u[:, i] = (m + s * y).clamp(-edge, edge)
         return u
 
+    def centre(self, t: Tensor, code: Tensor) -> Tensor:
+        """A point estimate (n, d) with no randomness: where the flow sends zero noise."""
+        return self.transform(torch.zeros(len(t), len(self.edges)), t, code)
+
+    def scatter(self, noise: Tensor, t: Tensor, code: Tensor) -> Tensor:
+        """Offsets (n, d) with the covariance of the flow's Gaussian, from standard `noise`."""
+        _, sigma, slopes = self._gaussian(t, code, 0.0)
+        mixing, scaled = torch.eye(len(self.edges)) - slopes, sigma.clamp(max=2) * noise
+        offsets: Tensor = torch.linalg.solve_triangular(mixing, scaled[..., None], upper=False)
+        return offsets[..., 0].float()
+
 
 class EvidenceFlow(nn.Module):
     """The density p(t | cut) of the summaries over the prior (CAMELS paper, section 2.2)."""

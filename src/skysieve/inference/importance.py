@@ -1,78 +1,69 @@
-"""A posterior from a likelihood, by adaptive importance sampling."""
+"""Importance sampling for many observations at once."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
-from scipy.special import logsumexp, ndtr, softmax
+from scipy.special import logsumexp, softmax
 
-from skysieve.errors import SamplingError
-from skysieve.inference.posterior import Posterior
-from skysieve.inference.priors import Prior
-from skysieve.inference.weights import effective_size
+MIN_EFFICIENCY, BUDGET = 0.02, 50000
+"""Draws that are worth less than this share are given up, once they would pass the budget."""
 
-POPULATION, ROUNDS, FREEDOM = 8000, 40, 5
-MIN_EFFICIENCY = 0.01
+MIN_EFFECTIVE, BLOCK = 100, 2**14
+
+LogDensity = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""From observations' rows (m,) and points u (m, d), to (m,)."""
+
+Propose = Callable[[np.ndarray, int, np.random.Generator], tuple[np.ndarray, np.ndarray]]
+"""From rows (n,) and a size, to draws (n, size, d) and their log density (n, size)."""
 
 
-class ImportancePosterior(Posterior):
-    """One observation's posterior, for a `log_likelihood` from u (m, d) to (m,).
+@dataclass(frozen=True)
+class Weighted:
+    """Draws u (m, d) with log weights (m,), whose mean is the evidence."""
 
-    Proposals are Student's t in coordinates w where the prior is a unit normal. They follow the
-    likelihood as its power is raised from 0 to 1.
-    """
+    u: np.ndarray
+    log_weights: np.ndarray
 
-    def __init__(
-        self,
-        prior: Prior,
-        cut: np.ndarray,
-        log_likelihood: Callable[[np.ndarray], np.ndarray],
-        rng: np.random.Generator,
-    ) -> None:
-        super().__init__(prior, cut)
-        self.log_likelihood, d = log_likelihood, len(prior.names)
-        self.centre, self.shape, settled = np.zeros(d), np.eye(d), 0
-        for _ in range(ROUNDS):
-            w, u, log_ratio = self._propose(rng)
-            log_l, power = log_likelihood(u), 1.0
-            enough = min(POPULATION / 20, effective_size(softmax(log_ratio + 0 * log_l)) / 2)
-            while effective_size(softmax(log_ratio + power * log_l)) < enough:
-                power *= 0.7
-            weights = softmax(log_ratio + power * log_l)
-            self.centre = weights @ w
-            self.shape = (weights * (w - self.centre).T) @ (w - self.centre) + 1e-12 * np.eye(d)
-            if (settled := settled + (power == 1)) == 3:
-                break
-        _, log_weights = self._weighted(rng)
-        self.efficiency = effective_size(softmax(log_weights)) / POPULATION
-        self.log_evidence = logsumexp(log_weights) - np.log(POPULATION)
-        if self.efficiency < MIN_EFFICIENCY:
-            raise SamplingError(
-                "The posterior of these fields together is too far from Gaussian to sample. Infer "
-                "fewer parameters, or take each field alone."
-            )
+    @property
+    def log_evidence(self) -> float:
+        return float(logsumexp(self.log_weights) - np.log(len(self.u)))
 
-    def _propose(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Draws w, the same as u, and log(prior / proposal)."""
-        proposal = stats.multivariate_t(self.centre, self.shape, FREEDOM, allow_singular=True)
-        w = proposal.rvs(POPULATION, rng).reshape(POPULATION, -1)
-        u = self.prior.standardise(self.prior.quantile(ndtr(w).clip(1e-15, 1 - 1e-15)))
-        return w, u, stats.norm.logpdf(w).sum(1) - proposal.logpdf(w)
+    @property
+    def effective_size(self) -> float:
+        return float(1 / (softmax(self.log_weights) ** 2).sum())
 
-    def _weighted(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        _, u, log_ratio = self._propose(rng)
-        return u, log_ratio + self.log_likelihood(u)
+    def resample(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        """Rows (size,) of equal weight. Systematic resampling repeats as few as can be."""
+        cumulative = softmax(self.log_weights).cumsum()
+        points = (np.arange(size) + rng.random()) / size * cumulative[-1]
+        return rng.permutation(np.searchsorted(cumulative, points))
 
-    def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        # A quarter of each population's effective size, so that few draws are repeated.
-        each, draws = int(self.efficiency * POPULATION / 4), []
-        for _ in range(-(-size // each)):
-            u, log_weights = self._weighted(rng)
-            draws.append(rng.choice(u, each, p=softmax(log_weights)))
-        return np.concatenate(draws)[None, :size]
 
-    def log_density(self, u: np.ndarray) -> np.ndarray:
-        inside = u[0].clip(-self.prior.edges, self.prior.edges)
-        log_p = self.log_likelihood(inside) + self.prior.log_density(inside).sum(-1)
-        log_density: np.ndarray = log_p[None] - self.log_evidence
-        return log_density
+def importance(
+    log_density: LogDensity, propose: Propose, rows: np.ndarray, size: int, rng: np.random.Generator
+) -> list[Weighted | None]:
+    """For each of `rows`, draws worth `size` independent ones, or None if the proposal is poor."""
+    size = max(size, MIN_EFFECTIVE)
+    pools: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in rows]
+    first, second = np.full((2, len(rows)), -np.inf)
+    effective, active, drawn = np.zeros(len(rows)), np.arange(len(rows)), 0
+    while len(active):
+        count = min(max(size // 4, drawn // 5, 128), BLOCK)
+        for part in np.array_split(active, -(-len(active) * count // BLOCK)):
+            u, log_q = propose(rows[part], count, rng)
+            log_p = log_density(rows[part].repeat(count), u.reshape(-1, u.shape[-1]))
+            log_w = np.nan_to_num(log_p.reshape(log_q.shape) - log_q, nan=-1e30, neginf=-1e30)
+            first[part] = np.logaddexp(first[part], logsumexp(log_w, 1))
+            second[part] = np.logaddexp(second[part], logsumexp(2 * log_w, 1))
+            for i, *draws in zip(part, u, log_w, strict=True):
+                pools[i].append((draws[0], draws[1]))
+        drawn += count
+        effective = np.exp(2 * first - second) * (first > -1e29)
+        least = min(MIN_EFFICIENCY, size / BUDGET)
+        hopeful = (drawn < BUDGET / 10) | (effective[active] >= least * drawn)
+        active = active[hopeful & (effective[active] < size)]
+    return [
+        Weighted(*map(np.concatenate, zip(*pool, strict=True))) if worth >= size else None
+        for pool, worth in zip(pools, effective, strict=True)
+    ]

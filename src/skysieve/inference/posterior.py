@@ -2,17 +2,46 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from skysieve.errors import InputError
+from skysieve.errors import InputError, SamplingError
+from skysieve.inference.chains import Chain, chain_files
 from skysieve.inference.flows import PosteriorFlow
 from skysieve.inference.priors import Prior
+from skysieve.inference.summary import Summary, peak
+from skysieve.storage import write_new
 
 CHUNK = 2**15
 MAX_VALUES = 10**9
+DRAWS = 5000
+
+Seed = int | np.random.Generator | None
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """How each of n observations was sampled."""
+
+    sampler: list[str]
+    """One of "flow", "importance", "mcmc" and "emcee"."""
+    effective_size: np.ndarray
+    """How many independent draws the samples are worth."""
+    r_hat: np.ndarray
+    """NaN where no chain was run."""
+    stuck: np.ndarray
+    """The walkers that never moved."""
+    failed: np.ndarray
+
+    @classmethod
+    def of(cls, n: int, sampler: str = "", size: int = 0) -> Self:
+        nothing = np.full(n, np.nan), np.zeros(n, int), np.zeros(n, bool)
+        return cls([sampler] * n, np.full(n, float(size)), *nothing)
 
 
 class Posterior(ABC):
@@ -24,12 +53,17 @@ class Posterior(ABC):
         """(n, n_probes) each probe's scale, with 0 for "off"."""
         self.trusted = np.ones(len(cut), dtype=bool)
         """(n,) whether the verdict trusts the simulations down to that cut."""
+        self.diagnostics = Diagnostics.of(len(cut))
+        """Of the latest samples."""
 
     def __len__(self) -> int:
         return len(self.cut)
 
-    def sample(self, size: int, seed: int | np.random.Generator | None = None) -> np.ndarray:
-        """Draws (n, size, n_parameters), in physical units and inside the prior."""
+    def sample(self, size: int, seed: Seed = None, derived: bool = False) -> np.ndarray:
+        """Draws (n, size, n_parameters), in physical units and inside the prior.
+
+        With `derived`, the derived parameters follow. A sampler that fails raises SamplingError.
+        """
         most = MAX_VALUES // (len(self) * len(self.names))
         if not isinstance(size, int | np.integer) or not 1 <= size <= most:
             raise InputError(
@@ -37,7 +71,32 @@ class Posterior(ABC):
             )
         if isinstance(seed, int) and seed < 0:
             raise InputError(f"The seed must not be negative: {seed}.")
-        return self.prior.physical(self.draw(size, np.random.default_rng(seed)))
+        self.diagnostics = Diagnostics.of(len(self), "flow", size)
+        theta = self.prior.physical(self.draw(size, np.random.default_rng(seed)))
+        if (failed := self.diagnostics.failed).any():
+            row = failed.argmax()
+            raise SamplingError(
+                f"The sampler failed for {failed.sum()} of {len(self)} posteriors, so there are no "
+                f"samples. For number {row}, R-hat is {self.diagnostics.r_hat[row]:.3g} and "
+                f"{self.diagnostics.stuck[row]} walkers are stuck. Infer fewer parameters, or "
+                "use a coarser cut."
+            )
+        return self.prior.with_derived(theta) if derived else theta
+
+    def summary(self, size: int = DRAWS, seed: Seed = 0) -> Summary:
+        """The peak, moments, intervals and figures of merit, from `size` samples."""
+        theta = self.sample(size, seed)
+        best = peak(self.log_prob, theta, self.prior, np.random.default_rng(0))
+        return Summary(self.prior, self.prior.with_derived(theta), self.prior.with_derived(best))
+
+    def write_chains(self, root: str | Path, size: int = DRAWS, seed: Seed = 0) -> None:
+        """Write GetDist's files ROOT.*, or ROOT/fieldN.* for several. None may exist already."""
+        theta, files = self.sample(size, seed), dict[str, bytes]()
+        pairs = zip(self.prior.with_derived(theta), self.log_prob(theta), strict=True)
+        for i, pair in enumerate(pairs):
+            name = str(root if len(self) == 1 else Path(root) / f"field{i}")
+            files |= chain_files(name, Chain(*pair), self.prior)
+        write_new({Path(name): content for name, content in files.items()})
 
     def log_prob(self, theta: np.ndarray) -> np.ndarray:
         """The log density (n, m) at `theta` (n, m, n_parameters), or at m points shared by all."""
@@ -49,11 +108,14 @@ class Posterior(ABC):
             raise InputError("theta has NaN.")
         theta = np.broadcast_to(theta, (len(self), *theta.shape[-2:]))
         log_q = self.log_density(self.prior.standardise(theta)) + self.prior.log_jacobian(theta)
-        return np.where(self.prior.contains(theta), log_q, -np.inf)
+        log_q = np.where(self.prior.contains(theta), log_q, -np.inf)
+        if np.isnan(log_q).any():
+            raise SamplingError("The sampler failed, so the posterior's density is not known.")
+        return log_q
 
     @abstractmethod
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        """Draws (n, size, d) in the prior's standard coordinates."""
+        """Draws (n, size, d) in the prior's standard coordinates. NaN where a sampler failed."""
 
     @abstractmethod
     def log_density(self, u: np.ndarray) -> np.ndarray:
@@ -61,13 +123,23 @@ class Posterior(ABC):
 
 
 class FlowPosterior(Posterior):
-    """Posteriors read off the amortised flow, given summaries `t` and the cuts' `code`."""
+    """Posteriors read off the amortised flow, given summaries `t` and the cuts' `code`.
+
+    The flow works in the coordinates of `frame`, the simulations' own distribution. That is the
+    prior, but for a sliver at the edges, which is folded back.
+    """
 
     def __init__(
-        self, prior: Prior, cut: np.ndarray, flow: PosteriorFlow, t: Tensor, code: Tensor
+        self,
+        prior: Prior,
+        cut: np.ndarray,
+        flow: PosteriorFlow,
+        t: Tensor,
+        code: Tensor,
+        frame: Prior,
     ) -> None:
         super().__init__(prior, cut)
-        self.flow, self.t, self.code = flow, t, code
+        self.flow, self.t, self.code, self.frame = flow, t, code, frame
 
     def _chunks(self, size: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Slices of the n * size pairs of observation and point, each with its conditions."""
@@ -80,19 +152,15 @@ class FlowPosterior(Posterior):
         u = rng.standard_normal((len(self) * size, len(self.names)))
         for part, t, code in self._chunks(size):
             u[part] = self.flow.transform(torch.from_numpy(u[part]), t, code).numpy()
-        return u.reshape(len(self), size, -1)
+        u, edges = self.prior.standardise(self.frame.physical(u)), self.prior.edges
+        return (2 * u.clip(-edges, edges) - u).clip(-edges, edges).reshape(len(self), size, -1)
 
     @torch.no_grad()
     def log_density(self, u: np.ndarray) -> np.ndarray:
-        flat = torch.tensor(u).flatten(0, 1)
+        theta = self.prior.physical(u)
+        flat = torch.tensor(self.frame.standardise(theta)).flatten(0, 1)
         parts = [
             self.flow.log_prob(flat[part], t, code) for part, t, code in self._chunks(u.shape[1])
         ]
-        return torch.cat(parts).reshape(u.shape[:2]).numpy()
-
-    @torch.no_grad()
-    def centre(self) -> np.ndarray:
-        """A point estimate (n, d) with no randomness: where the flow sends zero noise."""
-        return self.flow.transform(
-            torch.zeros(len(self), len(self.names)), self.t, self.code
-        ).numpy()
+        stretch = self.frame.log_jacobian(theta) - self.prior.log_jacobian(theta)
+        return np.asarray(torch.cat(parts).reshape(u.shape[:2]).numpy() + stretch)

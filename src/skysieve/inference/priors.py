@@ -1,18 +1,27 @@
-"""Independent priors, and the coordinates in which flows work."""
+"""Priors, with their constraints and derived parameters, and the coordinates of flows."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 from scipy.special import ndtr, ndtri
+from scipy.stats import qmc
+
+from skysieve.errors import InputError, suggest
+from skysieve.inference.expressions import Expression
 
 EDGE = math.sqrt(3)
 """A uniform distribution on (-EDGE, EDGE) has unit variance."""
 
 NORMAL_EDGE = 8.0
 """A normal prior is cut off here, in sigmas, which drops a mass of 1e-15."""
+
+REFERENCE = 2**16
+MIN_VOLUME = 2e-3
+"""The least share of the marginals' mass that constraints may keep."""
 
 
 @dataclass(frozen=True)
@@ -70,15 +79,59 @@ class Marginal:
 
 
 class Prior:
-    """A product of named marginals. Arrays have the parameters on their last axis, in order.
+    """A product of named marginals, kept where the `constraints` hold.
 
-    Flows see standard coordinates u: theta, or its log, at zero mean and unit variance.
+    Arrays have the parameters on their last axis, in order. Flows and samplers see standard
+    coordinates u: theta, or its log, at the marginal's zero mean and unit variance.
     """
 
-    def __init__(self, marginals: Mapping[str, Marginal]) -> None:
-        self.marginals = dict(marginals)
-        self.names = list(marginals)
+    def __init__(
+        self,
+        marginals: Mapping[str, Marginal],
+        constraints: Mapping[str, str] | None = None,
+        derived: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        self.marginals, self.names = dict(marginals), list(marginals)
+        self.constraints, self.derived = dict(constraints or {}), dict(derived or {})
+        self.labels = dict(labels or {})
         self.edges = np.array([m.edge for m in marginals.values()])
+        self.all_names = list(self.names)
+        """The parameters, and then the derived ones."""
+        self._formulas = {}
+        for name, text in self.derived.items():
+            if name in self.names:
+                raise InputError(f"{name!r} is under both [priors] and [derived].")
+            self._formulas[name] = Expression(text, self.all_names, f"derived.{name}", False)
+            self.all_names.append(name)
+        self._conditions = [
+            Expression(text, self.all_names, f"constraints.{name}", True)
+            for name, text in self.constraints.items()
+        ]
+
+    def joined(self, more: Mapping[str, Marginal]) -> "Prior":
+        """With further, independent parameters after these."""
+        return Prior(self.marginals | dict(more), self.constraints, self.derived)
+
+    def index(self, names: Sequence[str]) -> list[int]:
+        """Where `names` stand in `all_names`."""
+        if isinstance(names, str) or not len(names) or len(set(names)) < len(names):
+            raise InputError(f"Give a list of different parameters, not {names!r}.")
+        for name in names:
+            if name not in self.all_names:
+                known = suggest(str(name), self.all_names)
+                raise InputError(f"{name!r} is not an inferred or derived parameter. {known}")
+        return [self.all_names.index(name) for name in names]
+
+    def check(self) -> None:
+        """Refuse constraints that keep too little, and formulas that fail inside the prior."""
+        if not (self.constraints or self.derived):
+            return
+        for name, values in self._values(self.reference).items():
+            if not np.isfinite(values).all():
+                raise InputError(f"derived.{name} is not a finite number everywhere in the prior.")
+            if name in self.derived and np.ptp(values) == 0:
+                raise InputError(f"derived.{name} is the same everywhere in the prior.")
 
     def _each(self, method: str, x: np.ndarray) -> np.ndarray:
         x = np.asarray(x, dtype=float)
@@ -92,18 +145,92 @@ class Prior:
         return self._each("physical", u)
 
     def cdf(self, theta: np.ndarray) -> np.ndarray:
+        """Each marginal's own, without the constraints."""
         return self._each("cdf", theta)
 
     def quantile(self, p: np.ndarray) -> np.ndarray:
+        """The inverse of `cdf`."""
         return self._each("quantile", p)
 
     def log_jacobian(self, theta: np.ndarray) -> np.ndarray:
         return self._each("log_jacobian", theta).sum(-1)
 
-    def log_density(self, u: np.ndarray) -> np.ndarray:
-        """Each marginal's log density in standard coordinates, shape (..., n_parameters)."""
-        return self._each("log_density", u)
+    def _values(self, theta: np.ndarray) -> dict[str, np.ndarray]:
+        values = dict(zip(self.names, np.moveaxis(theta, -1, 0), strict=True))
+        for name, formula in self._formulas.items():
+            values[name] = formula(values)
+        return values
+
+    def with_derived(self, theta: np.ndarray) -> np.ndarray:
+        """theta (..., d), followed by the derived parameters."""
+        return np.stack(list(self._values(theta).values()), axis=-1)
+
+    def allows(self, theta: np.ndarray) -> np.ndarray:
+        """Whether the constraints hold."""
+        values, allowed = self._values(theta), np.ones(theta.shape[:-1], bool)
+        for condition in self._conditions:
+            allowed &= condition(values)
+        return allowed
 
     def contains(self, theta: np.ndarray) -> np.ndarray:
         # The margin keeps a simulation that sits on an edge, whatever the rounding.
-        return (np.abs(self.standardise(theta)) <= self.edges * (1 + 1e-6)).all(-1)
+        inside = (np.abs(self.standardise(theta)) <= self.edges * (1 + 1e-6)).all(-1)
+        return np.asarray(inside & self.allows(theta))
+
+    @cached_property
+    def _filled(self) -> tuple[np.ndarray, float]:
+        sobol, kept = qmc.Sobol(len(self.names), seed=0), list[np.ndarray]()
+        while sum(map(len, kept)) < REFERENCE / 2:
+            theta = self.quantile(sobol.random(REFERENCE).clip(1e-12))
+            kept.append(theta[self.allows(theta)])
+            if len(kept[0]) < MIN_VOLUME * REFERENCE:
+                raise InputError(
+                    f"The constraints keep {len(kept[0]) / REFERENCE:.2%} of the priors; the limit "
+                    f"is {MIN_VOLUME:.1%}. Check them, or narrow the priors to fit."
+                )
+        return np.concatenate(kept), sum(map(len, kept)) / sobol.num_generated
+
+    @property
+    def reference(self) -> np.ndarray:
+        """Fixed points (m, d) that fill the prior evenly."""
+        return self._filled[0]
+
+    @property
+    def volume(self) -> float:
+        """The share of the marginals' mass that the constraints keep."""
+        return self._filled[1] if self.constraints else 1.0
+
+    def ranks(self, theta: np.ndarray) -> np.ndarray:
+        """The share of the whole prior below each value of theta (n, d)."""
+        if not self.constraints:
+            return self.cdf(theta)
+        levels = np.linspace(0, 1, 1001)
+        pairs = zip(theta.T, np.quantile(self.reference, levels, axis=0).T, strict=True)
+        return np.column_stack([np.interp(x, knots, levels) for x, knots in pairs])
+
+    def draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        """Standard coordinates u (n, d)."""
+        theta = np.empty((0, len(self.names)))
+        while len(theta) < n:
+            size = min(math.ceil((n - len(theta)) / self.volume), REFERENCE)
+            more = self.quantile(rng.random((size, len(self.names))).clip(1e-15))
+            theta = np.vstack([theta, more[self.allows(more)]])
+        return self.standardise(theta[:n])
+
+    def log_density(self, u: np.ndarray) -> np.ndarray:
+        """Of standard coordinates (..., d). It is -inf outside the prior."""
+        inside = (np.abs(u) <= self.edges * (1 + 1e-6)).all(-1)
+        if self.constraints:
+            inside &= self.allows(self.physical(u.clip(-self.edges, self.edges)))
+        log_p = self._each("log_density", u).sum(-1) - math.log(self.volume)
+        return np.where(inside, log_p, -np.inf)
+
+    def log_marginal(self, u: np.ndarray, chosen: list[int]) -> np.ndarray:
+        """The log density (n,) of the `chosen` columns of points u (n, d) inside the prior."""
+        log_p: np.ndarray = self._each("log_density", u)[:, chosen].sum(1) - math.log(self.volume)
+        if not self.constraints:
+            return log_p
+        others = self.quantile(qmc.Sobol(len(self.names), seed=0).random(512).clip(1e-12))
+        theta = np.tile(others, (len(u), 1, 1))
+        theta[..., chosen] = self.physical(u)[:, None, chosen]
+        return np.asarray(log_p + np.log(self.allows(theta).mean(1).clip(1 / len(others))))

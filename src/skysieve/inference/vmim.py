@@ -11,6 +11,7 @@ from skysieve.compression.compressor import Compressor, Features
 from skysieve.compression.networks import Network
 from skysieve.data.fields import Fields
 from skysieve.data.simulations import Split
+from skysieve.inference.des_paper import MixtureHead
 from skysieve.inference.flows import PosteriorFlow
 from skysieve.streams import stream
 from skysieve.training.loop import Schedule, fit
@@ -20,14 +21,24 @@ WIDENINGS = (0.0, 0.1, 0.25)
 
 
 class Model(nn.Module):
-    """The trained weights: t = F(x, cut) and q(u | t, cut)."""
+    """The trained weights: t = F(x, cut) and q(u | t, cut), which may be the DES paper's."""
 
     def __init__(
-        self, features: Features, edges: np.ndarray, statistics: bool, network: Network | None
+        self,
+        features: Features,
+        edges: np.ndarray,
+        statistics: bool,
+        network: Network | None,
+        mixture: bool = False,
     ) -> None:
         super().__init__()
-        self.compressor = Compressor(features, statistics, network)
-        self.flow = PosteriorFlow(edges, self.compressor.summaries, features.context)
+        summaries = 2 * len(edges) + (0 if mixture else 2)
+        self.compressor = Compressor(features, statistics, network, summaries)
+        self.flow: MixtureHead | PosteriorFlow = (
+            MixtureHead(len(edges), summaries, features.context)
+            if mixture
+            else PosteriorFlow(edges, summaries, features.context)
+        )
 
 
 @dataclass(frozen=True)
@@ -171,6 +182,8 @@ def _fit_widening(model: Model, e: Examples, seed: int) -> None:
     One common factor is free. A Gaussian prior holds back its variation with the parameter and
     the cut, which a small validation set would otherwise fill with noise.
     """
+    if not isinstance(model.flow, PosteriorFlow):
+        return  # a mixture head is used for no posterior
     arguments = _held_out(model, e, *_validation(e, 4 * VALIDATION_DRAWS, seed), network=True)
     evidence = min(len(e.split.validation), 2 * len(np.unique(e.ids[e.split.validation])))
     layer = model.flow.widening.requires_grad_(True)

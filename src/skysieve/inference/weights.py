@@ -1,13 +1,15 @@
 """Weights that make simulations stand for the stated prior, whatever they were drawn from."""
 
+from collections.abc import Iterator
 from itertools import combinations
+from math import comb
 
 import numpy as np
 from scipy import stats
 from scipy.special import rel_entr
 
 from skysieve.errors import InputError
-from skysieve.inference.priors import Prior
+from skysieve.inference.priors import NORMAL_EDGE, Marginal, Prior
 
 FALSE_ALARM = 1e-3
 """How often simulations that were drawn from the prior are reweighted all the same."""
@@ -15,6 +17,7 @@ FALSE_ALARM = 1e-3
 MAX_UNCOVERED = 0.03
 MAX_DISTANCE = 0.1
 MIN_CELL, SPLIT_COST = 8, 5.0
+MAX_LEVELLING = 3.0
 
 
 def effective_size(weights: np.ndarray) -> float:
@@ -30,28 +33,55 @@ def prior_weights(prior: Prior, theta: np.ndarray) -> np.ndarray:
     """
     _refuse_uncovered(prior, theta)
     inside = prior.contains(theta)
-    p = prior.cdf(theta[inside])
-    w = np.ones(len(p))
-    if len(p) < 20:
+    if inside.sum() < 20:
         return inside.astype(float)  # the caller refuses so few
-    if _marginal_misfit(p) or _worst_pair(p, w):
-        w = _rake(p, w)
-    if _worst_pair(p, w):
-        w = _rake(p, _cell_weights(p)[0])
-    if pair := _worst_pair(p, w) or _empty_pair(p):
+    p, reference = prior.ranks(theta[inside]), prior.ranks(prior.reference)
+    w = _matched(p, reference)
+    if pair := _worst_pair(p, w, reference) or _empty_pair(p, reference):
         a, b = (prior.names[i] for i in pair)
         raise InputError(
             f"The prior reaches well beyond the simulations: they leave part of the plane of "
-            f"{a} and {b} empty, or nearly so. Narrow the prior, or add simulations there."
+            f"{a} and {b} empty, or nearly so. Narrow the prior, cut that part off under "
+            "[constraints], or add simulations there."
         )
     weights = np.zeros(len(theta))
     weights[inside] = w / w.mean()
     return weights
 
 
+def _matched(p: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """Weights (n,) that make the ranks p (n, d) follow those of `reference` (m, d)."""
+    w = np.ones(len(p))
+    if _marginal_misfit(p) or _worst_pair(p, w, reference):
+        w = _rake(p, w)
+    if _worst_pair(p, w, reference):
+        w = _rake(p, _cell_weights(p, reference)[0])
+    return w
+
+
+def own_marginal(values: np.ndarray) -> Marginal:
+    """The distribution that simulated `values` (n,) follow, or else a flat one over their range."""
+    low, high, flat = values.min(), values.max(), []
+    gap = 1 / (len(np.unique(values)) - 1)  # draws stop this short of their limits
+    flat.append(Marginal("uniform", low - gap * (high - low), high + gap * (high - low)))
+    if low > 0 and high > 2 * low:
+        flat.append(Marginal("log_uniform", low * (low / high) ** gap, high * (high / low) ** gap))
+    best = max(flat, key=lambda m: m.log_jacobian(values).mean())
+    normal = Marginal("normal", values.mean(), values.std())
+    fits = {m: min(uniformity(m.cdf(values)[:, None])) for m in (best, normal)}
+    bounded = np.abs(normal.standardise(values)).max() < NORMAL_EDGE
+    return normal if bounded and fits[normal] > max(fits[best], FALSE_ALARM) else best
+
+
+def levelling_weights(frame: Prior, theta: np.ndarray) -> np.ndarray:
+    """Weights (n,) that thin out crowds of simulations, with no regard to the stated prior."""
+    w = _matched(frame.ranks(theta), frame.ranks(frame.reference))
+    return np.asarray(np.minimum(w / w.mean(), MAX_LEVELLING))
+
+
 def _refuse_uncovered(prior: Prior, theta: np.ndarray) -> None:
     inside = prior.contains(theta)
-    for name, values, p in zip(prior.names, theta.T, prior.cdf(theta).T, strict=True):
+    for name, values, p in zip(prior.names, theta.T, prior.ranks(theta).T, strict=True):
         low, high = values.min(), values.max()
         if high - low <= 1e-7 * max(abs(low), abs(high)):
             raise InputError(
@@ -83,31 +113,38 @@ def _marginal_misfit(p: np.ndarray) -> bool:
     return bool(min(tests) < FALSE_ALARM / len(tests))
 
 
-def _cells(p: np.ndarray, per_cell: float) -> tuple[int, dict[tuple[int, int], np.ndarray]]:
-    """The number of cells in a grid on each pair's plane, and each simulation's cell."""
-    side = int(np.clip(np.sqrt(len(p) / per_cell), 2, 6))
-    bins = np.minimum((p * side).astype(int), side - 1)
-    pairs = combinations(range(p.shape[1]), 2)
-    return side**2, {(i, j): bins[:, i] * side + bins[:, j] for i, j in pairs}
+def _planes(
+    p: np.ndarray, w: np.ndarray, reference: np.ndarray, expected: float
+) -> Iterator[tuple[tuple[int, int], np.ndarray, np.ndarray]]:
+    """For each pair of parameters, the simulations' and the prior's shares of a grid's cells."""
+    side = int(np.clip(np.sqrt(effective_size(w) / expected), 2, 6))
+    ours, theirs = (np.minimum((x.T * side).astype(int), side - 1) for x in (p, reference))
+    for i, j in combinations(range(p.shape[1]), 2):
+        share = np.bincount(ours[i] * side + ours[j], w, side**2) / w.sum()
+        yield (
+            (i, j),
+            share,
+            np.bincount(theirs[i] * side + theirs[j], None, side**2) / len(theirs.T),
+        )
 
 
-def _worst_pair(p: np.ndarray, w: np.ndarray) -> tuple[int, int] | None:
-    """A pair of parameters whose weighted counts are not flat, by a chi-squared, if any."""
-    n = effective_size(w)
-    size, cells = _cells(p, 12 * len(p) / n)
-    for pair, cell in cells.items():
-        share = np.bincount(cell, w, size) / w.sum()
-        chi2 = n * size * ((share - 1 / size) ** 2).sum()
-        if stats.chi2.sf(chi2, size - 1) < FALSE_ALARM / len(cells):
+def _worst_pair(p: np.ndarray, w: np.ndarray, reference: np.ndarray) -> tuple[int, int] | None:
+    """A pair of parameters whose weighted counts are not the prior's, by a chi-squared, if any."""
+    n = 1 / (1 / effective_size(w) + 1 / len(reference))
+    for pair, share, mass in _planes(p, w, reference, 12):
+        # The floor is for slivers of cells that a constraint leaves.
+        chi2 = n * ((share - mass) ** 2 / np.maximum(mass, 3 / n)).sum()
+        if stats.chi2.sf(chi2, np.count_nonzero(mass) - 1) < FALSE_ALARM / comb(p.shape[1], 2):
             return pair
     return None
 
 
-def _empty_pair(p: np.ndarray) -> tuple[int, int] | None:
-    """A pair whose plane has cells with no simulation, where the prior expects 16 or more."""
-    size, cells = _cells(p, 16)
-    empty = {pair: np.mean(np.bincount(cell, minlength=size) == 0) for pair, cell in cells.items()}
-    return next((pair for pair, share in empty.items() if share > 2 * MAX_UNCOVERED), None)
+def _empty_pair(p: np.ndarray, reference: np.ndarray) -> tuple[int, int] | None:
+    """A pair whose plane has cells with no simulation, where the prior expects a dozen or more."""
+    for pair, share, mass in _planes(p, np.ones(len(p)), reference, 16):
+        if mass[(share == 0) & (mass * len(p) >= 12)].sum() > 2 * MAX_UNCOVERED:
+            return pair
+    return None
 
 
 def _rake(p: np.ndarray, w: np.ndarray) -> np.ndarray:
@@ -133,27 +170,28 @@ def _rake(p: np.ndarray, w: np.ndarray) -> np.ndarray:
     return w
 
 
-def _cell_weights(p: np.ndarray) -> tuple[np.ndarray, float]:
+def _cell_weights(p: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, float]:
     """Prior mass over share of simulations, in cells that follow the steps in their density.
 
-    The unit cube is split where that gains most likelihood, and each part likewise. Splits that
-    do not repay `SPLIT_COST` are undone. Returns the weights (n,) and the net gain in nats.
+    The space is split where that gains most likelihood, and each part likewise. Splits that do
+    not repay `SPLIT_COST` are undone. Returns the weights (n,) and the net gain in nats.
     """
     n = len(p)
-    if n < 2 * MIN_CELL:
+    if n < 2 * MIN_CELL or len(reference) < 20 * MIN_CELL:
         return np.ones(n), 0.0
     ordered, below = np.sort(p, axis=0), np.arange(1, n)[:, None] / n
-    edges = np.clip((ordered[1:] + ordered[:-1]) / 2, 1e-9, 1 - 1e-9)
-    gains = n * (rel_entr(below, edges) + rel_entr(1 - below, 1 - edges))
+    edges = (ordered[1:] + ordered[:-1]) / 2
+    counts = [np.searchsorted(np.sort(r), e) for r, e in zip(reference.T, edges.T, strict=True)]
+    mass = (np.column_stack(counts) + 0.5) / (len(reference) + 1)
+    gains = (rel_entr(below, mass) + rel_entr(1 - below, 1 - mass)) / (1 / n + 1 / len(reference))
     least = max(MIN_CELL, n // 50)
     gains[ordered[1:] == ordered[:-1]] = gains[: least - 1] = gains[n - least :] = -1
     at = np.unravel_index(gains.argmax(), gains.shape)
     if gains[at] < 0:
         return np.ones(n), 0.0
-    w, gain, left = np.empty(n), gains[at] - SPLIT_COST, p[:, at[1]] < edges[at]
-    for part, start, width in ((left, 0.0, edges[at]), (~left, edges[at], 1 - edges[at])):
-        inside = p[part]
-        inside[:, at[1]] = (inside[:, at[1]] - start) / width
-        within, more = _cell_weights(inside)
-        w[part], gain = within * width / part.mean(), gain + more
+    w, gain = np.empty(n), gains[at] - SPLIT_COST
+    left, lower = (x[:, at[1]] < edges[at] for x in (p, reference))
+    for part, prior, share in ((left, lower, mass[at]), (~left, ~lower, 1 - mass[at])):
+        within, more = _cell_weights(p[part], reference[prior])
+        w[part], gain = within * share / part.mean(), gain + more
     return (w, gain) if gain > 0 else (np.ones(n), 0.0)

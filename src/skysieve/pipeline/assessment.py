@@ -1,80 +1,43 @@
-"""What a trained analysis says of held-out simulations and of observations."""
+"""What a trained analysis says of an observation."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
-from skysieve.checks.coverage import Coverage, assess, rank_truths
 from skysieve.checks.diagnosis import Diagnosis
+from skysieve.checks.predictive import Predictive
 from skysieve.checks.ranks import Verdict
+from skysieve.checks.robustness import Recovery
 from skysieve.checks.suites import Suite
 from skysieve.errors import SamplingError
-from skysieve.inference.posterior import Posterior
+from skysieve.inference.chains import Chain
+from skysieve.inference.posterior import DRAWS, Diagnostics
+from skysieve.inference.summary import Summary
 from skysieve.pipeline.comparison import compare
-from skysieve.pipeline.inputs import subset_of
+from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.judgement import Judgement
-from skysieve.pipeline.trained import Trained
+from skysieve.pipeline.observations import varies
+from skysieve.pipeline.validation import SHOWN_PREDICTIONS, Predictions
 from skysieve.progress import track
 from skysieve.streams import stream
 
-COVERAGE_FIELDS = 4000
-CHAIN_DRAWS, MAX_CHAINS = 5000, 20
-SHOWN_PREDICTIONS = 300
-
-
-def coverage(trained: Trained, parameters: list[str] | None) -> Coverage:
-    """TARP, HPD and rank tests at every rung, for all the parameters or those named."""
-    prior, chosen = trained.prior, subset_of(trained.prior, parameters)
-    held, rng = trained.held_out, stream(trained.seed, "coverage")
-    rows = np.sort(rng.permutation(len(held.theta))[:COVERAGE_FIELDS])
-    truth = prior.standardise(held.theta[rows])
-    log_prior = prior.log_density(truth)[:, chosen].sum(1)
-    references = prior.standardise(prior.quantile(rng.random(truth.shape)))[:, chosen]
-    ranks = []
-    for q in track(trained.at_rungs(torch.from_numpy(held.summaries[rows])), "testing coverage"):
-        u, log_q = q.draw(trained.draws, rng), None
-        if len(chosen) == len(prior.names):
-            log_q = q.log_density(np.concatenate([truth[:, None], u], axis=1))
-        ranks.append(rank_truths(u[..., chosen], truth[:, chosen], references, log_prior, log_q))
-    names = [prior.names[i] for i in chosen]
-    return assess(ranks, names, trained.cuts.ladder, held.weights[rows], held.ids[rows], rng)
-
-
-def constraints(
-    trained: Trained, posterior: Posterior, rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    """Mean, standard deviation, median and central 68% interval, each (n, d)."""
-    return describe(posterior.sample(5 * trained.draws, rng))
-
-
-def describe(samples: np.ndarray) -> dict[str, np.ndarray]:
-    low, median, high = np.quantile(samples, [0.15866, 0.5, 0.84134], axis=-2)
-    mean, std = samples.mean(-2), samples.std(-2)
-    return {"mean": mean, "std": std, "median": median, "low": low, "high": high}
+MAX_CHAINS, RECOVERY_FIELDS = 20, 30
 
 
 @dataclass(frozen=True)
-class Predictions:
-    """True parameters (n, d) beside the constraints at the finest rung."""
+class Recovered:
+    """The DES paper's Figure 7. Samples are of the parameters `names`, at `cut`."""
 
+    names: list[str]
+    rungs: list[Recovery | None]
+    """At each rung; None where a sampler failed."""
+    cut: np.ndarray
+    """(n_probes,) the robust cut, or else the finest rung."""
+    result: Recovery
     truth: np.ndarray
-    constraints: dict[str, np.ndarray]
-
-
-def predictions(trained: Trained, summaries: torch.Tensor, truth: np.ndarray) -> Predictions:
-    rng = stream(trained.seed, "predictions")
-    rows = rng.permutation(len(truth))[:SHOWN_PREDICTIONS]
-    return Predictions(
-        truth[rows], constraints(trained, trained.at_rungs(summaries[rows])[-1], rng)
-    )
-
-
-@dataclass(frozen=True)
-class Chain:
-    samples: np.ndarray
-    log_posterior: np.ndarray
+    together: np.ndarray
+    alone: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -82,50 +45,124 @@ class Finding:
     """One observation, judged and fitted. A result is one field, or all of them together."""
 
     names: list[str]
+    derived: list[str]
+    """They follow `names` in every array of parameters."""
     unit: str
     n_fields: int
     verdict: Verdict
+    cut: np.ndarray
+    """(n_results, n_probes) trusted, and robust to the contaminations; all 0 if none is."""
     constraints: dict[str, np.ndarray]
-    """Each (n_results, d), at each result's trusted scale; NaN where there is none."""
+    """Each (n_results, k), at `cut`; NaN where there is none."""
+    merit: np.ndarray
+    """(n_results,) the figure of merit there."""
     chains: dict[int, Chain]
-    """By result, at its trusted scale."""
+    sampling: dict[int, Diagnostics]
+    """Both by result, at its cut."""
     shown: int
-    """The result that the next four describe: of several, that with the median p-value."""
+    """The result that the next six describe: of several, that with the median p-value."""
     diagnosis: Diagnosis
+    predictive: Predictive | None
     pictures: list[np.ndarray]
     """For each rung, (channels, ...)."""
     samples: np.ndarray
-    """(n_scales, draws, d); NaN where a sampler failed."""
+    """(n_scales, draws, k); NaN where a sampler failed."""
+    quoted: np.ndarray
+    """(draws, k) at its cut; NaN if there is none."""
     truth: np.ndarray | None
     first_map: np.ndarray
     """(channels, ...) the first field at the finest rung. Sets that share seeds show one region."""
     predictions: Predictions | None
     suite: Suite | None
     """For several fields that are judged alone."""
+    recovery: Recovered | None
+    """For several fields at one known point."""
+    blind: bool = False
+
+    def blinded(self) -> "Finding":
+        """Without all that tells where the posterior lies. Its widths would, so they go too."""
+        is_map = self.first_map.ndim > 2  # a vector's entries may be the parameters themselves
+        return replace(
+            self,
+            constraints={key: np.nan * values for key, values in self.constraints.items()},
+            merit=np.nan * self.merit,
+            chains={},
+            predictive=self.predictive and self.predictive.blinded(),
+            pictures=[picture if is_map else np.nan * picture for picture in self.pictures],
+            samples=np.nan * self.samples,
+            quoted=np.nan * self.quoted,
+            first_map=self.first_map if is_map else np.nan * self.first_map,
+            blind=True,
+        )
 
 
-def _fit(
-    judgement: Judgement, rng: np.random.Generator
-) -> tuple[dict[str, np.ndarray], dict[int, Chain]]:
-    """Each result's constraints at its trusted scale, and the first ones' chains."""
-    trained, limit = judgement.trained, judgement.verdict.trusted_scale
-    rung, usable = np.searchsorted(trained.cuts.ladder, limit), np.flatnonzero(limit > 0)
-    shape, chains = (len(limit), len(trained.prior.names)), {}
-    table = {key: np.full(shape, np.nan) for key in describe(np.zeros((1, 1)))}
-    for row in usable[:MAX_CHAINS].tolist():
-        try:
-            posterior = judgement.at_rungs(np.array([row]), rung[[row]])
-        except SamplingError:
-            continue
-        samples = posterior.sample(CHAIN_DRAWS, rng)
-        chains[row] = Chain(samples[0], posterior.log_prob(samples)[0])
-        for key, values in describe(samples).items():
-            table[key][row] = values[0]
-    for start in track(range(MAX_CHAINS, len(usable), 256), "drawing posteriors"):
-        rows = usable[start : start + 256]
-        for key, values in constraints(trained, judgement.at_rungs(rows, rung[rows]), rng).items():
-            table[key][rows] = values
-    return table, chains
+class _Fits:
+    """Each result's constraints at its cut. The first few get a chain and a peak too."""
+
+    def __init__(self, judgement: Judgement, rng: np.random.Generator) -> None:
+        trained, cut = judgement.trained, judgement.cut
+        prior, usable, self.plane = trained.prior, np.flatnonzero(cut.any(1)), trained.design.plane
+        empty = np.full((len(cut), 2, len(prior.all_names)), np.nan)
+        self.table, self.merit = Summary(prior, empty, empty[:, 0]).table(), empty[:, 0, 0].copy()
+        self.chains, self.sampling = dict[int, Chain](), dict[int, Diagnostics]()
+        for row in usable[:MAX_CHAINS].tolist():
+            posterior = judgement.posterior(cut[[row]], np.array([row]), quoted=True)
+            with suppress(SamplingError):
+                summary = posterior.summary(DRAWS, rng)
+                log_p = posterior.log_prob(summary.samples[..., : len(prior.names)])
+                self.chains[row] = Chain(summary.samples[0], log_p[0])
+                self._enter(np.array([row]), summary)
+            self.sampling[row] = posterior.diagnostics
+        for start in track(range(MAX_CHAINS, len(usable), 256), "drawing posteriors"):
+            rows = usable[start : start + 256]
+            u = judgement.posterior(cut[rows], rows).draw(5 * trained.draws, rng)
+            samples = prior.with_derived(prior.physical(u))
+            self._enter(rows, Summary(prior, samples, np.nan * samples[:, 0]))
+
+    def _enter(self, rows: np.ndarray, summary: Summary) -> None:
+        self.merit[rows] = summary.figure_of_merit(self.plane)
+        for key, values in summary.table().items():
+            self.table[key][rows] = values
+
+
+def _predictions(judgement: Judgement, truth: np.ndarray, rng: np.random.Generator) -> Predictions:
+    trained, rows = judgement.trained, rng.permutation(len(truth))[:SHOWN_PREDICTIONS]
+    cut = trained.rung(len(trained.cuts.ladder) - 1, len(rows))
+    u = judgement.posterior(cut, rows).draw(2 * trained.draws, rng)
+    return Predictions.of(trained.prior, truth[rows], trained.prior.physical(u))
+
+
+def _recover(judgement: Judgement, rng: np.random.Generator) -> Recovered | None:
+    """Whatever the verdict: this asks what the mocks would do if they were believed."""
+    trained, prior, truth = judgement.trained, judgement.trained.prior, judgement.observed.truth
+    if truth is None or len(truth) < 2 or varies(truth) or not isinstance(trained, Hybrid):
+        return None
+    point = prior.with_derived(truth[0])
+    if not (known := [i for i in trained.plane if np.isfinite(point[i])]):
+        return None
+    rows = np.unique(np.linspace(0, len(truth) - 1, RECOVERY_FIELDS).astype(int))
+
+    def samples(cut: np.ndarray) -> tuple[np.ndarray, np.ndarray, Recovery | None]:
+        each = np.tile(cut, (len(rows), 1))
+        single = trained.posterior(judgement.summaries(rows, each), each)
+        together, alone = (
+            prior.with_derived(prior.physical(q.draw(size, rng)))[..., known]
+            for q, size in ((judgement.joint(cut[None]), 3000), (single, 1000))
+        )
+        alone = alone[np.isfinite(alone).all((1, 2))]
+        if not len(alone) or np.isnan(together).any():
+            return together[0], alone, None
+        return together[0], alone, Recovery.of(together[0], alone, point[known])
+
+    rungs = [samples(cut) for cut in track(list(trained.cuts.rungs), "recovering a known point")]
+    cut = trained.default_cut(trained.cuts.ladder[-1:])[0]
+    cut = cut if cut.any() else trained.cuts.rungs[-1]
+    at_rung = (cut == trained.cuts.rungs).all(1)
+    together, alone, result = rungs[at_rung.argmax()] if at_rung.any() else samples(cut)
+    names, results = [prior.all_names[i] for i in known], [found[2] for found in rungs]
+    if result is None:
+        return None
+    return Recovered(names, results, cut, result, point[known], together, alone)
 
 
 def examine(
@@ -134,30 +171,36 @@ def examine(
     """A suite is ranked against `reference`, and its bias is judged on `parameters`."""
     trained, observed, verdict = judgement.trained, judgement.observed, judgement.verdict
     rng, several = stream(trained.seed, "observation"), len(verdict.p_value) > 1
-    table, chains = _fit(judgement, rng)
+    prior, fits, truth = trained.prior, _Fits(judgement, rng), observed.truth
     shown = int(np.argsort(verdict.p_value, kind="stable")[(len(verdict.p_value) - 1) // 2])
-    by_rung = np.full((len(verdict.scales), CHAIN_DRAWS, len(trained.prior.names)), np.nan)
-    for j in range(len(by_rung)):
-        with suppress(SamplingError):
-            by_rung[j] = judgement.at_rungs(np.array([shown]), np.array([j])).sample(
-                CHAIN_DRAWS, rng
-            )[0]
-    truth, t = observed.truth, judgement.measured.summaries
+
+    def samples(cut: np.ndarray) -> np.ndarray:
+        return prior.with_derived(prior.physical(judgement.draws(shown, cut, DRAWS, "figures")))
+
+    by_rung, cut = np.array([samples(cut) for cut in trained.cuts.rungs]), judgement.cut[shown]
+    quoted = np.nan * by_rung[0]
+    if cut.any():
+        quoted = fits.chains[shown].samples if shown in fits.chains else samples(cut)
     return Finding(
-        names=list(trained.prior.names),
+        names=list(prior.names),
+        derived=list(prior.derived),
         unit=trained.cuts.geometry.unit,
         n_fields=len(observed.fields),
         verdict=verdict,
-        constraints=table,
-        chains=chains,
+        cut=judgement.cut,
+        constraints=fits.table,
+        merit=fits.merit,
+        chains=fits.chains,
+        sampling=fits.sampling,
         shown=shown,
         diagnosis=judgement.diagnose(shown),
+        predictive=judgement.predictive(shown, cut) if cut.any() else None,
         pictures=trained.pictures(observed.fields, shown, trained.cuts.rungs),
         samples=by_rung,
-        truth=None if truth is None else truth[shown],
+        quoted=quoted,
+        truth=None if truth is None else prior.with_derived(truth[shown]),
         first_map=trained.pictures(observed.fields, 0, trained.cuts.rungs[-1:])[0],
-        predictions=predictions(trained, t, truth) if several and truth is not None else None,
-        suite=compare(judgement, reference, subset_of(trained.prior, parameters))
-        if several
-        else None,
+        predictions=_predictions(judgement, truth, rng) if several and truth is not None else None,
+        suite=compare(judgement, reference, trained.design.subset(parameters)) if several else None,
+        recovery=_recover(judgement, rng),
     )

@@ -1,5 +1,7 @@
 """A suite of fields against a reference: held-out simulations, or a set at fixed parameters."""
 
+from contextlib import suppress
+
 import numpy as np
 import torch
 from scipy.spatial.distance import cdist
@@ -8,6 +10,7 @@ from torch import Tensor
 from skysieve.checks.coverage import FALSE_ALARM, joint_p_value, mid_ranks, tarp_fractions
 from skysieve.checks.suites import Sample, Suite, Tarp, is_shifted, mean_percentile
 from skysieve.data.simulations import MIN_HELD_OUT
+from skysieve.errors import SamplingError
 from skysieve.inference.weights import uniformity
 from skysieve.pipeline.judgement import Judgement
 from skysieve.pipeline.observations import varies
@@ -16,7 +19,7 @@ from skysieve.progress import track
 from skysieve.streams import stream
 
 HELD_OUT = "held-out simulations"
-MAX_FIELDS = 750
+MAX_FIELDS = {"flow": 750, "likelihood": 250}
 LOCAL_ERROR = 5.0
 """In percentiles: how much one point of the prior may differ from its neighbourhood."""
 
@@ -51,15 +54,18 @@ class _Set:
 
     def draws(self, chosen: list[int], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Some rows (m,), and their posterior draws (m, n_scales, draws, len(chosen)) of u."""
-        rows = np.sort(rng.permutation(len(self.t))[:MAX_FIELDS])
+        rows = np.sort(rng.permutation(len(self.t))[: MAX_FIELDS[self.trained.route]])
         posteriors = track(self.trained.at_rungs(self.t[rows]), "comparing a suite")
-        return rows, np.stack([q.draw(self.trained.draws, rng)[..., chosen] for q in posteriors], 1)
+        u = np.stack([q.draw(self.trained.draws, rng)[..., chosen] for q in posteriors], 1)
+        if not (sampled := np.isfinite(u).all((1, 2, 3))).any():
+            raise SamplingError("The sampler failed for every field of a suite.")
+        return rows[sampled], u[sampled]
 
 
 def _follows_prior(suite: _Set, chosen: list[int]) -> bool:
     if suite.truth is None or suite.is_fixed or not chosen or len(set(suite.ids)) < MIN_HELD_OUT:
         return False
-    quantiles = np.unique(suite.trained.prior.cdf(suite.truth)[:, chosen], axis=0)
+    quantiles = np.unique(suite.trained.prior.ranks(suite.truth)[:, chosen], axis=0)
     return bool(min(uniformity(quantiles)) > 1e-3)
 
 
@@ -70,7 +76,7 @@ def _locally(
     assert held.truth is not None
     trained, rng = suite.trained, stream(suite.trained.seed, "nearby")
     fits = trained.at_rungs(suite.t[rng.permutation(len(suite.t))[:100]])[-1].draw(20, rng).mean(1)
-    distance = cdist(trained.prior.standardise(held.truth), fits).mean(1)
+    distance = cdist(trained.prior.standardise(held.truth), np.nan_to_num(fits)).mean(1)
     share = min(1.0, max(0.25, MIN_HELD_OUT / len(set(held.ids))))
     near = distance <= np.quantile(distance, share)
     percentile, error = mean_percentile(ours, held.sample(theirs.values[near], near))
@@ -87,7 +93,7 @@ def _bias(suite: _Set, reference: _Set, chosen: list[int]) -> tuple[Tarp, np.nda
     prior, rng = suite.trained.prior, stream(suite.trained.seed, "suite")
     rows, u = suite.draws(chosen, rng)
     truth = prior.standardise(suite.truth[rows])[:, chosen]
-    points = prior.standardise(prior.quantile(rng.random(suite.truth[rows].shape)))[:, chosen]
+    points = prior.draw(len(rows), rng)[:, chosen]
     f = np.stack([tarp_fractions(draws, truth, points) for draws in u.swapaxes(0, 1)], axis=1)
     tarp = Tarp.of([prior.names[i] for i in chosen], suite.sample(f, rows), rng)
     if suite.is_fixed:
@@ -120,7 +126,9 @@ def compare(
     against = _Set(judgement.trained, other)
     ours, theirs = suite.evidence(), against.evidence()
     known = [i for i in chosen if suite.truth is not None and np.isfinite(suite.truth[:, i]).all()]
-    tarp, biased = _bias(suite, against, known) if known else (None, None)
+    tarp, biased = None, None
+    with suppress(SamplingError):
+        tarp, biased = _bias(suite, against, known) if known else (None, None)
     strange, usual = suite.ordinariness(), against.ordinariness()
     if other is None and not _follows_prior(suite, known):
         # The tests are calibrated over the prior, and one point of it may score above or below.

@@ -3,7 +3,7 @@
 import math
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -11,12 +11,14 @@ from skysieve.data.tables import read_text
 from skysieve.errors import InputError, suggest
 from skysieve.inference.priors import Marginal
 
-MAX_PARAMETERS = 64
+MAX_PARAMETERS, MAX_CONTAMINATIONS = 64, 32
+DES_PAPER = "des-paper"
 
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Pair = Annotated[list[Finite], Field(min_length=2, max_length=2)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
+Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f#!]*$")]
 Rung = Annotated[float, BeforeValidator(lambda k: math.inf if k == "inf" else k)]
 
 
@@ -132,6 +134,22 @@ class Training(Section):
 
 class CoverageTest(Section):
     parameters: Annotated[list[str], Field(min_length=1)] | None = None
+    simulations: Annotated[int, Field(ge=1)] | None = None
+
+
+class Inference(Section):
+    route: Literal["auto", "flow", "likelihood"] = "auto"
+
+
+class ValidationTests(Section):
+    plane: Annotated[list[str], Field(min_length=1)] | None = None
+    two_point: bool = True
+
+
+class Contaminated(Section):
+    fields: str
+    reference: str
+    groups: str | None = None
 
 
 class Observation(Section):
@@ -142,6 +160,7 @@ class Observation(Section):
     set: Name | None = None
     together: bool = False
     groups: str | None = None
+    blind: bool = False
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -153,6 +172,8 @@ class Observation(Section):
             raise ValueError("a CAMELS suite brings its own parameters and groups")
         if self.columns and not self.parameters:
             raise ValueError("`columns` goes with `parameters`")
+        if self.blind and (self.parameters or self.suite):
+            raise ValueError("fields whose true parameters are known cannot be `blind`")
         return self
 
 
@@ -160,30 +181,33 @@ class Comparison(Section):
     reference: Name | None = None
 
 
+class PriorChange(Section):
+    """What `Analysis.posterior` takes in place of the run's own."""
+
+    priors: dict[Name, PriorEntry] = {}
+    constraints: dict[Name, str] = Field({}, max_length=MAX_PARAMETERS)
+
+
 class Config(Section):
     seed: int = Field(0, ge=0)
-    preset: Literal["camels-paper", "camels-paper-unsmoothed"] | None = None
+    preset: Literal["camels-paper", "camels-paper-unsmoothed", "des-paper"] | None = None
     simulations: Annotated[Arrays | Camels | LognormalBoxes | Function, Field(discriminator="kind")]
     geometry: Annotated[AnyGeometry, Field(discriminator="kind")] | None = None
     priors: dict[Name, PriorEntry] = Field({}, max_length=MAX_PARAMETERS)
     marginalised: dict[Name, PriorEntry] = Field({}, max_length=MAX_PARAMETERS)
+    constraints: dict[Name, str] = Field({}, max_length=MAX_PARAMETERS)
+    derived: dict[Name, str] = Field({}, max_length=MAX_PARAMETERS)
+    labels: dict[Name, Label] = {}
     probes: dict[Name, Annotated[list[int], Field(min_length=1)]] = Field({}, max_length=8)
     scales: Scales = Scales()
     compression: Compression = Compression()
     training: Training = Training()
     coverage: CoverageTest = CoverageTest()
+    inference: Inference = Inference()
+    validation: ValidationTests = ValidationTests()
     observations: dict[Name, Observation] = {}
+    contaminations: dict[Name, Contaminated] = Field({}, max_length=MAX_CONTAMINATIONS)
     comparison: Comparison = Comparison()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _no_contaminations(cls, data: Any) -> Any:
-        if isinstance(data, dict) and "contaminations" in data:
-            raise ValueError(
-                "this version cannot use [contaminations]. To see whether the verdict detects "
-                "one, list its fields under [observations]."
-            )
-        return data
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -204,9 +228,23 @@ class Config(Section):
         if (name := self.comparison.reference or "") and name not in self.observations:
             known = suggest(name, self.observations)
             raise ValueError(f"comparison.reference: there is no observation {name!r}. {known}")
-        if self.preset and (self.probes or self.compression != Compression()):
-            raise ValueError(f"{self.preset} fixes [probes] and [compression]: remove them.")
+        if both := self.derived.keys() & self.marginalised.keys():
+            raise ValueError(f"{min(both)!r} is under both [derived] and [marginalised].")
+        fixed = {"[inference]": self.inference != Inference()}
+        if self.preset != DES_PAPER:
+            fixed |= {
+                "[probes]": bool(self.probes),
+                "[compression]": self.compression != Compression(),
+                "[constraints]": bool(self.constraints),
+                "coverage.simulations": bool(self.coverage.simulations),
+            }
+        for section, given in fixed.items():
+            if self.preset and given:
+                raise ValueError(f"{self.preset} has no place for {section}: remove one of them.")
         return self
+
+
+S = TypeVar("S", bound=Section)
 
 
 def _explain(error: Any) -> str:
@@ -224,17 +262,28 @@ def _explain(error: Any) -> str:
             kinds = error["ctx"]["expected_tags"].replace("'", "").split(", ")
             message = f"unknown kind {error['ctx']['tag']!r}. {suggest(error['ctx']['tag'], kinds)}"
         case "model_type" | "model_attributes_type" | "dict_type":
-            examples = {"priors": "uniform = [0.1, 0.5]", "observations": 'fields = "sky.npy"'}
+            examples = {
+                "priors": "uniform = [0.1, 0.5]",
+                "observations": 'fields = "sky.npy"',
+                "contaminations": 'fields = "agn.npy", reference = "clean.npy"',
+                "constraints": 'flat = "a + b < 1"',
+            }
             example = examples.get(where[0], "key = value")
             message = f"this must be a table, such as {{ {example} }}"
+        case "string_pattern_mismatch":
+            message = "GetDist cannot take a label with #, ! or a line break; for \\, use 'quotes'"
         case _:
             message = f"{error['msg']}, not {str(error['input'])[:60]!r}"
     return f"{'.'.join(where)}: {message}" if where else message
 
 
 def parse_config(data: dict[str, Any], source: Path) -> Config:
+    return parse(Config, data, source)
+
+
+def parse(kind: type[S], data: dict[str, Any], source: Path | str) -> S:
     try:
-        return Config.model_validate(data)
+        return kind.model_validate(data)
     except ValidationError as error:
         faults = [_explain(fault) for fault in error.errors()[:4]]
         raise InputError("\n".join(f"{source}: {fault}" for fault in faults)) from None

@@ -10,9 +10,10 @@ import numpy as np
 from torch import nn
 
 from skysieve.compression.own import Measure
-from skysieve.errors import InputError
+from skysieve.errors import InputError, suggest
 from skysieve.geometry import Box, Cuts, Geometry, Patch, SmoothedBox, Vector
 from skysieve.inference.priors import Marginal, Prior
+from skysieve.pipeline.config import DES_PAPER
 
 Simulator = Callable[[Mapping[str, float], np.random.Generator], np.ndarray]
 
@@ -57,18 +58,33 @@ class Design:
     probes: dict[str, list[int]]
     ladder: list[float] | None
     priors: dict[str, tuple[Any, float, float]]
+    constraints: dict[str, str]
+    derived: dict[str, str]
+    labels: dict[str, str]
+    simulated: dict[str, tuple[Any, float, float]]
+    """The marginals whose coordinates the networks work in. They ignore the stated prior."""
+    plane: list[str]
+    """The parameters that shifts and figures of merit are measured in."""
     statistics: bool
     network: bool
     preset: str | None
     parts: list[str]
     """Which of the user's own parts it was trained with."""
+    baseline: bool
+    """Whether a two-point model is trained beside it."""
+    two_point: bool = False
+    """Whether this is that model."""
+
+    @property
+    def camels_paper(self) -> bool:
+        return self.preset not in (None, DES_PAPER)
 
     def _geometry(self) -> Geometry:
         if self.kind == "patch":
             return Patch(unpack_mask(**self.geometry["mask"]), self.geometry["pixel_arcmin"])
         if self.kind == "vector":
             return Vector(**self.geometry)
-        return (SmoothedBox if self.preset else Box)(**self.geometry)
+        return (SmoothedBox if self.camels_paper else Box)(**self.geometry)
 
     @cached_property
     def cuts(self) -> Cuts:
@@ -80,7 +96,35 @@ class Design:
 
     @cached_property
     def prior(self) -> Prior:
-        return Prior({name: Marginal(*entry) for name, entry in self.priors.items()})
+        marginals = {name: Marginal(*entry) for name, entry in self.priors.items()}
+        return Prior(marginals, self.constraints, self.derived, self.labels)
+
+    @cached_property
+    def frame(self) -> Prior:
+        return Prior({name: Marginal(*entry) for name, entry in self.simulated.items()})
+
+    def subset(self, names: list[str] | None) -> list[int]:
+        """Where the inferred parameters `names` stand. None means all of them."""
+        known = list(self.priors)
+        if names is not None and not len(names):
+            raise InputError("The list of parameters is empty.")
+        for name in names or ():
+            if name not in known:
+                raise InputError(f"{name!r} is not an inferred parameter. {suggest(name, known)}")
+        return [i for i, name in enumerate(known) if names is None or name in names]
+
+    def in_plane(self, names: list[str]) -> list[int]:
+        """Where `names` stand among the parameters and the derived ones. They must be free."""
+        index = self.prior.index(names)
+        if any(name in self.derived for name in names):
+            # At any one point, a plane that is too large has a singular Jacobian.
+            theta, step = self.prior.reference[:16, None], 1e-6 * self.prior.reference.std(0)
+            values = self.prior.with_derived(theta + np.vstack([0 * step, np.diag(step)]))
+            slopes = np.nan_to_num(values[:, 1:] - values[:, :1])[..., index]
+            slopes /= np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300
+            if np.linalg.matrix_rank(slopes, 1e-4).max() < len(index):
+                raise InputError(f"The plane {names} has a parameter that the others determine.")
+        return index
 
     @property
     def field_shape(self) -> tuple[int, ...]:

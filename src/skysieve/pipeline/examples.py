@@ -11,20 +11,16 @@ from skysieve.errors import InputError
 from skysieve.pipeline.config import read_config
 from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.simulators import LognormalSource, open_source
-from skysieve.storage import write_bytes
+from skysieve.storage import write_bytes, write_new
 
 DEMO_SKIES = {"faithful": 0.0, "baryons": 2.5}
 """The strength of baryons in the demo's two skies. 2.5 is close to Illustris."""
 
+DEMO_TWINS = 48
+
 
 def template(name: str) -> str:
     return (files("skysieve.pipeline") / name).read_text(encoding="utf-8")
-
-
-def write_new(path: Path, content: bytes) -> None:
-    if path.exists() or path.is_symlink():
-        raise InputError(f"{path} exists already. Nothing was changed: choose another name.")
-    write_bytes(path, content)
 
 
 def write_mock(
@@ -41,11 +37,11 @@ def write_mock(
         raise InputError(f"A mock is written as a .npy file, not as {out}.")
     content = io.BytesIO()
     np.save(content, source.mock(changes, settings.seed if seed is None else seed, n))
-    write_new(out, content.getvalue())
+    write_new({out: content.getvalue()})
 
 
 def prepare_demo(out: Path, seed: int) -> Path:
-    """Put the demo's configuration and two skies in `out`/inputs, and return the former's path."""
+    """Put the demo's skies and mocks in `out`/inputs, and return its configuration's path."""
     folder, config = RunFolder(out), out / "inputs" / "analysis.toml"
     text = template("demo.toml").replace("seed = 0", f"seed = {seed}").encode()
     in_use = (out / "stages").exists() or config.exists()
@@ -59,4 +55,7 @@ def prepare_demo(out: Path, seed: int) -> Path:
         for name, baryons in DEMO_SKIES.items():
             if not (sky := config.with_name(f"{name}.npy")).exists():
                 write_mock(config, sky, {"baryons": baryons})
+            if not (mocks := config.with_name(f"{name}_mocks.npy")).exists():
+                # Another seed, so that the search for a cut never meets the skies.
+                write_mock(config, mocks, {"baryons": baryons}, seed + 1, DEMO_TWINS)
     return config

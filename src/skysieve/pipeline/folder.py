@@ -14,7 +14,7 @@ import numpy as np
 from skysieve.errors import InputError
 from skysieve.storage import PARTIAL, read_json, to_json, write_bytes, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, LOCK = "skysieve.json", ".skysieve-lock"
 
 
@@ -54,9 +54,11 @@ class OutputFolder:
         if not isinstance(manifest, dict) or not {"format_version", "kind"} <= manifest.keys():
             raise InputError(f"{self.path / MANIFEST} is damaged.")
         if manifest["format_version"] != FORMAT_VERSION:
+            older = manifest["format_version"] == 1  # no release wrote it
+            advice = "Run it again in a new folder." if older else "Upgrade skysieve."
             raise InputError(
                 f"{self.path} has format version {manifest['format_version']}, and this skysieve "
-                f"reads version {FORMAT_VERSION}. Upgrade skysieve."
+                f"reads version {FORMAT_VERSION}. {advice}"
             )
         if manifest["kind"] != self.kind:
             raise InputError(
@@ -136,6 +138,6 @@ class RunFolder(OutputFolder):
         """Make the stages named so far the run's model, and delete those that they outdate."""
         self.save(stages=self.stages, **description)
         for path in (self.path / "stages").iterdir():
-            ours = re.fullmatch(r"([a-z]+)-[0-9a-f]{16}", path.name)
+            ours = re.fullmatch(r"([a-z_]+)-[0-9a-f]{16}", path.name)
             if ours and path.name not in self.stages.values():
                 shutil.rmtree(path)

@@ -1,9 +1,10 @@
 """The default model: fixed statistics joined with a network, and both families of test."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,16 +21,20 @@ from skysieve.compression.own import OwnNetwork, OwnStatistics, sample_output
 from skysieve.compression.regression import Estimator
 from skysieve.data.fields import Fields
 from skysieve.errors import InputError
-from skysieve.geometry import Flat
+from skysieve.geometry import Flat, Vector
 from skysieve.inference import vmim
-from skysieve.inference.flows import EvidenceFlow
-from skysieve.inference.posterior import FlowPosterior
+from skysieve.inference.flows import EvidenceFlow, PosteriorFlow
+from skysieve.inference.posterior import FlowPosterior, Posterior
+from skysieve.inference.priors import Prior
 from skysieve.pipeline.design import Design, Parts
-from skysieve.pipeline.trained import HeldOut, Measured, Trained, load_weights
-from skysieve.storage import read_record
+from skysieve.pipeline.likelihoods import Likelihoods
+from skysieve.pipeline.trained import BASELINE, HeldOut, Measured, Trained, load_weights
+from skysieve.storage import read_json, read_record
 from skysieve.streams import seeded_torch
 
 EXAMPLES = "examples.safetensors"
+MAX_ENTRIES = 32
+"""A vector up to this long may go to the likelihood without compression."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Catalogue:
     weights: np.ndarray
     ids: np.ndarray
     fitted: np.ndarray
-    """The rows of the training and validation sets."""
+    """The rows of the training and validation sets that lie inside the prior."""
 
 
 @dataclass(frozen=True)
@@ -56,24 +61,46 @@ class Tests:
 
 
 class Hybrid(Trained):
-    """`examples` are the simulated fields that the user's own statistics are recognised by."""
+    """`examples` are the simulated fields that the user's own statistics are recognised by.
+
+    A two-point baseline is another of these, which takes its `features` from its parent.
+    """
 
     draws = 200
     goodness: list[GoodnessOfFit]
     anomaly: list[AnomalyMap]
 
-    def __init__(self, design: Design, seed: int, parts: Parts, examples: np.ndarray) -> None:
+    def __init__(
+        self,
+        design: Design,
+        seed: int,
+        parts: Parts,
+        examples: np.ndarray,
+        features: Features | None = None,
+    ) -> None:
         super().__init__(design, seed)
         self.parts, self.examples = parts, examples
         self.own = OwnStatistics(parts.statistics, examples) if parts.statistics else None
-        self.features = Features(self.cuts, len(self.prior.names), self.own)
+        self.features = features or Features(self.cuts, len(self.prior.names), self.own)
         with seeded_torch(seed, "initial weights"):
             network = self._network() if design.network else None
-            self.model = vmim.Model(self.features, self.prior.edges, design.statistics, network)
+            self.model = vmim.Model(
+                self.features, design.frame.edges, design.statistics, network, bool(design.preset)
+            )
             self.evidence = EvidenceFlow(self.model.compressor.summaries, self.features.context)
         self.model.eval()
         self.tests = [EVIDENCE, *names_of_tests(self.features.statistics.labels)]
-        self.folders: dict[str, Path] = {}
+        self.likelihoods = Likelihoods(design, seed, self.features, self.model)
+        short = (
+            isinstance(self.cuts.geometry, Vector) and np.prod(design.field_shape) <= MAX_ENTRIES
+        )
+        self.keeps_entries = bool(short) and not (design.parts or design.preset)
+        """Whether the summaries are followed by the preprocessed entries."""
+        self.baseline: Hybrid | None = None
+        if design.baseline:
+            changes: Any = {"statistics": True, "network": False, "parts": [], "baseline": False}
+            spectra = replace(design, two_point=True, **changes)
+            self.baseline = Hybrid(spectra, seed, Parts(), examples, self.features.two_point())
 
     def _network(self) -> Network:
         own = self.parts.network
@@ -100,8 +127,16 @@ class Hybrid(Trained):
             raise InputError(f"This `{part}` is not the one that the run was trained with.")
 
     def load(self, stage: str, folder: Path) -> None:
-        self.folders[stage] = folder
+        if self.baseline is not None and stage.startswith(BASELINE):
+            self.baseline.load(stage.removeprefix(BASELINE), folder)
+        super().load(stage, folder)
         match stage:
+            case "likelihood":
+                self.likelihoods.load(folder)
+            case "route":
+                self.route = read_json(folder / "notes.json")["route"]
+                if self.route == "likelihood":
+                    self.likelihoods.load_proposal(folder)
             case "statistics":
                 self._same_part("statistics", folder)
                 load_weights(self.features.scaling, folder / "scaling.safetensors")
@@ -133,11 +168,21 @@ class Hybrid(Trained):
     def summaries(
         self, fields: Fields, rows: np.ndarray, projected: np.ndarray, cuts: np.ndarray
     ) -> Tensor:
-        """Summaries (n, n_cuts, ...) at `cuts`, (n_cuts, n_probes) or one such for each field."""
         cuts = np.broadcast_to(cuts, (len(rows), *cuts.shape[-2:]))
-        return vmim.summarise(
+        t = vmim.summarise(
             self.model, self.features, fields, rows, projected, cuts, label="compressing fields"
         )
+        if not self.keeps_entries:
+            return t
+        x = torch.from_numpy(fields.read(rows))
+        entries = [self.network_input(x, cut).flatten(1) for cut in cuts.swapaxes(0, 1)]
+        return torch.cat([t, torch.stack(entries, 1)], -1)
+
+    def simulated(self, fields: Fields, rows: np.ndarray, cuts: np.ndarray) -> Tensor:
+        return self.summaries(fields, rows, self.cached_projection[rows], cuts)
+
+    def learned(self, summaries: Tensor) -> Tensor:
+        return summaries[..., : self.model.compressor.summaries]
 
     def standardised(self, fields: Fields) -> np.ndarray:
         statistics = [
@@ -153,21 +198,32 @@ class Hybrid(Trained):
             fields, z, projected, self.summaries(fields, rows, projected, self.cuts.rungs)
         )
 
-    def summarise(self, measured: Measured, cut: np.ndarray) -> Tensor:
-        rows = np.arange(len(cut))
-        return self.summaries(measured.fields, rows, measured.projected, cut[:, None])[:, 0]
+    def amortised(self, t: Tensor, cut: np.ndarray) -> FlowPosterior:
+        """Valid only where the simulations follow the stated prior."""
+        flow, code = self.model.flow, self.features.code(cut)
+        assert isinstance(flow, PosteriorFlow)
+        return FlowPosterior(self.prior, cut, flow, self.learned(t), code, self.design.frame)
 
-    def posterior(self, t: Tensor, cut: np.ndarray) -> FlowPosterior:
-        return FlowPosterior(self.prior, cut, self.model.flow, t, self.features.code(cut))
+    def posterior(
+        self, t: Tensor, cut: np.ndarray, prior: Prior | None = None, quoted: bool = False
+    ) -> Posterior:
+        if prior is None and self.route == "flow":
+            return self.amortised(t, cut)
+        return self.likelihoods.posterior(t, cut, prior or self.prior, quoted)
 
+    @torch.no_grad()
     def centre(self, summaries: Tensor, j: int) -> np.ndarray:
-        """The parameters u (n, d) inferred at rung j."""
-        return self.posterior(summaries[:, j], self.rung(j, len(summaries))).centre()
+        """An estimate of u (n, d) at rung j, inside the prior's box, that needs no sampler."""
+        code = self.features.code(self.rung(j, len(summaries)))
+        framed = self.model.flow.centre(self.learned(summaries[:, j]), code).nan_to_num().numpy()
+        frame, edges = self.design.frame, self.prior.edges
+        theta = frame.physical(framed.clip(-frame.edges, frame.edges))
+        return np.asarray(self.prior.standardise(theta).clip(-edges, edges))
 
     @torch.no_grad()
     def log_evidence(self, summaries: Tensor) -> np.ndarray:
         codes = self.features.code(self.cuts.rungs).expand(len(summaries), -1, -1)
-        return self.evidence.log_prob(summaries, codes).numpy()
+        return self.evidence.log_prob(self.learned(summaries), codes).numpy()
 
     def scores(self, z: np.ndarray, summaries: Tensor) -> np.ndarray:
         fits = [tests.scores(z, self.centre(summaries, j)) for j, tests in enumerate(self.goodness)]

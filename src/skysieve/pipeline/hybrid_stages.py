@@ -1,5 +1,6 @@
 """The stages that train the default model."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -32,24 +33,43 @@ LEAK_FIELDS = 16
 class HybridStages(Stages):
     trained: Hybrid
 
-    def __init__(self, inputs: Inputs, folder: RunFolder, trained: Hybrid) -> None:
-        super().__init__(inputs, folder)
-        self.trained, self.features, self.cuts = trained, trained.features, trained.cuts
+    def __init__(
+        self,
+        inputs: Inputs,
+        folder: RunFolder,
+        trained: Hybrid,
+        fields: Fields,
+        parent: "HybridStages | None" = None,
+    ) -> None:
+        """A baseline's stages have a `parent`, whose statistics they share."""
+        super().__init__(inputs, folder, trained, fields)
+        self.features, self.cuts, self.parent = trained.features, trained.cuts, parent or self
+        self.framed = trained.design.frame.standardise(inputs.theta)
         self.u = trained.prior.standardise(inputs.theta)
-        most = max(4000, FIT_VALUES // len(self.features.statistics.labels))
-        chosen = stream(self.seed, "fitting rows").permutation(self.split.training)[:most]
-        self.fitting = np.sort(chosen)
+        self.most = max(4000, FIT_VALUES // len(self.features.statistics.labels))
+        self.fitting = self._some(self.split.training)
         """Training fields for the closed-form fits: all of them, unless that is very many."""
 
-    def update(self) -> None:
-        design, source = self.inputs.design, self.inputs.source
-        own = [self.trained.fingerprint(part).astype("f4") for part in ("statistics", "network")]
-        layout = [design.geometry, design.cuts.ladder, own[0]]
-        self.stage(self.statistics, self.inputs.digest, layout, self.split.training, self.seed)
-        parameters = [self.u, self.trained.prior.edges, self.weights, self.ids]
-        self.stage(self.projection, parameters, design.cuts.probe_of_channel)
-        self.stage(self.compressor, design.statistics, design.network, own[1], dict(self.training))
-        self.stage(self.verdict, source.theta, source.others)
+    def _some(self, rows: np.ndarray) -> np.ndarray:
+        return np.sort(stream(self.seed, "fitting rows").permutation(rows)[: self.most])
+
+    def measure(self) -> str:
+        design, own = self.trained.design, self.trained.fingerprint("statistics").astype("f4")
+        layout = [design.geometry, design.cuts.ladder, own]
+        data = [self.inputs.digest, self.split.training]
+        return self.stage(self.statistics, data, layout, self.seed)
+
+    def compress(self, statistics: str) -> str:
+        """Neither stage depends on the stated prior."""
+        design, own = self.trained.design, self.trained.fingerprint("network").astype("f4")
+        data = [self.framed, design.frame.edges, self.inputs.levelled, self.ids]
+        projection = self.stage(self.projection, statistics, data, design.cuts.probe_of_channel)
+        model = [design.statistics, design.network, design.preset, own, dict(self.training)]
+        return self.stage(self.compressor, projection, model, self.split.validation)
+
+    def judge(self, route: str) -> str:
+        """The route's stage stands for the compressor, the parameters and the stated prior."""
+        return self.stage(self.verdict, route)
 
     def statistics(self, path: Path) -> dict[str, Any]:
         """Fit the preprocessing on training fields, and cache every field's fixed statistics."""
@@ -75,7 +95,8 @@ class HybridStages(Stages):
         x = with_extra_power(geometry, torch.from_numpy(self.fields.read(rows)), k, rng)
         return Fields.observed(x.numpy(), self.fields.shape, geometry.mask)
 
-    def _leaks(self) -> np.ndarray:
+    @cached_property
+    def leaks(self) -> np.ndarray:
         """The statistics' mean response (n_levels, p) to more power above each level."""
         rows = stream(self.seed, "leaks").permutation(self.split.training)[:LEAK_FIELDS]
         before, levels = self.trained.cached_z(rows).mean(0), self.features.statistics.levels
@@ -89,8 +110,9 @@ class HybridStages(Stages):
     def projection(self, path: Path) -> dict[str, Any]:
         rows, projection, z_of = self.fitting, self.features.projection, self.trained.cached_z
         z = z_of(rows) * self.features.standardiser.varies
-        leaks = None if self.cuts.geometry.mask is None else self._leaks()
-        cross_fitted = projection.fit(z, self.u[rows], self.weights[rows], self.ids[rows], leaks)
+        leaks = None if self.cuts.geometry.mask is None else self.parent.leaks
+        u, weights = self.framed[rows], self.inputs.levelled[rows]
+        cross_fitted = projection.fit(z, u, weights, self.ids[rows], leaks)
         write_record(path / "estimators.safetensors", projection.estimators)
         shape = (len(self.fields), *cross_fitted.shape[1:])
         with RowWriter(path / "projected.npy", shape, "<f4") as writer:
@@ -103,8 +125,9 @@ class HybridStages(Stages):
 
     def compressor(self, path: Path) -> dict[str, Any]:
         model, projected = self.trained.model, self.trained.cached_projection
+        weights = self.inputs.levelled
         examples = vmim.Examples(
-            self.features, self.fields, projected, self.u, self.weights, self.ids, self.split
+            self.features, self.fields, projected, self.framed, weights, self.ids, self.split
         )
         if model.compressor.network is not None and self.training.batch:
             model.compressor.network.batch = self.training.batch
@@ -117,8 +140,7 @@ class HybridStages(Stages):
 
     def _summaries(self, rows: np.ndarray) -> Tensor:
         distinct, order = np.unique(rows, return_inverse=True)
-        projected = self.trained.cached_projection[distinct]
-        return self.trained.summaries(self.fields, distinct, projected, self.cuts.rungs)[order]
+        return self.trained.simulated(self.fields, distinct, self.cuts.rungs)[order]
 
     def _anomaly_map(self, *sets: tuple[np.ndarray, Tensor]) -> list[AnomalyMap]:
         """From the rows and summaries of the training set, and of the validation set."""
@@ -140,18 +162,23 @@ class HybridStages(Stages):
             after = self.trained.centre(louder.summaries, j).reshape(2, 2, len(part), -1).mean(0)
             shift = (after - self.trained.centre(t[part], j)) / q.draw(200, rng).std(1)
             # The product of two draws of the noise keeps only what they have in common.
-            shifts.append(float(np.sqrt(shift.prod(0).mean(0).clip(0)).max()))
+            shifts.append(float(np.sqrt(np.nanmean(shift.prod(0), 0).clip(0)).max()))
         return shifts
 
     def verdict(self, path: Path) -> dict[str, Any]:
         """Fit both families of test on training, standardise on validation, rank on calibration."""
         trained, rungs, z_of = self.trained, self.cuts.rungs, self.trained.cached_z
-        rows, validation = self.as_prior(self.fitting), self.as_prior(self.split.validation)
-        held = self.split.calibration
+        inside = self._some(self.split.training[self.weights[self.split.training] > 0])
+        rows, validation, held = (
+            self.as_prior(inside),
+            self.as_prior(self.split.validation),
+            self.held,
+        )
         t, t_validation, t_held = map(self._summaries, (rows, validation, held))
         checkpoint, codes = path / "checkpoints" / "evidence.safetensors", self.features.code(rungs)
+        sets = trained.learned(t), trained.learned(t_validation)
         history = train_evidence(
-            trained.evidence, t, t_validation, codes, self.training.steps, self.seed, checkpoint
+            trained.evidence, *sets, codes, self.training.steps, self.seed, checkpoint
         )
         statistics, units = self.features.statistics, self.features.standardiser.std.numpy()
         training = Training(statistics.labels, units, z_of(rows), self.u[rows], self.ids[rows])
@@ -179,4 +206,4 @@ class HybridStages(Stages):
         source, split = self.inputs.source, self.split
         others = np.hstack([source.theta[self.ids, self.u.shape[1] :], source.others])
         fitted = np.union1d(split.training, split.validation)
-        return Catalogue(self.u, others, self.weights, self.ids, fitted)
+        return Catalogue(self.u, others, self.weights, self.ids, fitted[self.weights[fitted] > 0])

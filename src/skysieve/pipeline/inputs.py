@@ -1,6 +1,6 @@
 """Everything that the user supplied, opened and checked before any training."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,115 +8,169 @@ import numpy as np
 
 from skysieve.checks.ranks import ALPHA, simulation_totals
 from skysieve.compression.compressor import check_size
-from skysieve.data.simulations import (
-    MIN_SIMULATIONS,
-    Split,
-    paper_split,
-    split_by_simulation,
-)
-from skysieve.errors import InputError, suggest
-from skysieve.inference.priors import Prior
-from skysieve.inference.weights import effective_size, prior_weights
-from skysieve.pipeline.config import Config
+from skysieve.data.simulations import MIN_SIMULATIONS, Split, paper_split, split_by_simulation
+from skysieve.errors import InputError
+from skysieve.inference.des_paper import APART
+from skysieve.inference.weights import effective_size, levelling_weights, prior_weights
+from skysieve.pipeline.config import DES_PAPER, Config
 from skysieve.pipeline.design import Design, Parts
-from skysieve.pipeline.observations import Observed, open_observation
+from skysieve.pipeline.observations import Observed, Twins, open_observation
 from skysieve.pipeline.simulators import open_source
 from skysieve.pipeline.sources import Source
 
-
-def subset_of(prior: Prior, names: list[str] | None) -> list[int]:
-    """Where the parameters `names` stand in the prior. None means all of them."""
-    if names is not None and not len(names):
-        raise InputError("The list of parameters is empty.")
-    for name in names or ():
-        if name not in prior.names:
-            raise InputError(f"{name!r} is not an inferred parameter. {suggest(name, prior.names)}")
-    return [i for i, name in enumerate(prior.names) if names is None or name in names]
+ENOUGH_HELD_OUT = 30
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """`weights` (n_fields,) make the simulations stand for the prior, each counted once."""
+    """Weights are for each field, and count each simulation once."""
 
     config: Config
     design: Design
     source: Source
     weights: np.ndarray
+    """These make the simulations stand for the stated prior."""
+    levelled: np.ndarray
+    """These only thin out crowds. The compressor uses them, and so ignores the prior."""
+    nuisance_weights: np.ndarray
+    """These give the marginalised parameters their stated priors, at any inferred ones."""
     split: Split
     observations: dict[str, Observed]
+    contaminations: dict[str, Twins]
     digest: Any
 
     @classmethod
     def open(cls, config: Config, base: Path, parts: Parts) -> "Inputs":
         """The quick checks come first, and the pass over every simulated value last."""
         source = open_source(config, base, parts.simulator)
-        design = Design(
-            kind=source.kind,
-            geometry=source.geometry,
-            channels=source.channels,
-            box_size=int(np.median(np.bincount(source.ids))),
-            probes=config.probes,
-            ladder=config.scales.ladder,
-            priors={name: astuple(marginal) for name, marginal in source.inferred.items()},
-            statistics=config.compression.statistics,
-            network=config.compression.network,
-            preset=config.preset,
-            parts=parts.trained_with,
-        )
-        _check_choices(design)
-        check_size(design.cuts)
-        subset_of(design.prior, config.coverage.parameters)
-        weights, split = _weigh_and_split(source, config)
+        design = _design(config, source, parts)
+        theta, count = source.theta[:, : len(design.priors)], np.bincount(source.ids)
+        if len(theta) < MIN_SIMULATIONS:
+            raise InputError(
+                f"Too few simulations: {len(theta)} with different parameters, where training and "
+                f"a 5% test need {MIN_SIMULATIONS} or more. Fields of one simulation count once."
+            )
+        stated = prior_weights(design.prior.joined(source.marginalised), source.theta)
+        split, nuisance = _split(source.ids, stated, config), np.ones(len(theta))
+        if not design.camels_paper:
+            design = replace(design, simulated={n: astuple(m) for n, m in source.frame().items()})
+        if source.marginalised:
+            nuisance = stated / (prior_weights(design.prior, theta) + (stated == 0))
+        each = (stated, levelling_weights(design.frame, theta), nuisance)
+        weights, levelled, nuisance = ((w / count)[source.ids] for w in each)
         observations = {
             name: open_observation(design, entry, source, base)
             for name, entry in config.observations.items()
         }
-        return cls(config, design, source, weights, split, observations, source.verify())
+        twins = {name: Twins.listed(design, e, base) for name, e in config.contaminations.items()}
+        inputs = cls(
+            config, design, source, weights, levelled, nuisance, split, observations, twins, None
+        )
+        if config.inference.route == "flow" and not inputs.flow_is_valid:
+            raise InputError(
+                'route = "flow" needs simulations that follow the stated priors, and no '
+                "[constraints]. Remove it: the likelihood needs neither."
+            )
+        return replace(inputs, digest=source.verify())
 
     @property
     def theta(self) -> np.ndarray:
         """The inferred parameters (n_fields, d) of every field."""
         return self.source.theta[self.source.ids, : len(self.design.priors)]
 
+    @property
+    def even(self) -> np.ndarray:
+        """Weights that favour no simulation."""
+        return np.asarray(1 / np.bincount(self.source.ids)[self.source.ids])
+
+    @property
+    def flow_is_valid(self) -> bool:
+        """Whether the flow that is trained with the compressor is for the stated prior."""
+        alike = all(np.allclose(w, self.even) for w in (self.weights, self.levelled))
+        return alike and not (self.design.constraints or self.design.preset)
+
+    @property
+    def stated(self) -> list[Any]:
+        """All that a stage may take from the stated prior."""
+        design = self.design
+        return [
+            design.priors,
+            design.constraints,
+            design.constraints and design.derived,
+            self.weights,
+        ]
+
     def counts(self) -> dict[str, Any]:
-        ids, used = self.source.ids, self.weights > 0
-        totals = simulation_totals(self.weights[used], ids[used])
+        ids, inside = self.source.ids, self.weights > 0
+        totals = simulation_totals(self.weights[inside], ids[inside])
+        split = {name: len(np.unique(ids[rows])) for name, rows in vars(self.split).items()}
         return {
-            "n_simulations": len(totals),
-            "n_fields": int(used.sum()),
+            "n_simulations": sum(split.values()),
+            "n_fields": sum(map(len, vars(self.split).values())),
             "n_outside_prior": len(self.source.theta) - len(totals),
             "n_effective": round(effective_size(totals), 1),
             "reweighted": not np.allclose(totals, 1),
-            "split": {name: len(np.unique(ids[rows])) for name, rows in vars(self.split).items()},
+            "split": split,
         }
 
 
-def _check_choices(design: Design) -> None:
-    if design.preset and (design.kind != "box" or design.geometry["dimensions"] != 2):
+def _design(config: Config, source: Source, parts: Parts) -> Design:
+    priors = {name: astuple(marginal) for name, marginal in source.inferred.items()}
+    design = Design(
+        kind=source.kind,
+        geometry=source.geometry,
+        channels=source.channels,
+        box_size=int(np.median(np.bincount(source.ids))),
+        probes=config.probes,
+        ladder=config.scales.ladder,
+        priors=priors,
+        constraints=config.constraints,
+        derived=config.derived,
+        labels=config.labels,
+        simulated=priors,
+        plane=config.validation.plane or list(priors),
+        statistics=config.compression.statistics,
+        network=config.compression.network,
+        preset=config.preset,
+        parts=parts.trained_with,
+        baseline=config.validation.two_point and source.kind != "vector",
+    )
+    if design.camels_paper and (design.kind != "box" or design.geometry["dimensions"] != 2):
         raise InputError(f"{design.preset} is for 2-D boxes. Remove `preset`.")
-    if design.preset and design.parts:
+    if design.camels_paper and design.parts:
         raise InputError(f"{design.preset} has no place for your own {design.parts[0]}.")
     if "network" in design.parts and not design.network:
         raise InputError("A network was given, but [compression] has network = false.")
+    check_size(design.cuts)
+    design.prior.check()
+    design.subset(config.coverage.parameters)
+    design.in_plane(design.plane)
+    if config.labels:
+        design.prior.index(list(config.labels))
+    return design
 
 
-def _weigh_and_split(source: Source, config: Config) -> tuple[np.ndarray, Split]:
-    prior, theta, ids = Prior(source.inferred | source.marginalised), source.theta, source.ids
-    if len(theta) < MIN_SIMULATIONS:
+def _split(ids: np.ndarray, weights: np.ndarray, config: Config) -> Split:
+    """It ignores the prior, so that the compressor can, unless that holds out too few inside it."""
+    inside, held = weights > 0, config.coverage.simulations
+
+    def worth(rows: np.ndarray) -> float:
+        return effective_size(w) if (w := weights[np.unique(ids[rows])]).any() else 0.0
+
+    if config.preset in (None, DES_PAPER):
+        share = APART if config.preset else 0.1
+        split = split_by_simulation(ids, np.ones_like(inside), config.seed, share, held)
+        if min(worth(split.calibration), 2 * worth(split.validation)) < ENOUGH_HELD_OUT:
+            split = split_by_simulation(ids, inside, config.seed, share, held)
+            split = replace(
+                split, training=np.union1d(split.training, np.flatnonzero(~inside[ids]))
+            )
+    else:
+        split = paper_split(ids, inside)
+    if inside.sum() < MIN_SIMULATIONS or worth(split.calibration) < 1 / ALPHA - 1:
         raise InputError(
-            f"Too few simulations: {len(theta)} with different parameters, where training and a "
-            f"5% test need {MIN_SIMULATIONS} or more. Fields of one simulation count once."
-        )
-    weights = prior_weights(prior, theta)
-    usable = weights > 0
-    split = (
-        paper_split(ids, usable) if config.preset else split_by_simulation(ids, usable, config.seed)
-    )
-    held = weights[np.unique(ids[split.calibration])]
-    if (weights > 0).sum() < MIN_SIMULATIONS or effective_size(held) < 1 / ALPHA - 1:
-        raise InputError(
-            f"Too few simulations for this prior: {(weights > 0).sum()} of {len(theta)} lie inside "
-            f"it, and are worth {effective_size(weights):.0f} drawn from it, too few to calibrate "
+            f"Too few simulations for this prior: {inside.sum()} of {len(weights)} lie inside it, "
+            f"and are worth {worth(np.arange(len(ids))):.0f} drawn from it, too few to calibrate "
             "a 5% test. Bring the prior closer to the simulations' distribution, or add more."
         )
-    return (weights / np.bincount(ids))[ids], split
+    return split

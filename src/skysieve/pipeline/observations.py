@@ -10,7 +10,7 @@ from skysieve.data.fields import Fields
 from skysieve.data.simulations import consecutive_boxes, named_boxes, rows_of
 from skysieve.data.tables import read_numbers
 from skysieve.errors import InputError
-from skysieve.pipeline.config import Observation
+from skysieve.pipeline.config import Contaminated, Observation
 from skysieve.pipeline.design import Design
 from skysieve.pipeline.sources import CamelsSource, Source, open_table, resolve
 
@@ -58,7 +58,7 @@ def observe(
     """`parameters` and `groups` are arrays or paths."""
     opened = Fields.observed(fields, design.field_shape, design.cuts.geometry.mask)
     together = together and len(opened) > 1
-    if together and design.preset:
+    if together and design.camels_paper:
         raise InputError(f"{design.preset} judges each field alone. Remove `preset` or `together`.")
     truth = None if parameters is None else _truth(design, opened, parameters, columns)
     if groups is None:
@@ -79,6 +79,33 @@ def observe(
             "universe. Leave `together` out."
         )
     return Observed(opened, boxes[originals], truth, together)
+
+
+@dataclass(frozen=True)
+class Twins:
+    """Mocks with a known systematic, and the same mocks without it."""
+
+    contaminated: Observed
+    clean: Observed
+
+    @classmethod
+    def open(cls, design: Design, fields: Any, reference: Any, groups: Any = None) -> "Twins":
+        contaminated, clean = (observe(design, x, groups=groups) for x in (fields, reference))
+        a, b = contaminated.fields, clean.fields
+        if len(a) != len(b):
+            raise InputError(
+                f"{a.source} has {len(a)} fields, and its reference {b.source} has {len(b)}. Each "
+                "contaminated mock needs its clean twin, in the same order."
+            )
+        return cls(contaminated, clean)
+
+    @classmethod
+    def listed(cls, design: Design, entry: Contaminated, base: Path) -> "Twins":
+        places = (entry.fields, entry.reference, entry.groups)
+        return cls.open(design, *(resolve(base, place) if place else None for place in places))
+
+    def digest(self) -> list[Any]:
+        return [self.contaminated.fields.verify(), self.clean.fields.verify(), self.clean.boxes]
 
 
 def _known(truth: np.ndarray | None) -> np.ndarray | None:

@@ -13,6 +13,7 @@ from skysieve.checks.goodness import EVIDENCE
 from skysieve.checks.ranks import Calibration, Verdict
 from skysieve.data.fields import Fields
 from skysieve.inference import camels_paper
+from skysieve.inference.priors import Prior
 from skysieve.pipeline.config import Camels
 from skysieve.pipeline.design import Design
 from skysieve.pipeline.folder import RunFolder
@@ -30,7 +31,7 @@ class Tests:
 
 
 class Paper(Trained):
-    draws = 100
+    draws, route = 100, "flow"
 
     def __init__(self, design: Design, seed: int) -> None:
         super().__init__(design, seed)
@@ -41,6 +42,7 @@ class Paper(Trained):
         self.model.eval()
 
     def load(self, stage: str, folder: Path) -> None:
+        super().load(stage, folder)
         if stage == "compressor":
             load_weights(self.model, folder / "weights.safetensors")
         if stage == "evidence":
@@ -50,9 +52,8 @@ class Paper(Trained):
             self.calibration, self.held_out = tests.calibration, tests.held_out
 
     @torch.no_grad()
-    def summaries(self, fields: Fields, rows: np.ndarray, scales: np.ndarray) -> Tensor:
-        """Summaries (n, m, 40) at `scales`, (m,) or (n, m)."""
-        scales, out = np.broadcast_to(scales, (len(rows), scales.shape[-1])), []
+    def simulated(self, fields: Fields, rows: np.ndarray, cuts: np.ndarray) -> Tensor:
+        scales, out = np.broadcast_to(cuts[..., 0], (len(rows), cuts.shape[-2])), []
         for part in fields.batches("compressing fields", np.arange(len(rows))):
             x = torch.from_numpy(fields.read(rows[part]))
             out.append(torch.stack([self.model(x, k) for k in scales[part].T], dim=1))
@@ -60,12 +61,16 @@ class Paper(Trained):
 
     def measure(self, fields: Fields) -> Measured:
         rows, none = np.arange(len(fields)), np.empty((len(fields), 0))
-        return Measured(fields, none, none, self.summaries(fields, rows, self.cuts.ladder))
+        return Measured(fields, none, none, self.simulated(fields, rows, self.cuts.rungs))
 
-    def summarise(self, measured: Measured, cut: np.ndarray) -> Tensor:
-        return self.summaries(measured.fields, np.arange(len(cut)), cut)[:, 0]
+    def summaries(
+        self, fields: Fields, rows: np.ndarray, projected: np.ndarray, cuts: np.ndarray
+    ) -> Tensor:
+        return self.simulated(fields, rows, cuts)
 
-    def posterior(self, t: Tensor, cut: np.ndarray) -> camels_paper.MafPosterior:
+    def posterior(
+        self, t: Tensor, cut: np.ndarray, prior: Prior | None = None, quoted: bool = False
+    ) -> camels_paper.MafPosterior:
         return camels_paper.MafPosterior(self.prior, cut, self.model.flow, t)
 
     @torch.no_grad()
@@ -90,9 +95,9 @@ class Paper(Trained):
 class PaperStages(Stages):
     trained: Paper
 
-    def __init__(self, inputs: Inputs, folder: RunFolder, trained: Paper) -> None:
-        super().__init__(inputs, folder)
-        self.trained, settings = trained, inputs.config.simulations
+    def __init__(self, inputs: Inputs, folder: RunFolder, trained: Paper, fields: Fields) -> None:
+        super().__init__(inputs, folder, trained, fields)
+        settings = inputs.config.simulations
         gas = isinstance(settings, Camels) and [f.lower() for f in settings.fields] == ["mgas"]
         self.recipe = camels_paper.Training(
             self.fields,
@@ -105,13 +110,12 @@ class PaperStages(Stages):
             self.seed,
         )
 
-    def update(self) -> None:
+    def update(self) -> str:
         inputs, design = self.inputs, self.inputs.design
         model = [design.preset, design.geometry, design.priors, self.recipe.rates, self.seed]
         data = [inputs.digest, inputs.theta, self.weights, self.ids]
-        self.stage(self.compressor, model, data, dict(self.training))
-        self.stage(self.evidence)
-        self.stage(self.verdict, design.cuts.ladder)
+        compressor = self.stage(self.compressor, model, data, dict(self.training))
+        return self.stage(self.verdict, self.stage(self.evidence, compressor), design.cuts.ladder)
 
     def compressor(self, path: Path) -> dict[str, Any]:
         model, checkpoint = self.trained.model, path / "checkpoints" / "weights.safetensors"
@@ -126,9 +130,9 @@ class PaperStages(Stages):
         return {"histories": {"evidence": history}}
 
     def verdict(self, path: Path) -> dict[str, Any]:
-        trained, held = self.trained, self.split.calibration
+        trained, held = self.trained, self.held
         sets = (self.as_prior(self.split.validation), held)
-        t = [trained.summaries(self.fields, rows, trained.cuts.ladder) for rows in sets]
+        t = [trained.simulated(self.fields, rows, trained.cuts.rungs) for rows in sets]
         validation, null = (trained.scores(np.empty(0), summaries) for summaries in t)
         calibration = Calibration.fit(
             validation, null, self.weights[held], self.ids[held], np.ones(1)

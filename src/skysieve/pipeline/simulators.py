@@ -29,12 +29,20 @@ class SimulatedSource(Source):
     simulator: Simulator
     first: Fields
 
-    def draw(self, n: int, seed: int) -> None:
-        self.seed, self.prior = seed, Prior(self.inferred | self.marginalised)
+    def draw(self, n: int, config: Config) -> None:
+        self.seed, inferred = config.seed, Prior(self.inferred, config.constraints, config.derived)
+        inferred.check()
+        self.prior, self.ids = inferred.joined(self.marginalised), np.arange(n)
         # A stream for each name, so that the order of the priors does not change the fields.
-        draws = [stream(seed, f"draw {name}").random(n) for name in self.prior.names]
-        self.theta, self.ids = self.prior.quantile(np.stack(draws, 1)), np.arange(n)
-        self.others = np.empty((n, 0))
+        streams = [stream(self.seed, f"draw {name}") for name in self.prior.names]
+        theta = np.empty((0, len(streams)))
+        while len(theta) < n:
+            more = self.prior.quantile(np.stack([rng.random(n) for rng in streams], 1))
+            theta = np.vstack([theta, more[self.prior.allows(more)]])
+        self.theta, self.others = theta[:n], np.empty((n, 0))
+
+    def frame(self) -> dict[str, Marginal]:
+        return self.inferred
 
     def point(self, i: int) -> dict[str, float]:
         return dict(zip(self.prior.names, self.theta[i].tolist(), strict=True))
@@ -69,7 +77,7 @@ class FunctionSource(SimulatedSource):
         assert config.geometry is not None
         self.simulator = simulator
         self.state_priors(config)
-        self.draw(n, config.seed)
+        self.draw(n, config)
         first = self.simulate(0)
         self.first = self.lay_out(config.geometry, base, first[None], "[simulator's field]")
         if not np.array_equal(first, self.simulate(0), equal_nan=True):
@@ -109,7 +117,7 @@ class LognormalSource(SimulatedSource):
             raise InputError("Every parameter is marginalised. List one under [priors].")
         self.inferred = {name: varied[name] for name in names}
         self.marginalised = {name: m for name, m in varied.items() if name not in names}
-        self.draw(settings.n, config.seed)
+        self.draw(settings.n, config)
 
     def _check_point(self, point: Mapping[str, float]) -> None:
         for name, value in point.items():

@@ -16,6 +16,7 @@ from skysieve.data.tables import Table, read_labels, read_numbers, read_table
 from skysieve.data.views import merged, unpacked
 from skysieve.errors import InputError, suggest
 from skysieve.inference.priors import Marginal
+from skysieve.inference.weights import own_marginal
 from skysieve.pipeline.config import AnyGeometry, Arrays, BoxGeometry, Camels, Config, PatchGeometry
 from skysieve.pipeline.design import pack_mask
 from skysieve.pipeline.folder import RunFolder
@@ -46,6 +47,10 @@ class Source(ABC):
     @abstractmethod
     def field(self, row: int) -> np.ndarray:
         """One field (channels, ...), without waiting for the rest."""
+
+    def frame(self) -> dict[str, Marginal]:
+        """How the inferred parameters were simulated."""
+        return {name: own_marginal(x) for name, x in zip(self.inferred, self.theta.T, strict=False)}
 
     def examples(self) -> np.ndarray:
         """The first few fields, or fewer if they are large."""
@@ -99,6 +104,13 @@ class StoredSource(Source):
     stored: Fields
 
     def verify(self) -> str:
+        try:
+            self.stored.verify()
+        except InputError as error:
+            raise InputError(
+                f"{error} Leave out a failed simulation only if failure is unrelated to the "
+                "parameters: otherwise that biases the posterior."
+            ) from error
         refuse_copies(self.stored, self.ids)
         return self.stored.verify()
 

@@ -1,17 +1,23 @@
-"""Many fields of one universe: one verdict and one posterior, from their mean statistics."""
+"""Many fields of one universe: one verdict and one predictive check, of their mean statistics."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
 from skysieve.checks.diagnosis import Diagnosis, causes
 from skysieve.checks.goodness import TYPICAL, GoodnessOfFit, Training, names_of_tests, shares
+from skysieve.checks.predictive import Predictive, Predictor, Replicas
 from skysieve.checks.ranks import Calibration, Verdict
 from skysieve.checks.residuals import Expectation
-from skysieve.checks.universes import Drawn, Universes, box_means, relevant_nuisances
+from skysieve.checks.universes import (
+    Drawn,
+    Universes,
+    box_means,
+    relevant_nuisances,
+    standard_ranks,
+)
 from skysieve.compression.statistics import Family, Statistic
-from skysieve.inference.importance import ImportancePosterior
 from skysieve.pipeline.hybrid import Catalogue, Hybrid
 from skysieve.pipeline.trained import Measured
 from skysieve.storage import read_record
@@ -65,15 +71,12 @@ class Together:
         most = np.clip(MAX_VALUES // (self.p * trained.design.box_size), 200, MAX_SIMULATIONS)
         chosen = stream(trained.seed, "together").permutation(np.unique(ids[fitted]))[:most]
         self.rows = fitted[np.isin(ids[fitted], chosen)]
-        self.fit = lru_cache(4)(self._fit)
-
-    def _estimates(self, projected: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-        select, d = self.features.projection.select, len(self.edges)
-        each = [select(projected, np.tile(cut, (len(projected), 1)))[:, -d:] for cut in cuts]
-        return np.hstack(each).astype(float)
+        self.fit, self.predictor = lru_cache(4)(self._fit), lru_cache(4)(self._fit_predictor)
 
     def _vectors(self, z: np.ndarray, projected: np.ndarray) -> np.ndarray:
-        return np.hstack([z, self._estimates(projected, self.cuts.rungs)])
+        select, d, trained = self.features.projection.select, len(self.edges), self.trained
+        rungs = range(len(self.cuts.ladder))
+        return np.hstack([z, *(select(projected, trained.rung(j, len(z)))[:, -d:] for j in rungs)])
 
     @cached_property
     def _simulated(self) -> np.ndarray:
@@ -82,8 +85,8 @@ class Together:
     @cached_property
     def _phi(self) -> np.ndarray:
         c, rows = self.catalogue, self.rows
-        nuisances = relevant_nuisances(self._simulated, c.u[rows], c.others[rows], c.ids[rows])
-        return np.hstack([c.u[rows], nuisances])
+        kept = relevant_nuisances(self._simulated, c.u[rows], c.others[rows], c.ids[rows])
+        return np.hstack([c.u[rows], standard_ranks(c.others[rows])[:, kept]])
 
     def _universes(self, y: np.ndarray) -> Universes:
         return Universes(
@@ -170,35 +173,34 @@ class Together:
         test = verdict.tests[calibration.standard(tests.scores(y, self.edges))[0, j].argmax()]
         return Diagnosis(float(self.cuts.ladder[j]), bool(verdict.passes[0]), test, found, None)
 
-    def posterior(
-        self, measured: Measured, boxes: np.ndarray, cut: np.ndarray
-    ) -> ImportancePosterior:
-        """From a Gaussian likelihood for the mean estimate at `cut` (1, n_probes).
+    def _fit_predictor(self, sizes: tuple[int, ...]) -> Predictor:
+        c, held, columns = self.catalogue, self.trained.held_out, self._spectra
+        y = self.trained.cached_z(self.rows)[:, columns]
+        if sizes == (1,):
+            sets = [
+                Replicas(y, c.u[self.rows], c.ids[self.rows]),
+                Replicas(self.trained.cached_z(held.rows)[:, columns], c.u[held.rows], held.ids),
+            ]
+        else:
+            universes, rng = self._universes(y), stream(self.trained.seed, "predictive")
+            halves = [universes.draw(sizes, FITTED, half, rng) for half in (0, 1)]
+            sets = [Replicas(h.mean, h.phi[:, : len(self.edges)], h.ids) for h in halves]
+        restore = partial(self.features.standardiser.restore, columns=columns)
+        return Predictor([self.labels[i] for i in columns], restore, *sets)
 
-        Its moments are those of synthetic universes, so they hold what the fields share.
-        """
-        rng, d = stream(self.trained.seed, "posterior together"), len(self.edges)
-        universes = self._universes(self._estimates(self.trained.cached_projection[self.rows], cut))
-        halves = [universes.draw(_sizes(boxes), 2 * FITTED, half, rng) for half in (0, 1)]
-        y, truth = np.vstack([h.mean for h in halves]), np.vstack([h.phi[:, :d] for h in halves])
-        observed = self._estimates(measured.projected, cut).mean(0)
-        model = Expectation.fit(y, truth, len(universes.leverage))
-        r = model.residuals(y, truth)
+    @cached_property
+    def _spectra(self) -> np.ndarray:
+        """The columns of the band powers and cross-spectra, or of a vector's entries."""
+        labels = self.features.statistics.labels
+        return np.flatnonzero([s.is_two_point or s.family == Family.ENTRIES for s in labels])
 
-        def given(r: np.ndarray) -> ImportancePosterior:
-            whitening = np.linalg.inv(np.linalg.cholesky(r.T @ r / len(r) + 1e-6 * np.eye(d)))
-
-            def log_likelihood(u: np.ndarray) -> np.ndarray:
-                chi2 = ((model.residuals(observed, u) @ whitening.T) ** 2).sum(1)
-                # Gaussian for a few sigma. Data beyond that have failed, and need only stay finite.
-                log_l: np.ndarray = -500 * np.log1p(chi2 / 1000) - np.log(model.scatter(u)).sum(1)
-                return log_l
-
-            return ImportancePosterior(self.trained.prior, cut, log_likelihood, rng)
-
-        # The estimates' correlations turn with the parameters: take them from near the fit.
-        distance = np.linalg.norm(truth - given(r).draw(100, rng)[0].mean(0), axis=1)
-        return given(r[distance <= np.quantile(distance, 0.3)])
+    def predictive(
+        self, z: np.ndarray, boxes: np.ndarray, draws: np.ndarray, cut: np.ndarray
+    ) -> Predictive:
+        """For the mean of one or more fields' z (n, p), given posterior `draws` at `cut`."""
+        used = (self.features.statistics.needs(self.cuts)[self._spectra] <= cut).all(1)
+        rng = stream(self.trained.seed, "replicas")
+        return self.predictor(_sizes(boxes))(z[:, self._spectra].mean(0), draws, used, rng)
 
 
 def _sizes(boxes: np.ndarray) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """The trained parts of an analysis, and what they make of raw fields."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,13 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from skysieve.checks.coverage import Coverage
 from skysieve.checks.diagnosis import Diagnosis
 from skysieve.checks.ranks import Calibration, Verdict
+from skysieve.checks.robustness import Robustness
 from skysieve.data.fields import Fields
 from skysieve.errors import InputError
 from skysieve.inference.posterior import Posterior
+from skysieve.inference.priors import Prior
 from skysieve.pipeline.design import Design
-from skysieve.storage import read_tensors
+from skysieve.pipeline.validation import MOCKS, Mocks, Tested, Validation, try_posteriors
+from skysieve.storage import read_record, read_tensors
+from skysieve.streams import stream
+
+BASELINE = "baseline_"
+"""The two-point model's stages have names that start so."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,16 @@ class Measured:
     summaries: Tensor
 
 
+@dataclass(frozen=True)
+class Safeguards:
+    """The robust cut, and the coverage of the whole procedure, in which the verdict picks a cut."""
+
+    robustness: Robustness | None
+    coverage: Coverage | None
+    refused: float
+    """The share of faithful fields that get no posterior."""
+
+
 def load_weights(module: nn.Module, path: Path) -> None:
     try:
         module.load_state_dict(read_tensors(path))
@@ -55,26 +74,47 @@ class Trained(ABC):
     tests: list[str]
     calibration: Calibration
     held_out: HeldOut
+    validation: Validation
+    safeguards: Safeguards
+    route: str
+    """How one field gets its posterior: "flow" or "likelihood"."""
     draws: int
     """Posterior draws for each field that coverage ranks."""
 
     def __init__(self, design: Design, seed: int) -> None:
         self.design, self.seed = design, seed
         self.cuts, self.prior = design.cuts, design.prior
+        self.plane = design.prior.index(design.plane)
+        self.folders: dict[str, Path] = {}
 
-    @abstractmethod
-    def load(self, stage: str, folder: Path) -> None: ...
+    def load(self, stage: str, folder: Path) -> None:
+        self.folders[stage] = folder
+        if stage == "validation":
+            self.validation = read_record(folder / "validation.safetensors", Validation)
+        if stage == "safeguards":
+            self.safeguards = read_record(folder / "safeguards.safetensors", Safeguards)
 
     @abstractmethod
     def measure(self, fields: Fields) -> Measured: ...
 
     @abstractmethod
-    def summarise(self, measured: Measured, cut: np.ndarray) -> Tensor:
-        """Summaries (n, summaries), each field at its own `cut` (n, n_probes)."""
+    def summaries(
+        self, fields: Fields, rows: np.ndarray, projected: np.ndarray, cuts: np.ndarray
+    ) -> Tensor:
+        """Shape (n, n_cuts, ...) at `cuts`, (n_cuts, n_probes) or one such for each field."""
 
     @abstractmethod
-    def posterior(self, t: Tensor, cut: np.ndarray) -> Posterior:
-        """From summaries (n, summaries) at `cut` (n, n_probes)."""
+    def simulated(self, fields: Fields, rows: np.ndarray, cuts: np.ndarray) -> Tensor:
+        """The same for the run's own simulations, whose statistics are cached."""
+
+    @abstractmethod
+    def posterior(
+        self, t: Tensor, cut: np.ndarray, prior: Prior | None = None, quoted: bool = False
+    ) -> Posterior:
+        """From summaries (n, summaries) at `cut` (n, n_probes), under `prior` or else the run's.
+
+        One that will be `quoted` gets the preset's own sampler, if it has one.
+        """
 
     @abstractmethod
     def log_evidence(self, summaries: Tensor) -> np.ndarray:
@@ -101,6 +141,33 @@ class Trained(ABC):
     def at_rungs(self, summaries: Tensor) -> list[Posterior]:
         rungs = enumerate(summaries.unbind(1))
         return [self.posterior(t, self.rung(j, len(t))) for j, t in rungs]
+
+    def default_cut(self, trusted_scale: np.ndarray) -> np.ndarray:
+        """For each trusted scale (n,), the cut (n, n_probes) that is also robust. All 0 if none."""
+        robustness = self.safeguards.robustness
+        limits = self.cuts.rungs if robustness is None else robustness.limits
+        rung = np.searchsorted(self.cuts.ladder, trusted_scale)
+        return np.where(trusted_scale[:, None] > 0, limits[rung], 0.0)
+
+    @property
+    def mocks(self) -> Mocks:
+        held = self.held_out
+        return Mocks(np.arange(len(held.ids)), held.theta, held.weights, held.ids).from_prior(MOCKS)
+
+    def try_out(
+        self,
+        posteriors: Sequence[Posterior],
+        mocks: Mocks,
+        scales: np.ndarray,
+        parameters: list[str] | None,
+    ) -> Tested:
+        chosen, rng = self.design.subset(parameters), stream(self.seed, "coverage")
+        return try_posteriors(posteriors, mocks, scales, chosen, self.plane, self.draws, rng)
+
+    def coverage(self, parameters: list[str] | None) -> Tested:
+        """At every rung, for all the parameters or those named."""
+        t = torch.from_numpy(self.held_out.summaries[self.mocks.index])
+        return self.try_out(self.at_rungs(t), self.mocks, self.cuts.ladder, parameters)
 
     def pictures(self, fields: Fields, row: int, cuts: np.ndarray) -> list[np.ndarray]:
         """For each of `cuts` (m, n_probes), one field's channels as images or curves."""

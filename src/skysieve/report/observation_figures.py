@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 from scipy.ndimage import gaussian_filter
 
 from skysieve.checks.ranks import ALPHA, Verdict
+from skysieve.errors import InputError
 from skysieve.pipeline.assessment import Finding
 from skysieve.report.style import (
     BLUE,
@@ -164,6 +165,8 @@ def corner(
 @styled
 def posteriors_against_scale(finding: Finding) -> Figure:
     """The CAMELS paper's Figure 4: the posterior at three cuts, for pairs of parameters in turn."""
+    if np.isnan(finding.samples).any():
+        raise InputError("There is nothing to draw: it is blinded, or a sampler failed.")
     scales, names = finding.verdict.scales, finding.names
     d = min(len(names), MAX_CORNER)
     pairs = [(min(i, max(d - 2, 0)), min(i + 1, d - 1)) for i in range(0, d, 2)]

@@ -1,5 +1,6 @@
 """The report: one HTML file that needs no network."""
 
+import html
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -8,49 +9,76 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from skysieve.checks.coverage import Coverage
-from skysieve.pipeline.assessment import Finding, Predictions
+from skysieve.geometry import Cuts
+from skysieve.pipeline.assessment import Finding
 from skysieve.pipeline.trained import Trained
 from skysieve.report import observation_figures as figures
-from skysieve.report import run_figures, suite_figures, words
+from skysieve.report import run_figures, suite_figures, validation_figures, words
 from skysieve.report.diagnosis_figure import where_it_is_wrong
 from skysieve.report.style import data_uri, house_style, rung_title
-from skysieve.storage import plain
+from skysieve.storage import plain, read_json
 
 
 def _is_clean(finding: Finding) -> bool:
     suite = finding.suite
+    if finding.recovery and finding.recovery.result.passes is False:
+        return False
     if suite and (suite.detected[-1] or (suite.biased is not None and suite.biased[-1])):
         return False
     return bool(finding.verdict.passes.mean() > 0.5)
 
 
-def _observation_figures(finding: Finding) -> dict[str, Any]:
-    scales, unit, names, truth = finding.verdict.scales, finding.unit, finding.names, finding.truth
-    limit, diagnosis = finding.verdict.trusted_scale[finding.shown], finding.diagnosis
-    sets = [
-        (
-            f"{rung_title(k, unit)}: {'trusted' if k == limit else 'not trusted'}",
-            samples,
-            k == limit,
+def _corner_sets(finding: Finding, cuts: Cuts) -> list[tuple[str, np.ndarray, bool]]:
+    """The result, and the finest rung if that is another."""
+    cut, finest = finding.cut[finding.shown], cuts.ladder[-1]
+    title = rung_title(cut[0], finding.unit) if len(set(cut)) == 1 else "each probe's own cut"
+    sets = [(f"{title}: trusted", finding.quoted, True)]
+    if (cut != finest).any():
+        sets.append(
+            (f"{rung_title(finest, finding.unit)}: not trusted", finding.samples[-1], False)
         )
-        for k, samples in zip(scales, finding.samples, strict=True)
-        if k in (limit, scales[-1]) and np.isfinite(samples).all()
-    ]
-    drawn = {
-        "pictures": figures.pictures(finding.pictures, scales, unit),
-        "p_values": figures.p_values(finding.verdict, unit),
-    }
-    if sets:
+    return [entry for entry in sets if np.isfinite(entry[1]).all()]
+
+
+def _observation_figures(finding: Finding, cuts: Cuts) -> dict[str, Any]:
+    scales, unit, truth = finding.verdict.scales, finding.unit, finding.truth
+    names, diagnosis = finding.names + finding.derived, finding.diagnosis
+    drawn = {"p_values": figures.p_values(finding.verdict, unit)}
+    if np.isfinite(finding.pictures[-1]).any():
+        drawn["pictures"] = figures.pictures(finding.pictures, scales, unit)
+    if sets := _corner_sets(finding, cuts):
         drawn["corner"] = figures.corner(sets, names, truth)
     if len(scales) > 1 and np.isfinite(finding.samples).all():
+        limit = finding.cut[finding.shown].min()
         drawn["scales"] = figures.posteriors_against_scale(finding)
         drawn["tightening"] = figures.tightening(finding.samples, scales, limit, names, unit, truth)
     if not diagnosis.passes and (diagnosis.causes or diagnosis.anomaly is not None):
         drawn["diagnosis"] = where_it_is_wrong(finding)
+    if finding.predictive is not None:
+        drawn["predictive"] = validation_figures.predicted_spectra(finding.predictive, unit)
+    if finding.recovery is not None:
+        drawn["recovery"] = validation_figures.recovery_of_truth(finding.recovery)
     if finding.predictions is not None and np.isfinite(finding.predictions.truth).all(0).any():
         drawn["predictions"] = run_figures.predicted_against_true(finding.predictions, names)
     return {key: data_uri(figure) for key, figure in drawn.items()}
+
+
+def _run_figures(trained: Trained) -> dict[str, Figure]:
+    cuts, found, unit = trained.cuts, trained.validation, trained.cuts.geometry.unit
+    stages = [
+        s for s in ("compressor", "evidence", "verdict", "likelihood") if s in trained.folders
+    ]
+    notes = [read_json(trained.folders[stage] / "notes.json") for stage in stages]
+    histories = {name: rows for note in notes for name, rows in note.get("histories", {}).items()}
+    drawn = {
+        "predictions": run_figures.predicted_against_true(found.predictions, trained.prior.names),
+        "coverage": run_figures.coverage_curves(found.coverage, unit),
+        "training": run_figures.training_curves(histories),
+    }
+    if robustness := trained.safeguards.robustness:
+        drawn["shifts"] = validation_figures.contamination_shifts(robustness, cuts.ladder, unit)
+        drawn["search"] = validation_figures.cut_search(robustness, list(cuts.probes), unit)
+    return drawn
 
 
 def _suite_figures(findings: Mapping[str, Finding]) -> dict[str, Figure]:
@@ -69,9 +97,6 @@ def render(
     trained: Trained,
     results: Mapping[str, Any],
     findings: Mapping[str, Finding],
-    coverage: Coverage,
-    predictions: Predictions,
-    histories: Mapping[str, Any],
     manifest: Mapping[str, Any],
 ) -> str:
     with house_style():
@@ -88,16 +113,14 @@ def render(
                 "causes": words.cause_lines(name, results),
                 "caution": words.caution(name, results),
                 "constraints": words.constraint_lines(name, results),
-                "figures": _observation_figures(finding),
+                "remarks": words.remarks(name, results),
+                "sampling": words.sampling_sentence(name, finding.shown, results),
+                "predictive": finding.predictive and f"{finding.predictive.p_value:.2g}",
+                "figures": _observation_figures(finding, trained.cuts),
             }
             for name, finding in findings.items()
         ]
-        drawn = {
-            "predictions": run_figures.predicted_against_true(predictions, trained.prior.names),
-            "coverage": run_figures.coverage_curves(coverage, trained.cuts.geometry.unit),
-            "training": run_figures.training_curves(histories),
-            **_suite_figures(findings),
-        }
+        drawn = _run_figures(trained) | _suite_figures(findings)
         images = {key: data_uri(figure) for key, figure in drawn.items()}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("skysieve.report", "."),
@@ -111,10 +134,23 @@ def render(
         figures=images,
         coverage_sentence=words.coverage_sentence(results),
         leak_sentence=words.leak_sentence(results),
+        sentences={
+            "robustness": words.robustness_sentence(results),
+            "dangers": words.danger_lines(results),
+            "procedure": words.procedure_sentence(results),
+            "route": words.route_sentence(results),
+            "more": words.more_sentence(results),
+        },
         priors=trained.prior.marginals,
         limits={"channels": figures.MAX_CHANNELS, "corner": figures.MAX_CORNER},
-        preset=trained.design.preset,
+        preset=trained.design.camels_paper,
         channels=trained.cuts.channels,
         configuration=json.dumps(plain(stated), indent=2, ensure_ascii=False),
         versions=manifest["versions"],
     )
+
+
+def with_unblindings(page: str, results: Mapping[str, Any]) -> str:
+    """A sealed page is rendered before its unblinding, so the record is put in afterwards."""
+    lines = (f"<p><b>{html.escape(line)}</b></p>" for line in words.unblinding_lines(results))
+    return page.replace("<!--unblindings-->", "".join(lines))

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from skysieve.checks.coverage import LEVELS, Coverage
-from skysieve.pipeline.assessment import Predictions
+from skysieve.pipeline.validation import Predictions
 from skysieve.report.style import (
     BLUE,
     GREY,
@@ -25,14 +25,14 @@ def predicted_against_true(predictions: Predictions, names: Sequence[str]) -> Fi
     """The CAMELS paper's Figures 7 and 8, for the parameters whose true values are known."""
     known = np.flatnonzero(np.isfinite(predictions.truth).all(0)).tolist()
     figure, axes = panels(len(known), 3, 3.3, 3.1)
-    low, median, high = (predictions.constraints[key].T for key in ("low", "median", "high"))
+    low, median, high = predictions.low.T, predictions.median.T, predictions.high.T
     for i, ax in zip(known, axes, strict=True):
         truth = predictions.truth[:, i]
         ax.vlines(truth, low[i], high[i], BLUE, alpha=0.25, linewidth=1)
         ax.plot(truth, median[i], ".", color=BLUE, markersize=3)
-        ends = [min(truth.min(), low[i].min()), max(truth.max(), high[i].max())]
+        ends = [min(truth.min(), np.nanmin(low[i])), max(truth.max(), np.nanmax(high[i]))]
         ax.plot(ends, ends, color="black", linewidth=0.8)
-        rmse = np.sqrt(np.mean((predictions.constraints["mean"][:, i] - truth) ** 2))
+        rmse = np.sqrt(np.nanmean((predictions.mean[:, i] - truth) ** 2))
         ax.set(
             xlabel=f"true {short(names[i])}", ylabel="inferred", title=f"r.m.s. error {rmse:.2g}"
         )

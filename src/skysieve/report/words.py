@@ -75,9 +75,10 @@ def caution(name: str, results: Results) -> str:
     if found["diagnosis"] is None or isinstance(found["passes"], list):
         return ""
     starts = [c["band"][0] for c in found["diagnosis"]["causes"] if c["fraction"] is not None]
-    if not starts or float(starts[0]) >= 0.8 * float(found["trusted_scale"]):
+    used = max((float(k) for k in (found["cut"] or {}).values() if k != "off"), default=0)
+    if not starts or float(starts[0]) >= 0.8 * used:
         return ""
-    return "The fault seems to begin inside the trusted range: compare with a coarser cut."
+    return "The fault seems to begin inside the range that is used: compare with a coarser cut."
 
 
 def plus_minus(value: float, error: float) -> str:
@@ -92,16 +93,116 @@ def plus_minus(value: float, error: float) -> str:
 
 
 def constraint_lines(name: str, results: Results) -> list[str]:
-    """Mean and standard deviation at the trusted scale, where there is one verdict."""
+    """Mean and standard deviation at the default cut, where there is one verdict."""
     found = results["observations"][name]
+    hidden = "Blinded: the parameters stay hidden until `skysieve unblind`."
     if isinstance(found["passes"], list):
         case = f"As a suite, at the finest scale: {found['suite']['cases'][-1]}."
-        return [case, "Each field's constraints are in results.json."]
+        return [case, hidden if found["blind"] else "Each field's constraints are in results.json."]
     if found["trusted_scale"] == 0:
         return ["No scale is trusted, so no constraints are given."]
-    if not found["chains"]:
-        return ["The posterior is too far from Gaussian to sample, so no constraints are given."]
+    if found["cut"] is None:
+        return ["No trusted scale passes every contamination, so no constraints are given."]
+    if found["sampling"][0]["failed"]:
+        return ["The sampler failed, so no constraints are given."]
+    if found["blind"]:
+        return [hidden]
     return [f"{p} = {plus_minus(c['mean'], c['std'])}" for p, c in found["constraints"].items()]
+
+
+def remarks(name: str, results: Results) -> list[str]:
+    """Where the cut is not the trusted scale, and what the other checks find."""
+    found, lines = results["observations"][name], []
+    if isinstance(found["passes"], bool) and found["cut"]:
+        if set(found["cut"].values()) != {found["trusted_scale"]}:
+            lines.append(f"The contaminations limit the posterior to {found['cut_name']}.")
+        if (p := (found["predictive"] or {}).get("p_value")) is not None and p <= 0.01:
+            lines.append(f"The posterior predictive check FAILS (p = {p:.2g}).")
+    if recovery := found["recovery"]:
+        outcome = {True: "passes", False: "FAILS", None: "needs more fields"}[recovery["passes"]]
+        lines.append(
+            f"Recovery of the known parameters {outcome}: {recovery['sigmas']:.2f} ± "
+            f"{recovery['error']:.2f} sigma at {recovery['cut_name']}, against {recovery['limit']}."
+        )
+    return lines
+
+
+def sampling_sentence(name: str, row: int, results: Results) -> str:
+    for one in results["observations"][name]["sampling"]:
+        if one["field"] == row and one["sampler"] != "flow":
+            text = f"The samples are worth {one['effective_size']:.0f} independent ones"
+            if one["r_hat"] is None:
+                return f"{text} (importance sampling)."
+            state = f"R-hat {one['r_hat']:.3f}, {one['stuck']} stuck walkers"
+            return f"{text} ({one['sampler']}; {state})."
+    return ""
+
+
+def robustness_sentence(results: Results) -> str:
+    if (found := results["robustness"]) is None:
+        return ""
+    limit = f"{found['limit']} sigma"
+    if found["cut"] is None:
+        errors = [min(e or 0 for e in c["shift_error"]) for c in found["contaminations"].values()]
+        noisy = " The mocks are too few, or not twins." * (max(errors) > found["limit"] / 2)
+        return f"NO cut keeps every contamination's shift under {limit}.{noisy}"
+    best = "The best cut" if found["complete"] else "The best cut found, before the search gave up,"
+    return f"{best} that keeps every contamination's shift under {limit} is: {found['cut_name']}."
+
+
+def danger_lines(results: Results) -> list[str]:
+    lines = []
+    for name, c in (results["robustness"] or {}).get("contaminations", {}).items():
+        if rungs := [i for i, bad in enumerate(c["dangerous"]) if bad and c["shift_error"][i]]:
+            i = max(rungs, key=c["shift"].__getitem__)
+            lines.append(
+                f"“{name}” is biased, yet undetected: at {results['scale_names'][i]} it shifts the "
+                f"posterior by {c['shift'][i]:.2f} ± {c['shift_error'][i]:.2f} sigma, and the "
+                f"verdict stops {c['detected'][i]:.0%} of its fields."
+            )
+    return lines
+
+
+def procedure_sentence(results: Results) -> str:
+    coverage, refused = results["procedure"]["coverage"], results["procedure"]["refused"]
+    if coverage is None:
+        return "No held-out field gets a default cut, so the whole procedure is not tested."
+    return (
+        f"The whole procedure, in which each field's cut is picked and its posterior follows, "
+        f"{'passes' if coverage['passes'] else 'FAILS'} coverage (p = {coverage['p_value']:.2g}). "
+        f"{refused:.1%} of faithful fields get no posterior."
+    )
+
+
+def route_sentence(results: Results) -> str:
+    if results["route"] == "flow":
+        return "A single field's posterior comes from a flow that was trained with the compressor."
+    return "Posteriors come from a neural likelihood, times the stated prior."
+
+
+def more_sentence(results: Results) -> str:
+    if (found := results["more_simulations"]) is None:
+        return ""
+    text = "Probably." if found["would_help"] else "Not by much, on these measures."
+    if found["errors"]:
+        text += f" With half of them, the regression's errors are {found['errors'][-1] - 1:+.0%}."
+    if found["scatter"] is not None:
+        text += f" The likelihood's members disagree by {found['scatter']:.2f} σ."
+    return text
+
+
+def unblinding_lines(results: Results) -> list[str]:
+    lines = []
+    for entry in results["unblindings"]:
+        checks, then = entry["checks"], entry["configuration_hash"]
+        names = ", ".join(f"“{name}”" for name in checks["observations"])
+        since = "is unchanged" if then == results["configuration_hash"] else "HAS CHANGED since"
+        lines.append(
+            f"Unblinded {names} at {entry['time']}, when coverage "
+            f"{'passed' if checks['coverage_passes'] else 'FAILED'}. The configuration "
+            f"({then[:12]}) {since}."
+        )
+    return lines
 
 
 def coverage_sentence(results: Results) -> str:
@@ -112,6 +213,8 @@ def coverage_sentence(results: Results) -> str:
     gain = f"{coverage['information_bits'][-1]:.1f} bits"
     if coverage["passes"]:
         return f"Coverage passes {test}. The finest scale gains {gain} over the prior."
+    if coverage["n_failed"]:
+        test += f", and the sampler failed for {coverage['n_failed']} fields"
     return f"Coverage FAILS {test}: do not rely on these error bars. More simulations usually help."
 
 
@@ -124,10 +227,13 @@ def leak_sentence(results: Results) -> str:
 
 
 def terminal_summary(results: Results) -> str:
-    lines = [coverage_sentence(results), *filter(None, [leak_sentence(results)])]
+    lines = [coverage_sentence(results), leak_sentence(results), robustness_sentence(results)]
+    if (procedure := results["procedure"]["coverage"]) and not procedure["passes"]:
+        lines.insert(1, procedure_sentence(results))
+    lines = [*filter(None, lines), *danger_lines(results), *unblinding_lines(results)]
     for name in results["observations"]:
         lines += ["", verdict_sentence(name, results)]
-        lines += [f"  {line}" for line in constraint_lines(name, results)]
+        lines += [f"  {line}" for line in constraint_lines(name, results) + remarks(name, results)]
         lines += [f"  Why: {line}." for line in cause_lines(name, results)[:1]]
         lines += [f"  {line}" for line in filter(None, [caution(name, results)])]
     if not results["observations"]:

@@ -1,0 +1,85 @@
+"""The posterior predictive check of the band powers (DES paper, VI.1.3 and eq. 20)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from skysieve.checks.ranks import rank_p_values
+from skysieve.checks.residuals import ChiSquared, Expectation
+from skysieve.compression.statistics import Statistic
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """Standardised statistics y (n, p) of simulated data, with parameters (n, d) and origins."""
+
+    y: np.ndarray
+    u: np.ndarray
+    ids: np.ndarray
+
+
+@dataclass(frozen=True)
+class Predictive:
+    """Observed spectra, or a vector's entries, beside those that the posterior predicts."""
+
+    labels: list[Statistic]
+    used: np.ndarray
+    """(p,) which lie within the cut."""
+    observed: np.ndarray
+    """(p,) for a power, its logarithm; for a correlation, its inverse tanh."""
+    predicted: np.ndarray
+    """(3, p) the 2.5%, 50% and 97.5% points."""
+    p_value: float
+    """How often replicated data have the larger chi-squared, within the cut."""
+    p_value_all: float
+    """The same with the scales beyond the cut, which the posterior did not see."""
+    relative: bool = False
+
+    def blinded(self) -> Self:
+        """Differences from the prediction alone."""
+        median = self.predicted[1]
+        differences = {"observed": self.observed - median, "predicted": self.predicted - median}
+        return replace(self, **differences, relative=True)
+
+
+class Predictor:
+    """Data are replicated as the fitted mean and scatter, with held-out simulations' residuals."""
+
+    def __init__(
+        self,
+        labels: Sequence[Statistic],
+        restore: Callable[[np.ndarray], np.ndarray],
+        fitted: Replicas,
+        held: Replicas,
+    ) -> None:
+        self.labels, self.restore, self.fitted, self.held = list(labels), restore, fitted, held
+        self.expectation = Expectation.fit(fitted.y, fitted.u, len(np.unique(fitted.ids)))
+
+    def _near(self, data: Replicas, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The residuals and origins of those nearest to u (d,): their correlations vary."""
+        distance = np.linalg.norm(data.u - u, axis=1)
+        share = min(1.0, max(1 / 3, 200 / len(np.unique(data.ids))))
+        near = distance <= np.quantile(distance, share)
+        return self.expectation.residuals(data.y[near], data.u[near]), data.ids[near]
+
+    def __call__(
+        self, y: np.ndarray, draws: np.ndarray, used: np.ndarray, rng: np.random.Generator
+    ) -> Predictive:
+        """For observed y (p,), and posterior `draws` (m, d) that saw the statistics `used`."""
+        (r, ids), (held, boxes) = (self._near(d, draws.mean(0)) for d in (self.fitted, self.held))
+        observed = self.expectation.residuals(y, draws)
+
+        def p_value(columns: np.ndarray) -> float:
+            if not columns.any():
+                return np.nan
+            chi2 = ChiSquared.fit(r[:, columns], ids)
+            ours, null = chi2(observed[:, columns]), chi2(held[:, columns])
+            return float(rank_p_values(ours, null, np.ones(len(null)), boxes).mean())
+
+        noise = self.expectation.scatter(draws) * rng.choice(held, len(draws))
+        replicas = self.restore(self.expectation.mean(draws) + noise)
+        predicted = np.quantile(replicas, [0.025, 0.5, 0.975], axis=0)
+        p = p_value(used), p_value(np.ones_like(used))
+        return Predictive(self.labels, used, self.restore(y[None])[0], predicted, *p)

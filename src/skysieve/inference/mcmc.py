@@ -1,0 +1,213 @@
+"""Markov chains for one observation. They start from prior draws, tempered to the posterior."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import emcee
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import softmax
+
+from skysieve.inference.importance import Weighted
+from skysieve.inference.mixture import Mixture
+from skysieve.inference.priors import Prior
+from skysieve.inference.weights import effective_size
+
+WALKERS, STATES, MAX_THINNING, MAX_LEVELS = 512, 32, 64, 200
+EMCEE_WALKERS, EMCEE_STEPS, EMCEE_EXTENSIONS = 1024, 2000, 3
+MAX_STUCK = 0.01
+
+
+@dataclass(frozen=True)
+class Target:
+    """`log_likelihood` takes u (m, d) inside the prior."""
+
+    prior: Prior
+    log_likelihood: Callable[[np.ndarray], np.ndarray]
+
+    def __call__(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log prior and log likelihood (m,). The latter is 0 outside the prior."""
+        log_prior, log_l = self.prior.log_density(u), np.zeros(len(u))
+        if (inside := log_prior > -np.inf).any():
+            log_l[inside] = np.nan_to_num(self.log_likelihood(u[inside]), nan=-1e30, neginf=-1e30)
+        return log_prior, log_l
+
+
+@dataclass(frozen=True)
+class Convergence:
+    """Split R-hat and the effective sample size, of the worst parameter, and the walkers stuck."""
+
+    r_hat: float
+    effective_size: float
+    stuck: int
+    walkers: int
+
+    @classmethod
+    def of(cls, chain: np.ndarray) -> Self:
+        """From states (steps, walkers, d). Distances from the median test the widths too."""
+        steps, walkers, _ = chain.shape
+        x = np.dstack([chain, np.abs(chain - np.median(chain, axis=(0, 1)))])
+        halves = np.hstack([x[: steps // 2], x[-(steps // 2) :]])
+        within, between = halves.var(0, ddof=1).mean(0), halves.mean(0).var(0, ddof=1)
+        r_hat = np.sqrt(1 - 1 / len(halves) + between / (within + 1e-300))
+        # With so many walkers, the scatter of their means measures the autocorrelation.
+        per_walker = x.var((0, 1)) / (x.mean(0).var(0, ddof=1) + 1e-300)
+        stuck = int(np.count_nonzero((chain == chain[0]).all((0, 2))))
+        return cls(float(r_hat.max()), walkers * min(per_walker.min(), steps), stuck, walkers)
+
+    def within(self, r_hat: float) -> bool:
+        return self.r_hat < r_hat and self.stuck <= MAX_STUCK * self.walkers
+
+
+class Walkers:
+    """Independent chains. A step is a draw from a fitted mixture, or a differential move."""
+
+    def __init__(self, target: Target, u: np.ndarray) -> None:
+        self.target, self.u = target, u
+        self.log_prior, self.log_l = target(u)
+
+    def keep(self, rows: np.ndarray) -> None:
+        self.u, self.log_prior, self.log_l = self.u[rows], self.log_prior[rows], self.log_l[rows]
+
+    def learn(self, archive: np.ndarray, rng: np.random.Generator) -> None:
+        """Shape the moves after past states (m, d)."""
+        self.archive, self.mixture = archive, Mixture.fit(archive, rng).widened()
+
+    def step(self, power: float, rng: np.random.Generator) -> np.ndarray:
+        """Move under prior x likelihood^power. Returns which walkers moved."""
+        n, d = self.u.shape
+        a, b = self.archive[rng.integers(len(self.archive), size=(2, n))]
+        reach = 2.38 / np.sqrt(2 * d) * 10 ** rng.uniform(-1.5, 0.5, (n, 1)).clip(max=0)
+        new = self.u + reach * (a - b + 1e-4 * self.archive.std(0) * rng.standard_normal((n, d)))
+        fresh, log_ratio = rng.random(n) < 0.7, np.zeros(n)
+        new[fresh] = self.mixture.draw(int(fresh.sum()), rng)
+        log_q = self.mixture.log_density(np.vstack([self.u[fresh], new[fresh]])).reshape(2, -1)
+        log_ratio[fresh] = log_q[0] - log_q[1]
+        log_prior, log_l = self.target(new)
+        log_ratio += log_prior - self.log_prior + power * (log_l - self.log_l)
+        moved: np.ndarray = -rng.exponential(size=n) < log_ratio
+        self.u = np.where(moved[:, None], new, self.u)
+        self.log_prior = np.where(moved, log_prior, self.log_prior)
+        self.log_l = np.where(moved, log_l, self.log_l)
+        return moved
+
+    def run(self, states: int, thinning: int, rng: np.random.Generator) -> np.ndarray:
+        chain = np.empty((states, *self.u.shape))
+        for state in chain:
+            for _ in range(thinning):
+                self.step(1.0, rng)
+            state[:] = self.u
+        return chain
+
+
+def temper(target: Target, count: int, rng: np.random.Generator) -> tuple[Walkers, float]:
+    """Sequential Monte Carlo: `count` walkers in the posterior, and the log evidence.
+
+    Resampling leaves no walker in a mode that has no mass.
+    """
+    walkers, power, log_evidence = Walkers(target, target.prior.draw(8 * count, rng)), 0.0, 0.0
+    for level in range(MAX_LEVELS):
+        log_l = walkers.log_l
+
+        def surplus(log_rise: float, log_l: np.ndarray = log_l) -> float:
+            return effective_size(softmax(np.exp(log_rise) * log_l)) - count / 2
+
+        rise = 1 - power
+        if surplus(np.log(rise)) < 0 and level < MAX_LEVELS - 1:
+            rise = np.exp(brentq(surplus, -100, np.log(rise), xtol=1e-2))
+        weighted, power = Weighted(walkers.u, rise * log_l), power + rise
+        log_evidence += weighted.log_evidence
+        walkers.keep(weighted.resample(count, rng))
+        walkers.learn(walkers.u, rng)
+        moves = np.zeros(count)
+        for _ in range(40):
+            moves += walkers.step(power, rng)
+            if np.mean(moves > 1) > 0.7:
+                break
+        if power > 1 - 1e-12:
+            break
+    return walkers, log_evidence
+
+
+class Chains(ABC):
+    """Building one runs it until it converges, or gives up."""
+
+    name: str
+    converged: bool
+    convergence: Convergence
+    log_evidence: float
+
+    @abstractmethod
+    def __init__(self, target: Target, rng: np.random.Generator) -> None: ...
+
+    @abstractmethod
+    def draw(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+        """Draws (size, d), and how many independent ones they are worth."""
+
+    def _weigh(self, walkers: Walkers, rng: np.random.Generator) -> None:
+        """Sharpen the evidence by importance sampling, where the mixture is good enough."""
+        u = walkers.mixture.draw(8 * WALKERS, rng)
+        log_p = np.add(*walkers.target(u)).clip(-1e30)
+        weighted = Weighted(u, log_p - walkers.mixture.log_density(u))
+        if weighted.effective_size > WALKERS / 4:
+            self.log_evidence = weighted.log_evidence
+
+
+class Metropolis(Chains):
+    name = "mcmc"
+
+    def __init__(self, target: Target, rng: np.random.Generator) -> None:
+        count = WALKERS * (1 + len(target.prior.names) // 16)
+        self.walkers, self.log_evidence = temper(target, count, rng)
+        for self.thinning in (2**i for i in range(MAX_THINNING.bit_length())):
+            chain = self.walkers.run(STATES, self.thinning, rng)
+            self.convergence = Convergence.of(chain)
+            self.converged = self.convergence.within(1.06)
+            if self.converged:
+                break
+            self.walkers.learn(chain[3::4].reshape(-1, chain.shape[-1]), rng)
+        self._weigh(self.walkers, rng)
+
+    def draw(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+        walkers, count = copy.copy(self.walkers), self.convergence.walkers
+        apart = int(np.ceil(self.thinning * STATES * count / self.convergence.effective_size))
+        chain = walkers.run(-(-size // count), apart, rng)
+        draws = rng.permutation(chain.reshape(-1, chain.shape[-1]))[:size]
+        # States one integrated autocorrelation time apart are still correlated by exp(-2).
+        return draws, max(size * np.tanh(1), min(size, count))
+
+
+class Emcee(Chains):
+    """The DES paper's sampler. The first half is burn-in, and too short a run is extended."""
+
+    name = "emcee"
+
+    def __init__(self, target: Target, rng: np.random.Generator) -> None:
+        walkers, self.log_evidence = temper(target, EMCEE_WALKERS, rng)
+        self._weigh(walkers, rng)
+        sampler = emcee.EnsembleSampler(
+            *walkers.u.shape, lambda u: np.add(*target(u)), vectorize=True
+        )
+        seed = np.random.RandomState(rng.integers(2**32)).get_state()
+        state, steps = emcee.State(walkers.u, random_state=seed), EMCEE_STEPS // 2
+        state = sampler.run_mcmc(state, steps, store=False, skip_initial_state_check=True)
+        for extension in range(EMCEE_EXTENSIONS + 1):
+            sampler.reset()
+            thinning = max(1, steps // 100) * 2**extension
+            state = sampler.run_mcmc(
+                state, min(100, steps), thin_by=thinning, skip_initial_state_check=True
+            )
+            self.chain: np.ndarray = sampler.get_chain()
+            self.convergence = Convergence.of(self.chain)
+            # Its walkers move slowly. They start in equilibrium, so the classic limit is enough.
+            self.converged = self.convergence.within(1.2)
+            if self.converged:
+                break
+
+    def draw(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+        states = self.chain.reshape(-1, self.chain.shape[-1])
+        draws = rng.choice(states, size, replace=size > len(states))
+        return draws, 1 / (1 / size + 1 / self.convergence.effective_size)

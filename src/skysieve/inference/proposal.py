@@ -1,0 +1,79 @@
+"""An amortised posterior that is quick to draw from, as the proposal for importance sampling."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from skysieve.inference.density import Batch, Ensemble
+from skysieve.inference.likelihood import Likelihood, train_density
+from skysieve.streams import stream
+from skysieve.training.loop import Schedule
+
+EXAMPLES, HELD = 2**18, 2**12
+WIDENING = 0.03
+"""In the log width. Tails that are too thin cost far more than ones that are too wide."""
+
+
+class Proposal(Ensemble):
+    """q(u | s, cut). It learns from the likelihood's own draws, of which there is no shortage."""
+
+    batch = 512
+
+    def __init__(self, parameters: int, features: int, codes: int) -> None:
+        super().__init__(parameters, features, codes, members=1, components=4, hidden=32)
+
+    def phases(self, examples: int, steps: int | None) -> dict[str, Schedule]:
+        """A gain of 0.02 nats is worth only a few per cent of the sampler's speed."""
+        return {
+            "Gaussian": Schedule(steps or 1200, 1e-2, 0.01, 100, patience=3, gain=0.02),
+            "mixture": Schedule(steps or 1500 * min(self.d, 5), 1e-2, 0.01, 150, 4, gain=0.02),
+        }
+
+    def propose(
+        self, observed: Batch, rows: np.ndarray, size: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Draws u (n, size, d) for the observations in `rows` (n,), and their log density."""
+        s, code = (observed.x * observed.kept)[:, rows], observed.code[:, rows]
+        centre, spread = (x[self.d : self.d + self.given, 0] for x in (self.centre, self.spread))
+        everything = torch.ones(1, len(rows), self.d)
+        batch = Batch(
+            everything, everything, s.clamp(centre - 8 * spread, centre + 8 * spread), code
+        )
+        doubt = torch.tensor([[0], [WIDENING]]).expand(-1, self.d)
+        u, log_q = self.sample(batch, size, rng, doubt)
+        return u[0].double().numpy(), log_q[0].double().numpy()
+
+
+def train_proposal(
+    proposal: Proposal,
+    likelihood: Likelihood,
+    draw: Callable[[int, np.random.Generator], tuple[np.ndarray, Batch]],
+    total: int,
+    steps: int | None,
+    seed: int,
+    checkpoints: Path | None,
+) -> np.ndarray:
+    """`draw(n, rng)` gives u (n, d) from the prior, and the likelihood's conditions there.
+
+    About `total` examples are made of those.
+    """
+    rng, members, parts = stream(seed, "proposal examples"), likelihood.density.members, []
+    for _ in range(1 + total // HELD):
+        u, batch = draw(HELD // members * members, rng)
+        shared_out = Batch(*(x.view(members, -1, x.shape[-1]) for x in vars(batch).values()))
+        s = likelihood.density.sample(shared_out, 1, rng, likelihood.doubt)[0].flatten(0, 2)
+        parts.append((torch.from_numpy(u).float(), s.nan_to_num().clamp(-30, 30), batch.code[0]))
+    x, given, code = (torch.cat(part)[None] for part in zip(*parts, strict=True))
+
+    def take(rows: np.ndarray) -> Batch:
+        return Batch(
+            x[:, rows], torch.ones(1, len(rows), proposal.d), given[:, rows], code[:, rows]
+        )
+
+    def examples(members: int, n: int, rng: np.random.Generator) -> Batch:
+        return take(rng.integers(HELD // 2, x.shape[1], size=n))
+
+    held, stage = take(np.arange(HELD // 2)), "training the proposal"
+    return train_density(proposal, examples, held, x.shape[1], steps, seed, stage, checkpoints)

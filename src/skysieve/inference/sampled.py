@@ -1,0 +1,133 @@
+"""Posteriors from a likelihood: by importance sampling where that works, and else by MCMC."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy import stats
+from scipy.special import ndtri
+
+from skysieve.inference.importance import BLOCK, LogDensity, Propose, Weighted, importance
+from skysieve.inference.mcmc import Chains, Metropolis, Target
+from skysieve.inference.mixture import Mixture
+from skysieve.inference.posterior import Diagnostics, Posterior
+from skysieve.inference.priors import Marginal, Prior
+from skysieve.streams import stream
+
+EVIDENCE_SIZE = 400
+
+
+class LikelihoodPosterior(Posterior):
+    """prior(u) x likelihood(u, w), with `nuisances` w, each a unit normal, marginalised.
+
+    Without `propose`, every observation gets its own `chains`.
+    """
+
+    def __init__(
+        self,
+        prior: Prior,
+        cut: np.ndarray,
+        log_likelihood: LogDensity,
+        propose: Propose | None,
+        seed: int,
+        nuisances: int = 0,
+        chains: type[Chains] = Metropolis,
+    ) -> None:
+        super().__init__(prior, cut)
+        self.log_likelihood, self.propose, self.seed = log_likelihood, propose, seed
+        self.nuisances, self.kind = nuisances, chains
+        self._chains: dict[int, Chains] = {}
+
+    def _log_joint(self, rows: np.ndarray, u: np.ndarray) -> np.ndarray:
+        log_p = self.prior.log_density(u)
+        if (inside := log_p > -np.inf).any():
+            log_p[inside] += self.log_likelihood(rows[inside], u[inside])
+        return log_p
+
+    def chains(self, row: int) -> Chains:
+        if row not in self._chains:
+            more = {f"\0{i}": Marginal("normal", 0, 1) for i in range(self.nuisances)}
+            prior = self.prior.joined(more) if more else self.prior
+            target = Target(prior, lambda u: self.log_likelihood(np.full(len(u), row), u))
+            self._chains[row] = self.kind(target, stream(self.seed, "chains", row))
+        return self._chains[row]
+
+    def _weighted(
+        self, rows: np.ndarray, size: int, rng: np.random.Generator
+    ) -> list[Weighted | None]:
+        if self.propose is None:
+            return [None] * len(rows)
+        return importance(self._log_joint, self.propose, rows, size, rng)
+
+    def _groups(self, size: int) -> list[np.ndarray]:
+        """Rows, few enough at a time that their proposals fit in memory."""
+        return np.array_split(np.arange(len(self)), min(len(self), 1 + len(self) * size // BLOCK))
+
+    def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        u, report = np.full((len(self), size, len(self.names)), np.nan), Diagnostics.of(len(self))
+        for start in range(0, size, BLOCK):
+            count = min(BLOCK, size - start)
+            for rows in self._groups(count):
+                for row, weighted in zip(rows, self._weighted(rows, count, rng), strict=True):
+                    u[row, start : start + count] = self._draw(row, count, weighted, report, rng)
+        u[report.failed] = np.nan
+        self.diagnostics = report
+        return u
+
+    def _draw(
+        self,
+        row: int,
+        size: int,
+        weighted: Weighted | None,
+        report: Diagnostics,
+        rng: np.random.Generator,
+    ) -> np.ndarray | float:
+        if weighted is not None:
+            chosen = weighted.resample(size, rng)
+            report.sampler[row] = report.sampler[row] or "importance"
+            report.effective_size[row] += size**2 / (np.bincount(chosen) ** 2).sum()
+            return np.asarray(weighted.u[chosen])
+        chains = self.chains(row)
+        report.sampler[row], report.failed[row] = chains.name, not chains.converged
+        report.r_hat[row], report.stuck[row] = chains.convergence.r_hat, chains.convergence.stuck
+        if not chains.converged:
+            return np.nan
+        draws, worth = chains.draw(size, rng)
+        report.effective_size[row] += worth
+        return draws[:, : len(self.names)]
+
+    @cached_property
+    def log_evidence(self) -> np.ndarray:
+        """Shape (n,), to about 0.05. It is NaN where the sampler fails."""
+        rng, values = stream(self.seed, "evidence"), []
+        for rows in self._groups(EVIDENCE_SIZE):
+            for row, weighted in zip(rows, self._weighted(rows, EVIDENCE_SIZE, rng), strict=True):
+                found = weighted or self.chains(row)
+                failed = isinstance(found, Chains) and not found.converged
+                values.append(np.nan if failed else found.log_evidence)
+        return np.array(values)
+
+    def _normal(self, u: np.ndarray) -> np.ndarray:
+        """Coordinates in which the prior has no edges."""
+        return np.asarray(ndtri(self.prior.cdf(self.prior.physical(u)).clip(1e-9, 1 - 1e-9)))
+
+    @cached_property
+    def _marginals(self) -> list[Mixture | None]:
+        rng, every = stream(self.seed, "marginal density"), map(self.chains, range(len(self)))
+        d = len(self.names)
+        return [
+            Mixture.fit(self._normal(c.draw(8000, rng)[0][:, :d]), rng) if c.converged else None
+            for c in every
+        ]
+
+    def log_density(self, u: np.ndarray) -> np.ndarray:
+        if not self.nuisances:
+            log_p = self._log_joint(np.arange(len(self)).repeat(u.shape[1]), np.concatenate(u))
+            return np.asarray(log_p.reshape(u.shape[:2]) - self.log_evidence[:, None])
+        # An integral over the nuisances at every point would cost more than the sampling did.
+        w = self._normal(u)
+        log_q = [
+            np.full(len(x), np.nan) if fitted is None else fitted.log_density(x)
+            for fitted, x in zip(self._marginals, w, strict=True)
+        ]
+        log_prior = self.prior.log_density(u) + np.log(self.prior.volume)
+        return np.asarray(log_q - stats.norm.logpdf(w).sum(-1) + log_prior)

@@ -1,0 +1,93 @@
+"""Mocks with known systematics, and the cut that is robust to all of them."""
+
+from collections.abc import Mapping
+from functools import cache
+
+import numpy as np
+
+from skysieve.checks.robustness import MAX_SHIFT, Contamination, Robustness, Shift
+from skysieve.checks.search import Search, Steps, Trial
+from skysieve.errors import InputError
+from skysieve.inference.summary import covariance, figure_of_merit
+from skysieve.pipeline.judgement import Judgement
+from skysieve.pipeline.observations import Twins
+from skysieve.pipeline.trained import Trained
+from skysieve.progress import track
+from skysieve.streams import stream
+
+DRAWS, MAX_FIELDS = 20000, 400
+MAX_EXHAUSTIVE = 5000
+
+
+class _Pair:
+    def __init__(self, trained: Trained, twins: Twins, plane: list[int]) -> None:
+        self.trained, self.plane, self.boxes = trained, plane, twins.contaminated.boxes
+        self.both = [Judgement(trained, observed) for observed in (twins.contaminated, twins.clean)]
+        self.rows = np.unique(np.linspace(0, len(self.boxes) - 1, MAX_FIELDS).astype(int))
+
+    def at(self, cut: np.ndarray) -> tuple[Shift, float]:
+        """The shift at `cut` (n_probes,), and the clean twins' mean log figure of merit."""
+        prior, size = self.trained.prior, max(100, DRAWS // len(self.rows))
+        cuts, samples = np.tile(cut, (len(self.rows), 1)), []
+        for judgement in self.both:  # with the same random numbers, whose noise then cancels
+            u = judgement.posterior(cuts, self.rows).draw(size, stream(self.trained.seed, "twins"))
+            samples.append(prior.with_derived(prior.physical(u))[..., self.plane])
+        good = np.isfinite(samples).all((0, 2, 3))
+        if good.mean() < 0.9:  # what cannot be sampled cannot be shown to be harmless
+            k = len(self.plane)
+            return Shift(np.inf, np.nan, np.full(k, np.nan), np.full((k, k), np.nan)), -np.inf
+        after, before = (x[good] for x in samples)
+        merit = np.log(figure_of_merit(covariance(before))).mean()
+        return Shift.of(after, before, self.boxes[self.rows][good]), float(merit)
+
+    def stopped(self) -> list[np.ndarray]:
+        """For each twin, the share (n_scales,) of fields whose verdict stops short of each rung."""
+        ladder = self.trained.cuts.ladder
+        return [(one.verdict.trusted_scale[:, None] < ladder).mean(0) for one in self.both]
+
+
+def search(
+    trained: Trained, twins: Mapping[str, Twins], plane: list[int], exhaustive: bool = False
+) -> Robustness:
+    """Test each contamination at every rung, and search each probe's rungs for the best cut."""
+    cuts, pairs = trained.cuts, [_Pair(trained, pair, plane) for pair in twins.values()]
+    scales, probes, rungs = np.append(0, cuts.ladder), len(cuts.probes), len(cuts.ladder)
+    if exhaustive and len(scales) ** probes > MAX_EXHAUSTIVE:
+        raise InputError(f"There are {len(scales) ** probes} cuts; the limit is {MAX_EXHAUSTIVE}.")
+
+    @cache
+    def measure(steps: Steps) -> tuple[list[Shift], float]:
+        shifts, merits = zip(*(pair.at(scales[list(steps)]) for pair in pairs), strict=True)
+        return list(shifts), float(np.exp(np.mean(merits)))
+
+    def trial(steps: Steps) -> Trial:
+        shifts, merit = measure(steps)
+        worst = np.nan_to_num([s.sigmas + s.error for s in shifts], nan=np.inf).max()
+        return Trial(merit, worst - MAX_SHIFT)
+
+    finder, common = Search(trial), [(j + 1,) * probes for j in range(rungs)]
+    for steps in track(common, "testing contaminations"):
+        finder.trial(steps)
+    if exhaustive:
+        finder.try_every_cut(common[-1])
+    limits = np.zeros((rungs, probes))
+    if best := finder.best(common[-1]):
+        for j, limit in enumerate(limits):
+            # The coarser of the rung and the best cut, unless the shifts return there.
+            capped = tuple(min(step, j + 1) for step in best)
+            found = capped if finder.trial(capped).excess <= 0 else finder.best(capped)
+            limit[:] = scales[list(found)] if found else 0
+    return Robustness(
+        plane=[trained.prior.all_names[i] for i in plane],
+        contaminations=[
+            Contamination(
+                name, len(pair.boxes), [measure(s)[0][i] for s in common], *pair.stopped()
+            )
+            for i, (name, pair) in enumerate(zip(twins, pairs, strict=True))
+        ],
+        limits=limits,
+        tried=scales[np.array(list(finder.tried))],
+        merits=np.array([trial.merit for trial in finder.tried.values()]),
+        passed=np.array([trial.excess <= 0 for trial in finder.tried.values()]),
+        complete=finder.complete,
+    )

@@ -1,0 +1,174 @@
+"""results.json."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from skysieve.checks.coverage import FALSE_ALARM, LEVELS, Coverage
+from skysieve.checks.ranks import ALPHA
+from skysieve.checks.robustness import MAX_OFFSET, MAX_SHIFT, Contamination, Recovery, Robustness
+from skysieve.checks.suites import Suite
+from skysieve.geometry import Cuts
+from skysieve.inference.chains import safe_names
+from skysieve.pipeline.assessment import Finding, Recovered
+from skysieve.pipeline.folder import FORMAT_VERSION
+from skysieve.pipeline.trained import Trained
+from skysieve.pipeline.validation import Gains
+from skysieve.storage import plain, read_json
+
+Results = dict[str, Any]
+
+
+def _pick(source: Any, *keys: str) -> Results:
+    return {key: getattr(source, key) for key in keys}
+
+
+def _cut(cuts: Cuts, cut: np.ndarray) -> tuple[Any, str | None]:
+    """As `posterior` takes it, and in words."""
+    return (cuts.named(cut), cuts.describe_cut(cut)) if cut.any() else (None, None)
+
+
+def _diagnosis(finding: Finding) -> Results:
+    diagnosis = finding.diagnosis
+    keys = ("text", "statistic", "channels", "band", "sigmas", "fraction")
+    where = {"field": finding.shown, "scale": diagnosis.scale}
+    return where | {"test": diagnosis.test, "causes": [_pick(c, *keys) for c in diagnosis.causes]}
+
+
+def _suite(suite: Suite) -> Results:
+    keys = ("percentile", "percentile_error", "joint_percentile", "joint_percentile_error")
+    tarp = suite.tarp and _pick(suite.tarp, "names", "area", "area_error", "underconfident")
+    return _pick(suite, "reference", *keys, "detected", "biased", "cases") | {"tarp": tarp}
+
+
+def _recovery(found: Recovered, cuts: Cuts) -> Results:
+    def one(recovery: Recovery) -> Results:
+        plane = [found.names[i] for i in recovery.plane]
+        return _pick(recovery, "sigmas", "error", "passes") | {"plane": plane}
+
+    cut, name = _cut(cuts, found.cut)
+    rungs = [recovery and one(recovery) for recovery in found.rungs]
+    return one(found.result) | {"limit": MAX_OFFSET, "cut": cut, "cut_name": name, "rungs": rungs}
+
+
+def chain_roots(findings: Mapping[str, Finding]) -> dict[str, dict[int, str]]:
+    """For each observation, where each result's chain goes."""
+    words = safe_names(findings)
+    return {
+        name: {
+            i: f"chains/{words[name]}" + (f"/field{i}" if len(finding.cut) > 1 else "")
+            for i in finding.chains
+        }
+        for name, finding in findings.items()
+    }
+
+
+def _observation(finding: Finding, cuts: Cuts, roots: dict[int, str]) -> Results:
+    """One value of each result for one field, and a list for several."""
+    verdict, names = finding.verdict, finding.names + finding.derived
+    pick: Any = 0 if len(verdict.p_value) == 1 else slice(None)
+    named, words = zip(*(_cut(cuts, cut) for cut in finding.cut), strict=True)
+    constraints = {
+        name: {key: values[pick, i] for key, values in finding.constraints.items()}
+        for i, name in enumerate(names)
+    }
+    return {
+        "n_fields": finding.n_fields,
+        "blind": finding.blind,
+        "approximate": verdict.approximate,
+        "smallest_p_value": verdict.smallest_p_value,
+        "p_value": verdict.p_value[pick],
+        "p_values": verdict.p_values[pick],
+        "passes": verdict.passes[pick],
+        "trusted_scale": verdict.trusted_scale[pick],
+        "tests": {test: verdict.test_p_values[pick, :, i] for i, test in enumerate(verdict.tests)},
+        "cut": named[pick],
+        "cut_name": words[pick],
+        "constraints": None if finding.blind else constraints,
+        "figure_of_merit": None if finding.blind else finding.merit[pick],
+        "chains": list(roots.values()),
+        "sampling": [
+            {"field": row} | {key: values[0] for key, values in vars(diagnostics).items()}
+            for row, diagnostics in finding.sampling.items()
+        ],
+        "diagnosis": None if finding.diagnosis.passes else _diagnosis(finding),
+        "predictive": finding.predictive and _pick(finding.predictive, "p_value", "p_value_all"),
+        "recovery": finding.recovery and _recovery(finding.recovery, cuts),
+        "suite": finding.suite and _suite(finding.suite),
+    }
+
+
+def _coverage(coverage: Coverage) -> Results:
+    extra = {"passes": coverage.passes, "false_alarm_rate": FALSE_ALARM, "levels": LEVELS}
+    return extra | asdict(coverage)
+
+
+def _contamination(found: Contamination) -> Results:
+    shifts = {
+        "shift": [shift.sigmas for shift in found.shifts],
+        "shift_error": [shift.error for shift in found.shifts],
+    }
+    return shifts | _pick(found, "n_fields", "passes", "detected", "false_alarms", "dangerous")
+
+
+def _robustness(found: Robustness, cuts: Cuts) -> Results:
+    cut, name = _cut(cuts, found.cut)
+    tried = zip(found.tried, found.merits, found.passed, strict=True)
+    return {
+        "limit": MAX_SHIFT,
+        "cut": cut,
+        "cut_name": name,
+        "complete": found.complete,
+        "contaminations": {one.name: _contamination(one) for one in found.contaminations},
+        "tried": [{"cut": cuts.named(c), "figure_of_merit": m, "passes": p} for c, m, p in tried],
+    }
+
+
+def _gains(gains: Gains, names: list[str]) -> Results:
+    def model(i: int) -> Results:
+        std = dict(zip(names, gains.std[i].T, strict=True))
+        return {"std": std, "figure_of_merit": gains.merit[i]}
+
+    coverage = _pick(gains.baseline, "passes", "p_value")
+    gain = gains.merit[1] / gains.merit[0]
+    return {"baseline": model(0), "maps": model(1), "gain": gain, "baseline_coverage": coverage}
+
+
+def describe(
+    trained: Trained, counts: Mapping[str, Any], findings: Mapping[str, Finding]
+) -> Results:
+    prior, cuts, calibration = trained.prior, trained.cuts, trained.calibration
+    rate, error = calibration.false_alarms(prior.ranks(trained.held_out.theta))
+    validation, safeguards, roots = trained.validation, trained.safeguards, chain_roots(findings)
+    more, procedure = validation.sufficiency, safeguards.coverage
+    notes = read_json(trained.folders["verdict"] / "notes.json")
+    results = {
+        "format_version": FORMAT_VERSION,
+        **counts,
+        "parameters": prior.names,
+        "derived": list(prior.derived),
+        "plane": trained.design.plane,
+        "route": trained.route,
+        "scales": cuts.ladder,
+        "scale_names": [cuts.describe(k) for k in cuts.ladder],
+        "threshold": ALPHA,
+        "smallest_p_value": calibration.smallest_p_value,
+        "false_alarms": {
+            n: {"rate": rate[i], "error": error[i]} for i, n in enumerate(prior.names)
+        },
+        "coverage": _coverage(validation.coverage),
+        "procedure": {
+            "coverage": procedure and _coverage(procedure),
+            "refused": safeguards.refused,
+        },
+        "robustness": safeguards.robustness and _robustness(safeguards.robustness, cuts),
+        "two_point": validation.gains and _gains(validation.gains, prior.all_names),
+        "more_simulations": more and asdict(more) | {"would_help": more.more_would_help},
+        "mask_leak_sigmas": notes.get("mask_leak_sigmas"),
+        "observations": {
+            name: _observation(finding, cuts, roots[name]) for name, finding in findings.items()
+        },
+    }
+    return dict(plain(results))
