@@ -42,8 +42,8 @@ def with_emcee(posterior, start):
     clock = time.perf_counter()
     sampler.run_mcmc(state, EMCEE_STEPS)
     seconds, chain = time.perf_counter() - clock, sampler.get_chain()
-    # From the walkers' means, since the chain is too short for emcee's own estimate.
-    effective = EMCEE_WALKERS * chain.var((0, 1)) / chain.mean(0).var(0)
+    # emcee's own estimate, which flatters it on so short a chain.
+    effective = EMCEE_WALKERS * EMCEE_STEPS / sampler.get_autocorr_time(tol=0)
     return prior.physical(chain[EMCEE_STEPS // 2 :: 20].reshape(-1, 10)), effective.mean(), seconds
 
 
@@ -61,11 +61,12 @@ def main():
         for one in observed[:COMPARED]:
             single = analysis.posterior(one, scale=np.inf)
             ours = single.sample(20000, seed=1)[0]
-            start = rng.permutation(np.unique(ours[:1500], axis=0))[:EMCEE_WALKERS]
-            theirs, effective, taken = with_emcee(single, start)
+            theirs, effective, taken = with_emcee(single, ours[:EMCEE_WALKERS])
             rates.append(effective / taken)
             shifts.append(np.abs(ours.mean(0) - theirs.mean(0)) / theirs.std(0))
-            widths.append(np.abs(ours.std(0) / theirs.std(0) - 1))
+            # Of the 68% intervals: emcee loses far modes of tiny mass, which a variance would see.
+            a, b = (np.ptp(np.quantile(x, [0.16, 0.84], axis=0), axis=0) for x in (ours, theirs))
+            widths.append(np.abs(a / b - 1))
     finish(
         ratio=found.effective_size.sum() / seconds / np.mean(rates),
         seconds=seconds,

@@ -74,6 +74,21 @@ BAD_INPUT = {
     "priors.a: this must be a table": setting("a = { uniform = [-1, 1] }", "a = [-1, 1]"),
     "not valid TOML": setting("steps = 10", "steps 10"),
     "'c' is not an inferred parameter": adding('[coverage]\nparameters = ["c"]'),
+    "derived.c: 'aa' is not under [priors]": adding('[derived]\nc = "aa + b"'),
+    "derived.c is not a finite number": adding('[derived]\nc = "log(a)"'),
+    "constraints.c must be an inequality": adding('[constraints]\nc = "a + b"'),
+    "The constraints keep 0.00%": adding('[constraints]\nc = "a + b > 3"'),
+    "that the others determine": adding(
+        '[derived]\nc = "a * b"\n[validation]\nplane = ["a", "b", "c"]'
+    ),
+    "follow the stated priors": adding(
+        '[constraints]\nc = "a < 0.99"\n[inference]\nroute = "flow"'
+    ),
+    "contaminations.agn.reference: this key": adding(
+        '[contaminations]\nagn = { fields = "a.npy" }'
+    ),
+    "half of the 150 simulations": adding("[coverage]\nsimulations = 100"),
+    "GetDist cannot take a label": adding('[labels]\na = "\\beta"'),
     "must list each of the 1 channels": adding("[probes]\ngas = [0, 1]"),
     "sky.npy": adding('[observations]\nsky = { fields = "sky.npy" }'),
 }
@@ -116,6 +131,8 @@ def test_a_small_demo_and_its_mocks(command, tmp_path, monkeypatch):
     status, printed, _ = command("demo", "--out", "demo")
     assert status == 0
     assert "Omega_m = " in printed
+    assert "S_8 = " in printed
+    assert "keeps every contamination's shift" in printed
     results = json.loads((tmp_path / "demo/results.json").read_text())
     assert list(results["observations"]) == ["faithful", "baryons"]
     assert results["n_simulations"] == results["n_fields"] == 120

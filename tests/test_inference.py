@@ -35,7 +35,7 @@ def random_posterior(prior, t):
         flow = PosteriorFlow(prior.edges, 2, 1)
         for weight in flow.parameters():
             weight.data += 0.06 * torch.randn_like(weight)
-    return FlowPosterior(prior, np.ones((1, 1)), flow, torch.tensor([t]), torch.zeros(1, 1))
+    return FlowPosterior(prior, np.ones((1, 1)), flow, torch.tensor([t]), torch.zeros(1, 1), prior)
 
 
 @pytest.mark.parametrize("t", [[0.3, -1.0], [3.0, -2.5]])

@@ -8,14 +8,14 @@ import pytest
 from conftest import HOSTILE
 from playwright.sync_api import sync_playwright
 
-from skysieve.report.outputs import safe_names
+from skysieve.inference.chains import safe_names
 from skysieve.report.words import plus_minus
 
 
 def test_results_are_strict_json_with_the_promised_keys(box_run):
     results = json.loads((box_run.path / "results.json").read_text(), parse_constant=pytest.fail)
     assert (results["format_version"], results["n_simulations"], results["n_fields"]) == (
-        1,
+        2,
         400,
         800,
     )

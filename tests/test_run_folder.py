@@ -61,18 +61,23 @@ def test_a_rerun_redoes_only_what_an_edit_outdated(copy):
         before = stage_files(copy / "run")
         skysieve.run(copy / "analysis.toml", copy / "run")
         changed = stage_files(copy / "run").items() - before.items()
-        assert len(list((copy / "run/stages").iterdir())) == 4
+        assert len(list((copy / "run/stages").iterdir())) == 8
         return {path.parent.name.split("-")[0] for path, _ in changed}
 
     edit(copy / "analysis.toml", "sky = ", "renamed = ")
     assert redone() == set()
     assert {p.stem for p in (copy / "run/chains").iterdir()} == {"renamed"}
     edit(copy / "analysis.toml", "steps = 10", "steps = 11")
-    assert redone() == {"compressor", "verdict"}
+    after_prior = {"route", "verdict", "validation", "safeguards"}
+    assert redone() == {"compressor", "likelihood"} | after_prior
+    edit(copy / "analysis.toml", "[training]", '[derived]\nc = "a + b"\n[training]')
+    assert redone() == {"validation", "safeguards"}
+    edit(copy / "analysis.toml", "[-1, 1]", "[-1.01, 1.01]")
+    assert redone() == after_prior
     fields = np.load(copy / "fields.npy")
     fields[7, 3] += 0.01
     np.save(copy / "fields.npy", fields)
-    assert redone() == {"statistics", "projection", "compressor", "verdict"}
+    assert redone() == {"statistics", "projection", "compressor", "likelihood"} | after_prior
 
 
 def test_an_interrupted_run_resumes_and_keeps_the_old_model_meanwhile(original, copy, monkeypatch):

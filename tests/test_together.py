@@ -8,7 +8,7 @@ from toys import small_analysis, vector_fields, write_analysis
 import skysieve
 from skysieve import InputError
 from skysieve.checks.universes import relevant_nuisances
-from skysieve.inference import importance
+from skysieve.inference import mcmc
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
 
@@ -33,7 +33,9 @@ def analysis(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("together"), np.random.default_rng(4)
     table = np.column_stack([rng.uniform(-1, 1, (2000, 2)), rng.standard_normal(2000), range(2000)])
     x = np.concatenate([universe(row[:2], row[2], 1, rng) for row in table])
-    config = write_analysis(folder, x, table, names="a b nuisance seed")
+    config = write_analysis(
+        folder, x, table, names="a b nuisance seed", extra="[training]\nsteps = 300"
+    )
     return skysieve.run(config, folder / "run")
 
 
@@ -89,8 +91,7 @@ def test_seeds_and_row_numbers_are_not_nuisances(rng):
     u, others = rng.uniform(-1, 1, (1000, 1)), rng.random((1000, 4))
     y = u + others[:, [2]] * [1, 0, 0] + 0.3 * rng.standard_normal((1000, 3))
     table = np.column_stack([others[:, 0], (others[:, 1:] * [0, 1e9, 1e9]).round()])
-    kept = relevant_nuisances(y, u, table, np.arange(1000))
-    np.testing.assert_allclose(kept, 12**0.5 * (others[:, [0, 2]] - 0.5), atol=0.2)
+    assert relevant_nuisances(y, u, table, np.arange(1000)) == [0, 2]
 
 
 @pytest.mark.parametrize(("fields", "one_box"), [(30, False), (500, False), (6, True)])
@@ -107,13 +108,14 @@ def test_false_alarms_hold_for_many_fields_and_few_simulations(tmp_path, rng, fi
 def test_a_posterior_that_cannot_be_sampled_leaves_the_verdict(
     analysis, rng, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(importance, "MIN_EFFICIENCY", 2)
+    monkeypatch.setattr(mcmc, "MAX_STUCK", -1)
+    monkeypatch.setattr(mcmc, "MAX_THINNING", 1)
     x = universe([0, 0], 0, 1, rng)
     found = analysis.apply(x, tmp_path, together=True)["observations"]["observation"]
     assert found["p_value"] == analysis.check(x, together=True).p_value[0]
     assert (found["chains"], found["constraints"]["a"]["mean"]) == ([], None)
-    with pytest.raises(InputError, match="too far from Gaussian"):
-        analysis.posterior(x, np.inf, together=True)
+    with pytest.raises(InputError, match="The sampler failed"):
+        analysis.posterior(x, np.inf, together=True).sample(10)
 
 
 def test_bad_groups_copies_and_mixed_truths_are_refused(box_run, rng):

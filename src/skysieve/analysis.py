@@ -112,7 +112,7 @@ class Analysis:
                 f"No scale is trusted for {_which(limit == 0)}: the simulations fail even at "
                 f"{cuts.describe(cuts.ladder[0])}."
                 if not limit.all()
-                else f"For {_which(default.max(1) == 0)}, no trusted scale passes every contamination."
+                else f"No trusted scale of {_which(default.max(1) == 0)} passes the contaminations."
             )
             raise InputError(
                 f"{reason} To get a posterior anyway, ask for a scale, as in "

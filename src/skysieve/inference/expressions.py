@@ -13,6 +13,9 @@ from skysieve.errors import InputError, suggest
 
 MAX_LENGTH, MAX_DEPTH = 1000, 100
 
+# A # would silently comment the rest out, so it becomes a syntax error.
+SPELLINGS = str.maketrans({"^": "**", "\N{MINUS SIGN}": "-", "#": "$"})
+
 Values = Mapping[str, np.ndarray]
 Term = Callable[[Values], Any]
 
@@ -54,7 +57,7 @@ class Expression:
         self._where = where
         if len(text) > MAX_LENGTH:
             raise InputError(f"{where} has {len(text)} characters; the limit is {MAX_LENGTH}.")
-        source = " ".join(text.replace("^", "**").replace("\N{MINUS SIGN}", "-").split())
+        source = " ".join(text.translate(SPELLINGS).split())
         try:
             tree = ast.parse(source, mode="eval").body
         except (SyntaxError, ValueError, RecursionError, MemoryError):

@@ -199,7 +199,7 @@ def _fit_doubt(likelihood: Likelihood, held: Batch, simulations: int) -> bool:
     plain, common = best((1,), lambda c: torch.stack([torch.zeros(d), c.expand(d)]))
     fitted, each = best((2, d), lambda free: common + free)
     needed = bool(2 * (plain - fitted) > stats.chi2.isf(0.01, 2 * d - 1))
-    likelihood.doubt.copy_(each if needed else common)
+    likelihood.doubt.copy_(each if needed else common.clamp(min=0))
     return needed
 
 

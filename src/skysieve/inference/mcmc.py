@@ -16,7 +16,7 @@ from skysieve.inference.mixture import Mixture
 from skysieve.inference.priors import Prior
 from skysieve.inference.weights import effective_size
 
-WALKERS, STATES, MAX_THINNING, MAX_LEVELS = 512, 32, 64, 200
+WALKERS, STATES, MAX_THINNING, MAX_LEVELS = 512, 32, 256, 200
 EMCEE_WALKERS, EMCEE_STEPS, EMCEE_EXTENSIONS = 1024, 2000, 3
 MAX_STUCK = 0.01
 
@@ -67,6 +67,10 @@ class Walkers:
 
     def __init__(self, target: Target, u: np.ndarray) -> None:
         self.target, self.u = target, u
+        self.fresh = 0.7
+        """The share of steps that draw from the mixture."""
+        self.taken = np.zeros(2)
+        """How many of those there have been, and how many were accepted."""
         self.log_prior, self.log_l = target(u)
 
     def keep(self, rows: np.ndarray) -> None:
@@ -75,20 +79,33 @@ class Walkers:
     def learn(self, archive: np.ndarray, rng: np.random.Generator) -> None:
         """Shape the moves after past states (m, d)."""
         self.archive, self.mixture = archive, Mixture.fit(archive, rng).widened()
+        if self.taken[0]:  # a poor mixture still earns its place, by hopping between modes
+            self.fresh = float(np.clip(4 * self.taken[1] / self.taken[0], 0.2, 0.8))
+        self.taken = np.zeros(2)
 
     def step(self, power: float, rng: np.random.Generator) -> np.ndarray:
         """Move under prior x likelihood^power. Returns which walkers moved."""
         n, d = self.u.shape
         a, b = self.archive[rng.integers(len(self.archive), size=(2, n))]
-        reach = 2.38 / np.sqrt(2 * d) * 10 ** rng.uniform(-1.5, 0.5, (n, 1)).clip(max=0)
-        new = self.u + reach * (a - b + 1e-4 * self.archive.std(0) * rng.standard_normal((n, d)))
-        fresh, log_ratio = rng.random(n) < 0.7, np.zeros(n)
-        new[fresh] = self.mixture.draw(int(fresh.sum()), rng)
+        # A few parameters at a time can go much further than all at once (Vrugt et al. 2009).
+        count = (d ** rng.uniform(0, 1.3, (n, 1))).round().clip(max=d)
+        chosen = rng.random((n, d)).argsort(1) < count
+        reach = (2.38 / np.sqrt(2 * count)).clip(max=1) * 10 ** rng.uniform(-1.5, 1.5, (n, 1)).clip(
+            max=0
+        )
+        step = a - b + 1e-4 * self.archive.std(0) * rng.standard_normal((n, d))
+        new, fresh, log_ratio = (
+            self.u + chosen * reach * step,
+            rng.random(n) < self.fresh,
+            np.zeros(n),
+        )
+        new[fresh] = self.mixture.draw(int(np.count_nonzero(fresh)), rng)
         log_q = self.mixture.log_density(np.vstack([self.u[fresh], new[fresh]])).reshape(2, -1)
         log_ratio[fresh] = log_q[0] - log_q[1]
         log_prior, log_l = self.target(new)
         log_ratio += log_prior - self.log_prior + power * (log_l - self.log_l)
         moved: np.ndarray = -rng.exponential(size=n) < log_ratio
+        self.taken = self.taken + np.count_nonzero([fresh, fresh & moved], axis=1)
         self.u = np.where(moved[:, None], new, self.u)
         self.log_prior = np.where(moved, log_prior, self.log_prior)
         self.log_l = np.where(moved, log_l, self.log_l)
@@ -165,7 +182,7 @@ class Metropolis(Chains):
         for self.thinning in (2**i for i in range(MAX_THINNING.bit_length())):
             chain = self.walkers.run(STATES, self.thinning, rng)
             self.convergence = Convergence.of(chain)
-            self.converged = self.convergence.within(1.06)
+            self.converged = self.convergence.within(1.1)
             if self.converged:
                 break
             self.walkers.learn(chain[3::4].reshape(-1, chain.shape[-1]), rng)

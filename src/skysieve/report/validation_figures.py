@@ -1,13 +1,12 @@
 """The DES paper's figures of validation, and that of the search for a cut."""
 
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from skysieve.checks.predictive import Predictive
 from skysieve.checks.robustness import MAX_OFFSET, MAX_SHIFT, Robustness
@@ -127,7 +126,7 @@ def cut_search(found: Robustness, probes: list[str], unit: str = "") -> Figure:
     for y, row in enumerate(rows):
         chosen = (found.tried[row] == found.cut).all()
         note = "chosen" if chosen else "" if found.passed[row] else "biased"
-        ax.text(found.merits[row], y, f" {found.merits[row]:.3g} {note}", va="center", size=8)
+        ax.text(found.merits[row], y, f" {found.merits[row]:.4g} {note}", va="center", size=8)
     which = " / ".join(short(probe, 12) for probe in probes) if len(probes) > 1 else "scale cut"
     ax.set(xlabel="figure of merit", ylabel=which + f" [{unit}]" * bool(unit))
     ax.set_xlim(0, 1.25 * found.merits.max() or 1)
@@ -152,8 +151,11 @@ def _draw_series(ax: Axes, found: Predictive, rows: np.ndarray, unit: str, ratio
     ax.set_xticks(ticks, [f"{float(f'{found.labels[rows[i]].band[1]:.3g}'):g}" for i in ticks])
     absolute = "variance in the band" if is_power else label.name
     relative = "observed / predicted" if is_power else "observed - predicted"
-    settings: Any = {"yscale": "log"} if is_power and not ratio else {}
-    ax.set(ylabel=relative if ratio else absolute, **settings)
+    ax.set_ylabel(relative if ratio else absolute)
+    if is_power and not ratio:
+        ax.set_yscale("log")
+        ax.yaxis.set_major_formatter("{x:g}")  # the default is mathtext, which is switched off
+        ax.yaxis.set_minor_formatter(NullFormatter())
     ax.set_xlabel("entry" if is_entry else "band's upper edge" + f" [{unit}]" * bool(unit))
     if len({label.channels for label in found.labels}) > 1:
         ax.set_title(

@@ -1,0 +1,131 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from toys import edit, small_analysis, vector_fields
+
+import skysieve
+from skysieve import InputError, figures
+from skysieve.pipeline import blinding
+
+OBSERVATIONS = """
+    [training]
+    steps = 10
+    [observations]
+    sky = { fields = "sky.npy", blind = true }
+    copy = { fields = "copy.npy" }
+    mock = { fields = "mock.npy" }
+"""
+
+
+def command(*words):
+    done = subprocess.run(
+        [sys.executable, "-m", "skysieve", *words], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("blind"), np.random.default_rng(7)
+    sky, mock = vector_fields(np.array([[0.37, -0.62], [0.0, 0.0]]), rng)
+    for name, x in {"sky": sky, "copy": sky.astype(">f4"), "mock": mock}.items():
+        np.save(folder / f"{name}.npy", x)
+    printed = command("run", small_analysis(folder, extra=OBSERVATIONS), "--out", folder / "run")
+    return folder, printed
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original[0], tmp_path / "copy")
+
+
+def test_nothing_printed_or_written_shows_what_unblinding_reveals(original, folder):
+    run = folder / "run"
+    files = [p for p in run.rglob("*") if p.is_file() and "stages" not in p.parts]
+    shown = original[1] + "".join(p.read_text(errors="ignore") for p in files if p.stem != "mock")
+    before = skysieve.load(run).results["observations"]
+    assert {p.stem for p in (run / "chains").iterdir()} == {"mock"}
+    assert [before[name]["constraints"] is None for name in before] == [True, True, False]
+    assert before["sky"]["passes"] and before["sky"]["predictive"]["p_value"] > 0
+
+    printed = command("unblind", run)
+    results = skysieve.load(run).results
+    after = results["observations"]
+    assert not (run / blinding.SEALED).exists() and (run / "chains/sky.txt").exists()
+    assert (after["mock"], after["sky"]["p_value"]) == (before["mock"], before["sky"]["p_value"])
+    for name, constraints in after["sky"]["constraints"].items():
+        line = re.search(f"{name} = .*", printed).group()
+        assert line not in shown
+        assert not any(f"{value:.12f}"[:9] in shown for value in constraints.values())
+    (record,) = results["unblindings"]
+    assert record["configuration_hash"] == results["configuration_hash"]
+    assert record["checks"]["coverage_passes"] == results["coverage"]["passes"]
+    assert record["checks"]["observations"]["sky"]["p_value"] == before["sky"]["p_value"]
+    assert "Unblinded “sky”" in printed and "is unchanged" in (run / "report.html").read_text()
+    samples = skysieve.load(run).posterior(folder / "sky.npy").sample(5000, seed=0)
+    assert samples[..., 0].mean() == pytest.approx(
+        after["sky"]["constraints"]["a"]["mean"], abs=0.02
+    )
+    with pytest.raises(InputError, match="no blinded observation"):
+        skysieve.unblind(run)
+
+
+def test_a_blind_section_has_no_figure_of_the_parameters(folder):
+    sections = (folder / "run/report.html").read_text().split("<h2>")
+    sky, _, mock = (re.findall('alt="(.*?)"', s) for s in sections[1:4])
+    assert sky == ["P-value against scale", "The posterior predictive check"]
+    assert "The posterior" in mock
+
+
+def test_python_keeps_the_secret_under_any_name(folder):
+    analysis, sky, mock = (
+        skysieve.load(folder / "run"),
+        *(np.load(folder / f"{n}.npy") for n in ("sky", "mock")),
+    )
+    both = np.stack([mock, sky]).astype("f4")
+    for call in (
+        lambda: analysis.posterior(sky),
+        lambda: analysis.posterior(both, np.inf, together=True),
+        lambda: analysis.posterior(both, np.inf, mean=True),
+        lambda: analysis.examine(sky, [0.0, 0.0]),
+        lambda: analysis.search({"twins": (sky, mock)}),
+    ):
+        with pytest.raises(InputError, match="holds blinded data"):
+            call()
+    assert analysis.check(sky).passes[0] and analysis.posterior(mock).sample(2).size == 4
+    finding = analysis.examine(both)
+    arrays = [finding.samples, finding.quoted, finding.first_map, *finding.constraints.values()]
+    assert all(np.isnan(x).all() for x in arrays) and not finding.chains
+    assert (
+        not finding.predictive.predicted[1].any()
+        and not analysis.predictive(sky).predicted[1].any()
+    )
+    with pytest.raises(InputError, match="blinded"):
+        figures.posteriors_against_scale(finding)
+    assert analysis.apply(sky, folder / "out")["observations"]["observation"]["constraints"] is None
+    assert {p.name for p in (folder / "out").glob("[!.]*")} == {
+        "report.html",
+        "results.json",
+        "skysieve.json",
+    }
+
+
+def test_only_unblind_lifts_it_and_later_edits_are_on_record(folder):
+    config, run = folder / "analysis.toml", folder / "run"
+    edit(config, ", blind = true", "")
+    assert skysieve.run(config, run).results["observations"]["sky"]["blind"]
+    manifest = (run / "skysieve.json").read_text()
+    (run / "skysieve.json").write_text(json.dumps(json.loads(manifest) | {"configuration": {}}))
+    with pytest.raises(InputError, match="did not finish"):
+        skysieve.unblind(run)
+    (run / "skysieve.json").write_text(manifest)
+    skysieve.unblind(run)
+    edit(config, '"sky.npy"', '"sky.npy", blind = true')
+    assert not skysieve.run(config, run).results["observations"]["sky"]["blind"]
+    assert "HAS CHANGED since" in (run / "report.html").read_text()

@@ -1,0 +1,229 @@
+"""The neural likelihood: as a density, and in runs whose posteriors are known."""
+
+import getdist
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from toys import BOX, box_fields, write_analysis
+
+import skysieve
+from skysieve import InputError
+from skysieve.inference import likelihood, mcmc
+from skysieve.inference.density import Batch, Ensemble
+from skysieve.inference.des_paper import SigmoidFlow
+from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood
+from skysieve.streams import seeded_torch
+
+pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
+
+NOISE, OFFSET = 0.2, 0.08
+
+
+def batch(x, given, kept=1.0):
+    x, given = (torch.tensor(v, dtype=torch.float32)[None] for v in (x, given))
+    return Batch(x, torch.tensor(kept).expand_as(x), given, torch.zeros(1, x.shape[1], 1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "kept"), [("Gaussian", 1.0), ("mixture", 1.0), ("mixture", [0.0, 1.0]), ("flow", 1.0)]
+)
+def test_a_density_is_normalised_and_matches_its_samples(kind, kept, rng):
+    with seeded_torch(0, "test"), torch.no_grad():
+        density = SigmoidFlow(2, 1, 1) if kind == "flow" else Ensemble(2, 1, 1, 2, 3, 8)
+        density.start(batch(rng.standard_normal((500, 2)), rng.standard_normal((500, 1))))
+        density.enter(kind)
+        for weight in density.parameters():
+            weight += (0.005 if kind == "flow" else 0.1) * torch.randn_like(weight)
+        axis = np.linspace(-9, 9, 181)
+        grid = np.stack(np.meshgrid(axis * np.min(kept), axis), -1).reshape(-1, 2)
+        p = density.log_prob(batch(grid, np.full((len(grid), 1), 0.3), kept)).exp().numpy()
+        p *= 0.1 * (0.1 if np.all(kept) else 1 / 181)
+        x, log_q = density.sample(batch(np.zeros((1, 2)), [[0.3]], kept), 4000, rng)
+        again = density.log_prob(batch(x[0, 0].numpy(), np.full((4000, 1), 0.3), kept))[0]
+    np.testing.assert_allclose(p.sum(1), 1, atol=0.01)
+    np.testing.assert_allclose(x[:, 0].mean(1), p @ grid, atol=0.08)
+    np.testing.assert_allclose((x[:, 0] ** 2).mean(1), p @ grid**2, rtol=0.12)
+    np.testing.assert_allclose(log_q[0, 0], again, atol=2e-3)
+
+
+def pairs(s, u):
+    ones = np.ones((len(s), 1, 1))
+    return Pairs(s[:, None], ones * np.ones(s.shape[1]), ones, u, ones[:, 0, 0], np.arange(len(s)))
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_summaries_that_were_fitted_too_well_do_not_make_it_overconfident(guarded, rng):
+    """A compressor has memorised its training fields: it halves an error, and invents a signal."""
+    u, noise = rng.standard_normal((2, 4000, 2))
+    seen, unseen = u * [1, 0.7] + noise * [0.15, 0.5], u * [1, 0] + noise * [0.3, 0.5]
+    model = Likelihood(Ensemble(2, 2, 2, 2, 3, 8), 2)
+    sets = pairs(seen[:3500], u[:3500]), pairs(unseen[3500:], u[3500:])
+    train_likelihood(model, *sets, guarded, 30, 0, "test", None)
+    observed = Batch(torch.zeros(1, 1, 2), torch.ones(1, 1, 2), None, torch.tensor([[[1.0, 0]]]))
+    draws = rng.standard_normal((40000, 2))
+    w = np.exp(likelihood.single(model, observed, np.zeros(len(draws), int), draws))
+    ratio = np.sqrt(np.average(draws**2, 0, w)) / [0.3 / np.hypot(1, 0.3), 1]
+    assert (np.abs(ratio - 1) < 0.1).all() if guarded else (ratio < 0.75).any()
+
+
+def test_members_share_one_split_that_keeps_simulations_whole(tmp_path, rng, monkeypatch):
+    from skysieve.pipeline import likelihood_stages
+
+    calls = []
+
+    def spy(model, training, validation, *rest):
+        calls.append((model.density.members, set(training.ids), set(validation.ids)))
+        return train_likelihood(model, training, validation, *rest)
+
+    monkeypatch.setattr(likelihood_stages, "train_likelihood", spy)
+    theta = rng.uniform(-1, 1, (120, 2))
+    x = theta.repeat(15, 0) + rng.standard_normal((1800, 2))
+    analysis = skysieve.run(write_analysis(tmp_path, x, theta), tmp_path / "run")
+    members, _, validation = calls[0]
+    calibration = set(analysis.calibration_rows // 15)
+    assert members >= 3 and len(calls) > 1
+    for _, training, held in calls:
+        assert held == validation and not training & held
+        assert not calibration & (training | held)
+
+
+@pytest.fixture(scope="module")
+def crowded(tmp_path_factory):
+    """Half of the simulations fill a sixteenth of the prior. Fields share an offset of a."""
+    folder, rng = tmp_path_factory.mktemp("crowded"), np.random.default_rng(5)
+    theta = np.vstack([rng.uniform(-1, 1, (3000, 2)), rng.uniform(0, 0.5, (3000, 2))])
+    offset = rng.normal(0, OFFSET, 6000)
+    x = rng.normal(theta + np.outer(offset, [1, 0]), NOISE)
+    table = np.column_stack([theta, offset, theta.sum(1)])
+    extra = "[training]\nsteps = 150\n[derived]\nsum = 'a + b'\n[labels]\nb = '\\beta'"
+    config = write_analysis(folder, x, table, extra=extra, names="a b offset sum")
+    return skysieve.run(config, folder / "run")
+
+
+def exact(x, low=-1.0):
+    mean, sigma = x.mean(0), np.hypot(NOISE / np.sqrt(len(x)), [OFFSET, 0])
+    return stats.truncnorm((low - mean) / sigma, (1 - mean) / sigma, mean, sigma)
+
+
+def assert_close(samples, expected, shift=0.15, width=0.1):
+    assert (np.abs(samples.mean(0) - expected.mean()) < shift * expected.std()).all()
+    np.testing.assert_allclose(samples.std(0), expected.std(), rtol=width)
+
+
+@pytest.mark.parametrize("at", [0.25, 0.0, 0.55, -0.5, 0.9])
+def test_a_crowd_of_simulations_does_not_pull_the_posterior(crowded, at, rng):
+    assert crowded.results["route"] == "likelihood"
+    assert crowded.results["coverage"]["passes"]
+    x = rng.normal(at, NOISE, (15, 2))
+    one = np.full((1, 2), at)
+    assert_close(crowded.posterior(one, np.inf).sample(5000, seed=0)[0], exact(one))
+    together = crowded.posterior(x, np.inf, together=True).sample(5000, seed=0)[0]
+    assert_close(together, exact(x), 0.5, 0.15)
+    mean = crowded.posterior(x, np.inf, mean=True).sample(5000, seed=0)
+    assert_close(mean[0], exact(x.mean(0, keepdims=True)), 0.2)
+
+
+def test_the_order_of_fields_together_does_not_matter(box_run, rng):
+    x = box_fields(np.zeros((4, 2)), rng)
+    a, b = (box_run.posterior(f, 8, True, range(4)).sample(3000, 0)[0] for f in (x, x[::-1]))
+    np.testing.assert_allclose(a.mean(0), b.mean(0), atol=0.1 * a.std(0).min())
+
+
+def test_another_prior_needs_no_training(crowded):
+    x, sigma = np.full((1, 2), 0.1), np.hypot(NOISE, OFFSET)
+    narrow = crowded.posterior(x, np.inf, priors={"a": {"normal": (-0.2, sigma)}})
+    expected = stats.norm([-0.05, 0.1], [sigma / 2**0.5, NOISE])
+    assert_close(narrow.sample(5000, seed=0)[0], expected)
+    cut = crowded.posterior(x, np.inf, constraints={"both": "a > 0 and b > 0"})
+    assert_close(cut.sample(5000, seed=0)[0], exact(x, low=0.0))
+    for change, message in [
+        ({"a": {"uniform": [-3, 1]}}, "well beyond the simulations"),
+        ({"c": {"uniform": [-1, 1]}}, "not an inferred parameter"),
+        ({"a": (0, 1)}, "must be a table"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            crowded.posterior(x, np.inf, priors=change)
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_far_data_stay_inside_the_prior(crowded, together):
+    x = np.array([[50.0, 50.0], [1e30, -60.0]])
+    assert not crowded.check(x, together).trusted_scale.any()
+    assert np.abs(crowded.posterior(x, np.inf, together).sample(100, seed=0)).max() <= 1
+
+
+def test_getdist_gives_our_constraints_labels_and_ranges(crowded, tmp_path):
+    found = crowded.apply([[0.3, 1.05]], tmp_path)["observations"]["observation"]
+    chain = getdist.loadMCSamples(str(tmp_path / found["chains"][0]), no_cache=True)
+    names = chain.getParamNames().names
+    assert [(p.name, p.isDerived) for p in names] == [("a", False), ("b", False), ("sum", True)]
+    assert (names[1].label, chain.ranges.getUpper("b")) == (r"\beta", 1)
+    for name, ours in found["constraints"].items():
+        assert (chain.mean(name), chain.std(name)) == pytest.approx((ours["mean"], ours["std"]))
+    merit = np.linalg.det(chain.cov(["a", "b"])) ** -0.5
+    assert found["figure_of_merit"] == pytest.approx(merit, rel=1e-3)
+    density = chain.get1DDensity("b")  # a half-normal keeps its peak at the edge
+    assert density.x[density.P.argmax()] > 0.97 and found["constraints"]["b"]["map"] > 0.98
+    assert found["sampling"][0]["effective_size"] > 2500
+
+
+def test_the_prior_is_counted_once_and_is_in_the_chains(tmp_path, rng):
+    theta = rng.standard_normal((6000, 1))
+    priors, extra = "a = { normal = [0, 1] }", "[training]\nsteps = 50"
+    config = write_analysis(
+        tmp_path, rng.normal(theta), theta, priors=priors, extra=extra, names="a"
+    )
+    posterior = skysieve.run(config, tmp_path / "run").posterior(np.ones((4, 1)), np.inf, True)
+    samples = posterior.sample(8000, seed=0)
+    assert (samples.mean(), samples.var()) == pytest.approx((0.8, 0.2), abs=0.04)
+    posterior.write_chains(tmp_path / "four")
+    chain = getdist.loadMCSamples(str(tmp_path / "four"), no_cache=True)
+    residual = chain.loglikes + stats.norm.logpdf(chain.samples[:, 0], 0.8, 0.2**0.5)
+    assert np.abs(residual).mean() < 0.1
+    with pytest.raises(InputError, match="exists already"):
+        posterior.write_chains(tmp_path / "four")
+
+
+def test_failed_simulations_are_refused_not_dropped(tmp_path, rng):
+    theta, x = rng.random((300, 1)), rng.standard_normal((300, 1))
+    x[rng.random(300) < theta[:, 0]] = np.nan
+    config = write_analysis(tmp_path, x, theta, priors="a = { uniform = [0, 1] }", names="a")
+    with pytest.raises(InputError, match=r"NaN in field.*biases the posterior"):
+        skysieve.run(config, tmp_path / "run")
+
+
+def test_a_simulator_draws_from_the_constrained_prior(tmp_path):
+    config = tmp_path / "analysis.toml"
+    config.write_text(
+        '[simulations]\nkind = "function"\nn = 1000\n[geometry]\nkind = "vector"\n'
+        "[priors]\na = { uniform = [0, 1] }\nb = { uniform = [0, 1] }\n"
+        '[constraints]\norder = "a < b"\n[training]\nsteps = 100'
+    )
+
+    def simulator(point, rng):
+        assert point["a"] < point["b"]
+        return rng.normal([point["a"], point["b"]], 0.05)
+
+    analysis = skysieve.run(config, tmp_path / "run", simulator=simulator)
+    a, b = analysis.posterior([0.5, 0.5], np.inf).sample(4000, seed=0)[0].T
+    assert (a < b).all()
+    assert (b - a).mean() == pytest.approx(0.1 / np.sqrt(np.pi), rel=0.2)
+    assert analysis.results["coverage"]["passes"] and not analysis.results["reweighted"]
+
+
+def test_the_des_preset_trains_apart_and_samples_with_emcee(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr(mcmc, "EMCEE_WALKERS", 64)
+    monkeypatch.setattr(mcmc, "EMCEE_STEPS", 200)
+    theta = rng.uniform(-1, 1, (200, 1))
+    x = box_fields(np.tile(theta, 2), rng, pixels=8)[:, :1]
+    np.save(tmp_path / "sky.npy", x[0] * 1.01)
+    extra = (
+        '[training]\nsteps = 5\n[scales]\nladder = [inf]\n[observations.sky]\nfields = "sky.npy"'
+    )
+    extra += "\n[validation]\ntwo_point = false"
+    config = write_analysis(tmp_path, x, theta, BOX, "a = { uniform = [-1, 1] }", extra, "a")
+    config.write_text('preset = "des-paper"\n' + config.read_text())
+    results = skysieve.run(config, tmp_path / "run").results
+    assert (results["route"], results["split"]["validation"]) == ("likelihood", 40)
+    assert results["observations"]["sky"]["sampling"][0]["sampler"] == "emcee"
