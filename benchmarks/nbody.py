@@ -1,9 +1,10 @@
-"""Fixed statistics alone, the network alone, and both, on N-body maps. About 5 minutes.
+"""Fixed statistics alone, the network alone, and both, on N-body maps. About 10 minutes.
 
     python benchmarks/nbody.py [FOLDER]
 
 The error is the fourth root of the determinant of the mean outer product of (posterior mean -
 truth), on the calibration simulations. `ratio` is the better single half's error over that of both.
+The default's run also meets f(R) gravity, as a contamination and as a cosmology to recover.
 """
 
 import tempfile
@@ -13,6 +14,35 @@ from common import NBODY_PRIORS, finish, nbody_folder, train
 from exact_field import error
 
 VARIANTS = {"both": "", "statistics": "network = false", "network": "statistics = false"}
+
+
+def against_other_physics(analysis, data):
+    standard, modified = data / "maps_CV.npy", data / "maps_CV_fR.npy"
+    found, figures = analysis.search({"f(R)": (modified, standard)}), {}
+    (f_R,) = found.contaminations
+    figures["f(R)"] = {
+        "shift": [(shift.sigmas, shift.error) for shift in f_R.shifts],
+        "detected": f_R.detected,
+        "robust_cut": found.cut,
+    }
+    for name, maps in {"standard": standard, "f(R)": modified}.items():
+        recovery = analysis.examine(maps, np.tile([0.3, 0.8], (120, 1))).recovery.result
+        figures[f"recovery_{name}"] = recovery.sigmas, recovery.error, recovery.passes
+    for suite in ("CV", "CV_2LPT"):
+        trusted = analysis.check(data / f"maps_{suite}.npy").trusted_scale
+        counts = {f"{k:g}": (trusted == k).sum() for k in (0, *analysis.scales)}
+        figures[f"trusted_scale_{suite}"] = counts
+    return figures
+
+
+def boxes_together(analysis, maps, theta):
+    """The mean z^2 of each held-out run's maps taken together, which are far from independent."""
+    size, z = len(maps) // len(theta), []
+    for run in np.unique(analysis.calibration_rows // size):
+        box = maps[run * size : (run + 1) * size]
+        samples = analysis.posterior(box, np.inf, together=True).sample(500, seed=0)[0]
+        z.append((samples.mean(0) - theta[run]) / samples.std(0))
+    return np.square(z).mean(0)
 
 
 def main():
@@ -28,12 +58,12 @@ def main():
             figures[name] = {
                 "error": error(mean, theta[rows // (len(maps) // len(theta))]),
                 "coverage_passes": analysis.results["coverage"]["passes"],
+                "route": analysis.results["route"],
                 "seconds": seconds,
             }
-            for suite in ("CV", "CV_2LPT") if name == "both" else ():
-                trusted = analysis.check(data / f"maps_{suite}.npy").trusted_scale
-                counts = {f"{k:g}": (trusted == k).sum() for k in (0, *analysis.scales)}
-                figures[f"trusted_scale_{suite}"] = counts
+            if name == "both":
+                figures |= against_other_physics(analysis, data)
+                figures["together_mean_z2"] = boxes_together(analysis, maps, theta)
         print(name, figures[name], flush=True)
     better = min(figures[name]["error"] for name in ("statistics", "network"))
     finish(ratio=better / figures["both"]["error"], **figures)

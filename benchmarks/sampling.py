@@ -3,7 +3,7 @@
 The data measure five pairs (a, b) through a and, far better, through b - 1.5 a^2: five bananas.
 `ratio` is our effective samples a second over those of vectorised emcee, on the same likelihood.
 emcee runs as in the DES paper, with 1024 walkers and 2000 steps. It is given our samples to start
-from, so it pays for no burn-in, and its effective size is the mean over the parameters.
+from, so it pays for no burn-in. Its effective size is its own estimate, averaged over parameters.
 """
 
 import tempfile
