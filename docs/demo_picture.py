@@ -19,7 +19,11 @@ with house_style():
     field.set_title("a sky with unmodelled baryons")
     draw_p_values(verdict, sky.verdict, sky.unit)
     verdict.set_title("the verdict at each scale")
-    for j, colour, why in [(robust, BLUE, "robust"), (trusted, ORANGE, "passes"), (-1, RED, "fails")]:
+    for j, colour, why in [
+        (robust, BLUE, "robust"),
+        (trusted, ORANGE, "passes"),
+        (-1, RED, "fails"),
+    ]:
         draw_contours(posterior, *sky.samples[j].T[:2], colour, filled=j == robust)
         label = f"{rung_title(analysis.scales[j], sky.unit)}: {why}"
         posterior.plot([], [], color=colour, label=label)

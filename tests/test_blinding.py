@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -94,6 +95,7 @@ def test_python_keeps_the_secret_under_any_name(folder):
         lambda: analysis.posterior(both, np.inf, together=True),
         lambda: analysis.posterior(both, np.inf, mean=True),
         lambda: analysis.examine(sky, [0.0, 0.0]),
+        lambda: analysis.examine(np.stack([mock, -mock]), [0.0, 0.0], reference=sky),
         lambda: analysis.search({"twins": (sky, mock)}),
     ):
         with pytest.raises(InputError, match="holds blinded data"):
@@ -106,6 +108,8 @@ def test_python_keeps_the_secret_under_any_name(folder):
         not finding.predictive.predicted[1].any()
         and not analysis.predictive(sky).predicted[1].any()
     )
+    coarse = analysis.predictive(sky)
+    assert np.isnan(replace(coarse, used=np.arange(8) < 2).blinded().observed[2:]).all()
     with pytest.raises(InputError, match="blinded"):
         figures.posteriors_against_scale(finding)
     assert analysis.apply(sky, folder / "out")["observations"]["observation"]["constraints"] is None
@@ -114,6 +118,18 @@ def test_python_keeps_the_secret_under_any_name(folder):
         "results.json",
         "skysieve.json",
     }
+
+
+def test_fields_that_were_not_checked_stay_blind(folder):
+    config, run = folder / "analysis.toml", folder / "run"
+    edit(config, '"mock.npy"', '"mock.npy", blind = true')
+    skysieve.run(config, run)
+    edit(config, "mock = ", "# mock = ")
+    skysieve.run(config, run)
+    skysieve.unblind(run)
+    assert skysieve.load(run).posterior(folder / "sky.npy").sample(2).size == 4
+    with pytest.raises(InputError, match="holds blinded data"):
+        skysieve.load(run).posterior(folder / "mock.npy")
 
 
 def test_only_unblind_lifts_it_and_later_edits_are_on_record(folder):

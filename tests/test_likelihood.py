@@ -161,6 +161,8 @@ def test_getdist_gives_our_constraints_labels_and_ranges(crowded, tmp_path):
     assert (names[1].label, chain.ranges.getUpper("b")) == (r"\beta", 1)
     for name, ours in found["constraints"].items():
         assert (chain.mean(name), chain.std(name)) == pytest.approx((ours["mean"], ours["std"]))
+    with pytest.raises(InputError, match="that the others determine"):
+        crowded.posterior([0.0, 0.0], np.inf).summary().figure_of_merit(["a", "b", "sum"])
     merit = np.linalg.det(chain.cov(["a", "b"])) ** -0.5
     assert found["figure_of_merit"] == pytest.approx(merit, rel=1e-3)
     density = chain.get1DDensity("b")  # a half-normal keeps its peak at the edge
@@ -191,6 +193,23 @@ def test_failed_simulations_are_refused_not_dropped(tmp_path, rng):
     config = write_analysis(tmp_path, x, theta, priors="a = { uniform = [0, 1] }", names="a")
     with pytest.raises(InputError, match=r"NaN in field.*biases the posterior"):
         skysieve.run(config, tmp_path / "run")
+
+
+def test_another_prior_where_there_are_no_simulations_is_refused(tmp_path, rng):
+    theta = rng.uniform(-1, 1, (500, 2))
+    theta *= -np.sign(theta.sum(1, keepdims=True))
+    extra = "[training]\nsteps = 10\n[constraints]\nhalf = 'a + b < 0'"
+    analysis = skysieve.run(
+        write_analysis(tmp_path, theta + rng.normal(0, NOISE, (500, 2)), theta, extra=extra),
+        tmp_path / "run",
+    )
+    with pytest.raises(InputError, match="well beyond the simulations"):
+        analysis.posterior(theta[0], np.inf, constraints={"half": "a + b > 0.2"})
+    tiny = {name: {"uniform": [-0.5, -0.45]} for name in "ab"}
+    assert analysis.posterior(theta[0], np.inf, priors=tiny).sample(10).max() <= -0.45
+    analysis.posterior(theta[0], np.inf, constraints={"b": "b < -0.2"}).write_chains(tmp_path / "c")
+    chain = getdist.loadMCSamples(str(tmp_path / "c"), no_cache=True)
+    assert [chain.ranges.getUpper(n) for n in "ab"] == pytest.approx([1, -0.2], abs=1e-3)
 
 
 def test_a_simulator_draws_from_the_constrained_prior(tmp_path):

@@ -83,7 +83,7 @@ def test_a_changed_part_is_not_served_from_the_cache(tmp_path):
     ]:
         skysieve.run(config, tmp_path / "run", simulator=simulator, statistics=statistics)
         seen.append({path.name for path in (tmp_path / "run/stages").iterdir()})
-    assert [len(a & b) for a, b in pairwise(seen)] == [5, 1, 1, 0]
+    assert [len(a & b) for a, b in pairwise(seen)] == [len(seen[0]), 1, 1, 0]
 
 
 def sometimes_nan(parameters, rng):

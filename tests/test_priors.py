@@ -10,7 +10,12 @@ from skysieve.inference.chains import latex
 from skysieve.inference.expressions import Expression
 from skysieve.inference.nuisances import independent
 from skysieve.inference.priors import Marginal, Prior
-from skysieve.inference.weights import levelling_weights, own_marginal, prior_weights
+from skysieve.inference.weights import (
+    follows_closely,
+    levelling_weights,
+    own_marginal,
+    prior_weights,
+)
 
 BOX = {
     "Om": Marginal("uniform", 0.1, 0.5),
@@ -105,7 +110,7 @@ def test_the_real_cosmogrid_grid_is_weighted_to_its_wide_prior(shared):
     narrow = [np.abs(x[:, 2] + 1) < 0.25 for x in (theta, COSMOGRID.reference)]
     assert narrow[0].mean() > narrow[1].mean() + 0.2
     assert np.average(narrow[0], weights=w) == pytest.approx(narrow[1].mean(), abs=0.02)
-    with pytest.raises(InputError, match=r"well beyond.*\[constraints\]"):
+    with pytest.raises(InputError, match="well beyond the simulations"):
         prior_weights(Prior(BOX), theta)
 
 
@@ -137,3 +142,11 @@ def test_names_become_latex():
         "H0": r"\mathrm{H0}",
     }
     assert {name: latex(name) for name in names} == names
+
+
+def test_a_mismatch_too_small_to_reweight_for_still_rules_out_the_flow():
+    """CAMELS's sigma_8, under a log-uniform prior."""
+    theta = np.linspace(0.6, 1, 1000)[:, None]
+    stated, own = (Prior({"a": Marginal(kind, 0.6, 1)}) for kind in ("log_uniform", "uniform"))
+    assert np.allclose(prior_weights(stated, theta), 1)
+    assert follows_closely(own, theta) and not follows_closely(stated, theta)

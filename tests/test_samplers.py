@@ -47,6 +47,23 @@ def test_a_poor_proposal_falls_back_to_mcmc_for_that_observation_alone():
     np.testing.assert_array_equal(q.sample(4000, seed=0), samples)
 
 
+def test_a_few_draws_come_from_a_proposal_that_adapts_even_against_an_edge(rng):
+    box = Prior({name: Marginal("uniform", -(3**0.5), 3**0.5) for name in "abc"})
+    x = np.tile([[0.5, -1.0, 0.0], [2.5, 0.2, -1.75]], (20, 1))
+
+    def log_likelihood(rows, u):
+        return stats.norm.logpdf(x[rows], u, NOISE).sum(1)
+
+    q = posterior(box, log_likelihood, proposal(x * 0, 0.1), len(x))
+    u = q.draw(300, rng).reshape(20, 2, 300, 3)
+    exact = stats.truncnorm(*((edge - x[:2]) / NOISE for edge in (-(3**0.5), 3**0.5)), x[:2], NOISE)
+    assert set(q.diagnostics.sampler) == {"importance"}
+    np.testing.assert_allclose((u.mean((0, 2)) - exact.mean()) / exact.std(), 0, atol=0.06)
+    np.testing.assert_allclose(u.std((0, 2)), exact.std(), rtol=0.06)
+    inside = stats.norm.cdf(3**0.5, x[:2], NOISE) - stats.norm.cdf(-(3**0.5), x[:2], NOISE)
+    np.testing.assert_allclose(q.log_evidence[:2], np.log(inside / 12**0.5).sum(1), atol=0.15)
+
+
 @pytest.mark.parametrize("propose", [proposal(X, 0.25), None])
 def test_the_effective_size_is_what_repeated_runs_show(propose):
     q = posterior(NORMAL, gaussian, propose, 2)

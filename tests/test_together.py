@@ -45,7 +45,9 @@ def test_faithful_universes_get_valid_p_values(analysis, rng, boxes, approximate
     p = np.concatenate([verdict.p_value for verdict in verdicts])
     assert p.shape == (300,)
     assert verdicts[0].approximate == approximate
-    assert np.mean(p <= 0.05) < 0.09
+    # An exact null is of 200 simulations, whose own scatter counts too.
+    error = np.sqrt(0.05 * 0.95 * (1 / 300 + (not approximate) / 200))
+    assert np.mean(p <= 0.05) < 0.05 + 3 * error
     # A synthetic null may err towards passing, but never towards failing.
     sides = "greater" if approximate else "two-sided"
     assert stats.kstest(p, "uniform", alternative=sides).statistic < 0.14
@@ -103,6 +105,17 @@ def test_false_alarms_hold_for_many_fields_and_few_simulations(tmp_path, rng, fi
         x = vector_fields(np.tile(theta, (fields, 1)), rng)
         p.append(analysis.check(x, together=True, groups=groups).p_value[0])
     assert np.mean(np.array(p) <= 0.05) <= 0.1
+
+
+def test_a_rung_that_leaves_a_parameter_unmeasured_gives_no_false_alarms(tmp_path, rng):
+    np.savetxt(tmp_path / "k.txt", np.arange(1.0, 9.0))
+    geometry = 'kind = "vector"\nentry_scales = "k.txt"'
+    extra = "[scales]\nladder = [1.0, inf]\n[training]\nsteps = 10"
+    analysis = skysieve.run(
+        small_analysis(tmp_path, 1500, geometry=geometry, extra=extra), tmp_path / "run"
+    )
+    universes = vector_fields(rng.uniform(-1, 1, (30, 2)).repeat(50, 0), rng).reshape(30, 50, 8)
+    assert np.mean([analysis.check(x, together=True).passes[0] for x in universes]) >= 0.85
 
 
 def test_a_posterior_that_cannot_be_sampled_leaves_the_verdict(

@@ -64,6 +64,12 @@ def test_a_search_of_many_probes_gives_up_with_an_answer():
     assert not search.complete
 
 
+def test_a_cut_that_cannot_be_measured_does_not_end_the_search():
+    table = {(1, 1): Trial(0, np.inf), (1, 0): Trial(1, -0.2), (0, 1): Trial(5, -0.1)}
+    table |= {(2, 1): Trial(0, np.inf), (2, 0): Trial(2, -0.2)}
+    assert Search(table.__getitem__).best((2, 1)) == (0, 1)
+
+
 @pytest.mark.parametrize(
     ("miss", "width", "passes"), [(0.3, 0.1, True), (1, 0.1, False), (1, 0.7, None)]
 )
@@ -136,6 +142,15 @@ def test_each_probe_gets_its_own_cut_and_posteriors_keep_to_it(run):
     assert skysieve.load(run.path).robustness.cut.tolist() == [6, 2]
 
 
+def test_a_probe_alone_is_not_trusted_because_its_shift_cancels_the_others(run):
+    x = np.load(run.path.parent / "clean.npy")[:12]
+    opposed = run.search({"opposed": (x + np.array([[0.15], [-0.15]]), x)})
+    cuts = np.array([[np.inf, np.inf], [np.inf, 0], [0, 6], [4, 0]])
+    assert opposed.allows(cuts, run.scales).tolist() == [True, False, False, False]
+    between = np.array([[4, 0], [1, 0], [7, 0], [0, 3]])
+    assert run.robustness.allows(between, run.scales).tolist() == [True, True, False, False]
+
+
 def test_the_whole_procedure_is_calibrated(run):
     procedure = run.results["procedure"]
     assert procedure["coverage"]["passes"] and procedure["refused"] < 0.05
@@ -150,6 +165,8 @@ def test_harmless_hopeless_and_unpaired_contaminations(run):
     assert not hopeless.limits.any()
     assert len(figures.contamination_shifts(hopeless, run.scales).axes) == 3
     assert len(figures.cut_search(hopeless, ["shear", "counts"]).axes) == 1
+    with pytest.raises(InputError, match="fail the verdict at every scale"):
+        run.search({"outside the prior": (x + 2.3, x + 2)})
     with pytest.raises(InputError, match="needs its clean twin"):
         run.search({"short": (x[:5], x)})
 

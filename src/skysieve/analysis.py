@@ -14,11 +14,12 @@ from skysieve.checks.predictive import Predictive
 from skysieve.checks.ranks import Verdict
 from skysieve.checks.robustness import Robustness
 from skysieve.compression.own import Measure
+from skysieve.data.simulations import MIN_SIMULATIONS
 from skysieve.errors import InputError, SamplingError, UntrustedScaleWarning
 from skysieve.geometry import Scale
 from skysieve.inference.posterior import Posterior
 from skysieve.inference.priors import Prior
-from skysieve.inference.weights import prior_weights
+from skysieve.inference.weights import MAX_UNCOVERED, prior_weights
 from skysieve.pipeline import assessment, blinding
 from skysieve.pipeline.config import PriorChange, parse, read_config
 from skysieve.pipeline.contaminations import search
@@ -130,7 +131,14 @@ class Analysis:
         marginals = old.marginals | {name: e.marginal() for name, e in change.priors.items()}
         prior = Prior(marginals, old.constraints | change.constraints, old.derived, old.labels)
         prior.check()
-        prior_weights(prior, self._hybrid("another prior").likelihoods.layout.simulated)
+        weights = prior_weights(prior, self._hybrid("another prior").likelihoods.layout.simulated)
+        # Too few simulations cannot show a gap, but the run's own prior is known to have none.
+        outside = 1 - old.contains(prior.reference).mean()
+        if np.count_nonzero(weights) < MIN_SIMULATIONS and outside > MAX_UNCOVERED:
+            raise InputError(
+                f"This prior reaches well beyond the simulations: {outside:.0%} of it lies outside "
+                f"the run's, and it holds only {np.count_nonzero(weights)} of them."
+            )
         return prior
 
     def _hybrid(self, wanted: str) -> Hybrid:
@@ -192,11 +200,8 @@ class Analysis:
         return posterior
 
     def _is_robust(self, cut: np.ndarray) -> np.ndarray:
-        """A cut that was tried counts as it did then. Another must lie within the robust one."""
-        if (found := self.robustness) is None:
-            return np.ones(len(cut), bool)
-        tried = (cut[:, None] == found.tried).all(2)
-        return np.where(tried.any(1), (tried & found.passed).any(1), (cut <= found.cut).all(1))
+        found = self.robustness
+        return np.ones(len(cut), bool) if found is None else found.allows(cut, self.scales)
 
     def predictive(
         self, fields: Any, scale: Scale | None = None, together: bool = False, groups: Any = None
@@ -245,7 +250,7 @@ class Analysis:
                 blinding.refuse_blind(self._folder, observed.fields, "it cannot serve as mocks")
         if not twins:
             raise InputError('Give contaminations by name, as in {"agn": (fields, reference)}.')
-        return search(self._trained, twins, design.in_plane(plane or design.plane), exhaustive)
+        return search(self._trained, twins, design.prior.plane(plane or design.plane), exhaustive)
 
     def examine(
         self,
@@ -261,6 +266,8 @@ class Analysis:
         `reference` are faithful fields at the same fixed parameters, to rank a suite against.
         """
         against = None if reference is None else ("reference", self._judge(reference, False, None))
+        if against:
+            blinding.refuse_reference(self._folder, against[1].observed)
         observed = self._observe(fields, parameters, together, groups)
         subset = self._folder.manifest["configuration"]["coverage"].get("parameters")
         finding = assessment.examine(Judgement(self._trained, observed), against, subset)

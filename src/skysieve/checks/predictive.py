@@ -28,7 +28,8 @@ class Predictive:
     used: np.ndarray
     """(p,) which lie within the cut."""
     observed: np.ndarray
-    """(p,) for a power, its logarithm; for a correlation, its inverse tanh."""
+    """(p,) for a power, its logarithm; for a correlation, its inverse tanh. A vector's entries are
+    as preprocessed."""
     predicted: np.ndarray
     """(3, p) the 2.5%, 50% and 97.5% points."""
     p_value: float
@@ -38,8 +39,8 @@ class Predictive:
     relative: bool = False
 
     def blinded(self) -> Self:
-        """Differences from the prediction alone."""
-        median = self.predicted[1]
+        """Differences from the prediction, within the cut. Beyond it, that may be the prior's."""
+        median = np.where(self.used, self.predicted[1], np.nan)
         differences = {"observed": self.observed - median, "predicted": self.predicted - median}
         return replace(self, **differences, relative=True)
 

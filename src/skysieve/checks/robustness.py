@@ -1,7 +1,7 @@
 """How far a known systematic moves the posterior (DES paper, VI.1.1 and VI.1.2)."""
 
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, product
 from typing import Self
 
 import numpy as np
@@ -106,6 +106,20 @@ class Robustness:
     def cut(self) -> np.ndarray:
         """(n_probes,) the one of highest merit that passes every contamination."""
         return np.asarray(self.limits[-1])
+
+    def allows(self, cuts: np.ndarray, ladder: np.ndarray) -> np.ndarray:
+        """Which `cuts` (n, n_probes) were shown to pass, or lie between cuts that were.
+
+        Being coarser than the robust cut is not enough: there, two probes' shifts may cancel.
+        """
+        scales = np.append(0, ladder)
+        passed = {*map(tuple, self.tried[self.passed].tolist()), (0.0,) * cuts.shape[1]}
+        below = scales[np.searchsorted(scales, cuts, "right") - 1].tolist()
+        above = np.append(scales, np.nan)[np.searchsorted(scales, cuts)].tolist()
+        corners = (
+            product(*map(set, zip(*pair, strict=True))) for pair in zip(below, above, strict=True)
+        )
+        return np.array([passed.issuperset(each) for each in corners])
 
 
 @dataclass(frozen=True)

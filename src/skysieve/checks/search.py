@@ -1,6 +1,7 @@
 """The search for the most informative cut that passes every contamination."""
 
 import heapq
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -43,6 +44,10 @@ class Search:
             self.tried[cut] = self._trial(cut)
         return self.tried[cut]
 
+    def _promise(self, cut: Steps) -> float:
+        """A cut that could not be measured sets no bound on the coarser ones."""
+        return self.trial(cut).merit or math.inf
+
     def _leader(self, finest: Steps) -> Steps | None:
         passing = [
             cut
@@ -57,7 +62,7 @@ class Search:
         cut: Steps | None = finest
         while cut and self.trial(cut).excess > 0:
             cut = min(_coarser(cut), key=lambda cut: self.trial(cut).excess, default=None)
-        queue, seen = [(-self.trial(finest).merit, finest)], {finest}
+        queue, seen = [(-self._promise(finest), finest)], {finest}
         while queue:
             loss, cut = heapq.heappop(queue)
             if (leader := self._leader(finest)) and -loss * SLACK < self.tried[leader].merit:
@@ -67,7 +72,7 @@ class Search:
                 break
             for child in set(_coarser(cut)) - seen:
                 seen.add(child)
-                heapq.heappush(queue, (-self.trial(child).merit, child))
+                heapq.heappush(queue, (-self._promise(child), child))
         return self._leader(finest)
 
     def try_every_cut(self, finest: Steps) -> None:

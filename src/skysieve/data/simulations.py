@@ -107,7 +107,7 @@ def split_by_simulation(
     order = stream(seed, "split").permutation(np.flatnonzero(usable))
     n = len(order)
     held = max(-(-n // 10), calibration or min(100, -(-n // 5)))
-    if calibration and not MIN_HELD_OUT <= held <= n / 2:
+    if calibration and not MIN_HELD_OUT <= calibration <= n / 2:
         raise InputError(
             f"coverage.simulations must be from {MIN_HELD_OUT} to half of the {n} simulations."
         )

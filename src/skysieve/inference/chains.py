@@ -52,17 +52,29 @@ def latex(word: str) -> str:
     return head + (f"_{{{index if index.isdigit() else symbol(index)}}}" if index else "")
 
 
+def _range(prior: Prior, i: int, samples: np.ndarray) -> tuple[float, float]:
+    """A parameter's limits, moved in where constraints cut an end off, which GetDist would blur."""
+    marginal, values = prior.marginals[prior.names[i]], np.append(prior.reference[:, i], samples)
+    ends = np.array([values.min(), values.max()])
+    cut = np.abs(marginal.cdf(ends) - [0, 1]) > 0.01
+    low, high = np.where(
+        cut, ends + 1e-4 * np.ptp(ends) * np.array([-1, 1]), marginal.support
+    ).tolist()
+    return low, high
+
+
 def chain_files(root: str, chain: Chain, prior: Prior) -> dict[str, bytes]:
     """GetDist's three files. The columns are weight, minus the log posterior, and parameters."""
     table = io.BytesIO()
     columns = [np.ones(len(chain.samples)), -chain.log_posterior, chain.samples]
     np.savetxt(table, np.column_stack(columns), fmt="%.12g")
     names, ranges = "", ""
-    for name, word in safe_names(prior.all_names).items():
+    for i, (name, word) in enumerate(safe_names(prior.all_names).items()):
         marginal = prior.marginals.get(name)
         names += f"{word}{'' if marginal else '*'}\t{prior.labels.get(name, latex(word))}\n"
         if marginal:
-            low, high = (repr(edge) if np.isfinite(edge) else "N" for edge in marginal.support)
+            edges = _range(prior, i, chain.samples[:, i]) if prior.constraints else marginal.support
+            low, high = (repr(edge) if np.isfinite(edge) else "N" for edge in edges)
             ranges += f"{word} {low} {high}\n"
     return {
         f"{root}.txt": table.getvalue(),

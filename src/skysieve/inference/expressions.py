@@ -98,7 +98,9 @@ class Expression:
                 return lambda values: np.pi
             case ast.Name(name):
                 known = suggest(name, self._names.values())
-                raise InputError(f"{self._where}: {name!r} is not under [priors]. {known}")
+                raise InputError(
+                    f"{self._where}: {name!r} is not under [priors], or derived before it. {known}"
+                )
             case ast.UnaryOp(sign, operand) if type(sign) in OPERATORS:
                 function, parts = OPERATORS[type(sign)], [operand]
             case ast.BinOp(left, operator, right) if type(operator) in OPERATORS:

@@ -41,7 +41,12 @@ class Weighted:
 
 
 def importance(
-    log_density: LogDensity, propose: Propose, rows: np.ndarray, size: int, rng: np.random.Generator
+    log_density: LogDensity,
+    propose: Propose,
+    rows: np.ndarray,
+    size: int,
+    rng: np.random.Generator,
+    patient: bool = True,
 ) -> list[Weighted | None]:
     """For each of `rows`, draws worth `size` independent ones, or None if the proposal is poor."""
     size = max(size, MIN_EFFECTIVE)
@@ -60,8 +65,8 @@ def importance(
                 pools[i].append((draws[0], draws[1]))
         drawn += count
         effective = np.exp(2 * first - second) * (first > -1e29)
-        least = min(MIN_EFFICIENCY, size / BUDGET)
-        hopeful = (drawn < BUDGET / 10) | (effective[active] >= least * drawn)
+        least = min(MIN_EFFICIENCY, size / BUDGET) if patient else MIN_EFFICIENCY
+        hopeful = (drawn < BUDGET / (10 if patient else 50)) | (effective[active] >= least * drawn)
         active = active[hopeful & (effective[active] < size)]
     return [
         Weighted(*map(np.concatenate, zip(*pool, strict=True))) if worth >= size else None

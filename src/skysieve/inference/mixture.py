@@ -26,14 +26,24 @@ class Mixture:
         return max(trials, key=lambda m: m.log_density(x).sum() - 1.5 * terms * len(m.weights))
 
     @classmethod
-    def _fit(cls, x: np.ndarray, k: int, rng: np.random.Generator) -> Self:
+    def smooth(cls, x: np.ndarray, rng: np.random.Generator) -> Self:
+        """A slower fit with no spare components, whose bumps would be taken for the peak."""
+        n, d = x.shape
+        cost = np.log(n) * (d + 1) * (d + 2) / 2
+        trials = [cls._fit(x, k, rng, 5 * ITERATIONS) for k in (1, 2, 3, 5, 8)]
+        return max(trials, key=lambda m: m.log_density(x).sum() - cost * len(m.weights))
+
+    @classmethod
+    def _fit(
+        cls, x: np.ndarray, k: int, rng: np.random.Generator, iterations: int = ITERATIONS
+    ) -> Self:
         spread, d = x.std(0) + 1e-12, x.shape[1]
         distances = [(((x - x[rng.integers(len(x))]) / spread) ** 2).sum(1)]
         for _ in range(k - 1):  # k-means++, so that each mode gets a component
             far = np.min(distances, axis=0) + 1e-12
             distances.append((((x - rng.choice(x, p=far / far.sum())) / spread) ** 2).sum(1))
         shares = 1.0 * (np.argmin(distances, axis=0) == np.arange(k)[:, None])
-        for _ in range(ITERATIONS if k > 1 else 1):
+        for _ in range(iterations if k > 1 else 1):
             shares = shares[shares.sum(1) >= min(d + 2, shares.sum(1).max())]
             counts = shares.sum(1)
             means = shares @ x / counts[:, None]

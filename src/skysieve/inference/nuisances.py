@@ -1,8 +1,9 @@
 """Marginalised parameters as independent unit normals, so that a sampler can share them."""
 
 import numpy as np
-from scipy import stats
 from scipy.special import ndtr
+
+from skysieve.inference.weights import own_marginal
 
 GRID = np.linspace(-4, 4, 1601)
 LEVELS = ndtr(GRID)
@@ -29,6 +30,7 @@ def independent(columns: np.ndarray, known: np.ndarray, simulations: int) -> np.
         r = x - terms @ np.linalg.lstsq(terms, x)[0]
         left = r.var() / x.var() / (1 - terms.shape[1] / simulations)
         if left > 0.05:
-            ranks = stats.rankdata(x if left > 0.85 else r)
-            known = np.column_stack([known, (ranks - ranks.mean()) / ranks.std()])
+            # Not its ranks, in which a linear effect would saturate, and lose its tails.
+            own = x if left > 0.85 else r
+            known = np.column_stack([known, own_marginal(own).standardise(own)])
     return known[:, first:]

@@ -123,6 +123,19 @@ class Prior:
                 raise InputError(f"{name!r} is not an inferred or derived parameter. {known}")
         return [self.all_names.index(name) for name in names]
 
+    def plane(self, names: Sequence[str]) -> list[int]:
+        """As `index`, for parameters that must be free of each other."""
+        index = self.index(names)
+        if any(name in self.derived for name in names):
+            # At any one point, a plane that is too large has a singular Jacobian.
+            theta, step = self.reference[:16, None], 1e-6 * self.reference.std(0)
+            values = self.with_derived(theta + np.vstack([0 * step, np.diag(step)]))
+            slopes = np.nan_to_num(values[:, 1:] - values[:, :1])[..., index]
+            slopes /= np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300
+            if np.linalg.matrix_rank(slopes, 1e-4).max() < len(index):
+                raise InputError(f"The plane {names} has a parameter that the others determine.")
+        return index
+
     def check(self) -> None:
         """Refuse constraints that keep too little, and formulas that fail inside the prior."""
         if not (self.constraints or self.derived):
@@ -217,17 +230,21 @@ class Prior:
             theta = np.vstack([theta, more[self.allows(more)]])
         return self.standardise(theta[:n])
 
+    def log_factors(self, u: np.ndarray) -> np.ndarray:
+        """Each marginal's log density (..., d), inside its support."""
+        return self._each("log_density", u)
+
     def log_density(self, u: np.ndarray) -> np.ndarray:
         """Of standard coordinates (..., d). It is -inf outside the prior."""
         inside = (np.abs(u) <= self.edges * (1 + 1e-6)).all(-1)
         if self.constraints:
             inside &= self.allows(self.physical(u.clip(-self.edges, self.edges)))
-        log_p = self._each("log_density", u).sum(-1) - math.log(self.volume)
+        log_p = self.log_factors(u).sum(-1) - math.log(self.volume)
         return np.where(inside, log_p, -np.inf)
 
     def log_marginal(self, u: np.ndarray, chosen: list[int]) -> np.ndarray:
         """The log density (n,) of the `chosen` columns of points u (n, d) inside the prior."""
-        log_p: np.ndarray = self._each("log_density", u)[:, chosen].sum(1) - math.log(self.volume)
+        log_p: np.ndarray = self.log_factors(u)[:, chosen].sum(1) - math.log(self.volume)
         if not self.constraints:
             return log_p
         others = self.quantile(qmc.Sobol(len(self.names), seed=0).random(512).clip(1e-12))

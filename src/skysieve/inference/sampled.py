@@ -6,6 +6,7 @@ import numpy as np
 from scipy import stats
 from scipy.special import ndtri
 
+from skysieve.inference.adaptive import Adapted
 from skysieve.inference.importance import BLOCK, LogDensity, Propose, Weighted, importance
 from skysieve.inference.mcmc import Chains, Metropolis, Target
 from skysieve.inference.mixture import Mixture
@@ -14,6 +15,8 @@ from skysieve.inference.priors import Marginal, Prior
 from skysieve.streams import stream
 
 EVIDENCE_SIZE = 400
+FEW = 500
+"""So few draws are one of many fields' in a check, for which chains would take too long."""
 
 
 class LikelihoodPosterior(Posterior):
@@ -56,7 +59,16 @@ class LikelihoodPosterior(Posterior):
     ) -> list[Weighted | None]:
         if self.propose is None:
             return [None] * len(rows)
-        return importance(self._log_joint, self.propose, rows, size, rng)
+        found = importance(self._log_joint, self.propose, rows, size, rng, patient=size > FEW)
+        left, d = np.flatnonzero([weighted is None for weighted in found]), len(self.names)
+        if size <= FEW and len(left):
+            start = np.zeros((len(self), d)), np.tile(np.eye(d), (len(self), 1, 1))
+            adapted = Adapted(self.prior, *start)
+            adapted.fit(self._log_joint, rows[left], rng)
+            again = importance(self._log_joint, adapted, rows[left], size, rng)
+            for i, weighted in zip(left, again, strict=True):
+                found[i] = weighted
+        return found
 
     def _groups(self, size: int) -> list[np.ndarray]:
         """Rows, few enough at a time that their proposals fit in memory."""
@@ -115,7 +127,7 @@ class LikelihoodPosterior(Posterior):
         rng, every = stream(self.seed, "marginal density"), map(self.chains, range(len(self)))
         d = len(self.names)
         return [
-            Mixture.fit(self._normal(c.draw(8000, rng)[0][:, :d]), rng) if c.converged else None
+            Mixture.smooth(self._normal(c.draw(8000, rng)[0][:, :d]), rng) if c.converged else None
             for c in every
         ]
 

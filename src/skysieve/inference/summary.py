@@ -76,7 +76,7 @@ class Summary:
 
     def figure_of_merit(self, names: Sequence[str]) -> np.ndarray:
         """det(C)^(-1/2), shape (n,), for the covariance of the parameters `names`."""
-        return figure_of_merit(covariance(self.samples[..., self.prior.index(names)]))
+        return figure_of_merit(covariance(self.samples[..., self.prior.plane(names)]))
 
     def table(self) -> dict[str, np.ndarray]:
         """Each (n, k), under its key in results.json."""

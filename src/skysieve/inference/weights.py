@@ -59,6 +59,16 @@ def _matched(p: np.ndarray, reference: np.ndarray) -> np.ndarray:
     return w
 
 
+def follows_closely(prior: Prior, theta: np.ndarray) -> bool:
+    """Whether the means and widths of theta (n, d) are the prior's, to 2.5 / sqrt(n) or 5%.
+
+    An offset that is too small to reweight for would still pass whole into an amortised posterior.
+    """
+    u = prior.standardise(theta)
+    offsets = np.abs([u.mean(0), u.std(0) - 1])
+    return bool(offsets.max() < max(0.05, 2.5 / np.sqrt(len(u))))
+
+
 def own_marginal(values: np.ndarray) -> Marginal:
     """The distribution that simulated `values` (n,) follow, or else a flat one over their range."""
     low, high, flat = values.min(), values.max(), []

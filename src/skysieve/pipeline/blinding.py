@@ -6,7 +6,7 @@ A run remembers its blinded fields by their digests, so they stay blind under an
 import hashlib
 import io
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -19,7 +19,7 @@ from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.observations import Observed
 from skysieve.storage import read_json, to_json
 
-SEALED = "sealed.bin"
+SEALED, DIGESTS = "sealed.bin", "digests.json"
 
 
 def _digests(fields: Fields) -> set[str]:
@@ -55,6 +55,11 @@ def refuse_truth(run: RunFolder, observed: Observed) -> None:
         refuse_blind(run, observed.fields, "it cannot be compared with true `parameters`")
 
 
+def refuse_reference(run: RunFolder, observed: Observed) -> None:
+    """Whether a suite at a known point is shifted from it would tell the same."""
+    refuse_blind(run, observed.fields, "it cannot serve as a reference")
+
+
 def register(run: RunFolder, inputs: Inputs) -> None:
     """Note the fields that the configuration blinds. Only `skysieve unblind` takes one off."""
     hidden = set(run.manifest.get("blinded", []))
@@ -67,6 +72,8 @@ def register(run: RunFolder, inputs: Inputs) -> None:
             refuse_blind(run, observed.fields, "it cannot serve as a contamination's mocks")
     for observed in inputs.observations.values():
         refuse_truth(run, observed)
+    if reference := inputs.config.comparison.reference:
+        refuse_reference(run, inputs.observations[reference])
 
 
 def configuration_hash(run: RunFolder) -> str:
@@ -80,9 +87,10 @@ def _scrambled(content: bytes, key: bytes) -> bytes:
     return (np.frombuffer(content, np.uint8) ^ np.frombuffer(pad, np.uint8)).tobytes()
 
 
-def seal(files: Mapping[str, bytes]) -> bytes:
+def seal(files: Mapping[str, bytes], blind: Iterable[Fields]) -> bytes:
     """The outputs as they would be unblinded, in a form that no viewer shows."""
     content = io.BytesIO()
+    files = {**files, DIGESTS: to_json(sorted(set().union(*map(_digests, blind))))}
     with zipfile.ZipFile(content, "w") as archive:
         for name, data in files.items():
             archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
@@ -103,8 +111,10 @@ def unseal(run: RunFolder) -> dict[str, bytes]:
     return files
 
 
-def record(run: RunFolder, results: Mapping[str, Any]) -> None:
-    """Lift the blinding, and note the configuration and the checks as they stand."""
+def record(run: RunFolder, results: Mapping[str, Any], digests: set[str]) -> None:
+    """Lift the blinding of the fields that were checked, and note the run's state."""
+    if digests.isdisjoint(run.manifest["blinded"]):
+        return  # it was recorded, and then interrupted
     keys = ("passes", "p_value", "trusted_scale", "cut", "predictive")
     procedure, robustness = results["procedure"]["coverage"], results["robustness"]
     entry = {
@@ -123,7 +133,7 @@ def record(run: RunFolder, results: Mapping[str, Any]) -> None:
     }
     manifest = run.manifest
     run.save(
-        blinded=[],
-        revealed=sorted({*manifest.get("revealed", []), *manifest["blinded"]}),
+        blinded=sorted(set(manifest["blinded"]) - digests),
+        revealed=sorted({*manifest.get("revealed", []), *digests}),
         unblindings=[*manifest.get("unblindings", []), entry],
     )

@@ -16,7 +16,7 @@ from skysieve.progress import track
 from skysieve.streams import stream
 
 DRAWS, MAX_FIELDS = 20000, 400
-MAX_EXHAUSTIVE = 5000
+MAX_EXHAUSTIVE, MAX_FAILING = 5000, 0.8
 
 
 class _Pair:
@@ -24,18 +24,28 @@ class _Pair:
         self.trained, self.plane, self.boxes = trained, plane, twins.contaminated.boxes
         self.both = [Judgement(trained, observed) for observed in (twins.contaminated, twins.clean)]
         self.rows = np.unique(np.linspace(0, len(self.boxes) - 1, MAX_FIELDS).astype(int))
+        # A posterior that is pinned to the prior's edge would hardly move, whatever the fault.
+        described = self.stopped()[1] < MAX_FAILING
+        self.limit = trained.cuts.ladder[described].max(initial=0)
+        if not self.limit:
+            raise InputError(
+                f"The clean twins in {twins.clean.fields.source} fail the verdict at every scale, "
+                "so they cannot show a shift. Check their units, and that the prior holds them."
+            )
 
     def at(self, cut: np.ndarray) -> tuple[Shift, float]:
         """The shift at `cut` (n_probes,), and the clean twins' mean log figure of merit."""
-        prior, size = self.trained.prior, max(100, DRAWS // len(self.rows))
+        prior, size, k = self.trained.prior, max(100, DRAWS // len(self.rows)), len(self.plane)
+        unknown = Shift(np.inf, np.nan, np.full(k, np.nan), np.full((k, k), np.nan)), -np.inf
+        if cut.max() > self.limit:
+            return unknown
         cuts, samples = np.tile(cut, (len(self.rows), 1)), []
         for judgement in self.both:  # with the same random numbers, whose noise then cancels
             u = judgement.posterior(cuts, self.rows).draw(size, stream(self.trained.seed, "twins"))
             samples.append(prior.with_derived(prior.physical(u))[..., self.plane])
         good = np.isfinite(samples).all((0, 2, 3))
         if good.mean() < 0.9:  # what cannot be sampled cannot be shown to be harmless
-            k = len(self.plane)
-            return Shift(np.inf, np.nan, np.full(k, np.nan), np.full((k, k), np.nan)), -np.inf
+            return unknown
         after, before = (x[good] for x in samples)
         merit = np.log(figure_of_merit(covariance(before))).mean()
         return Shift.of(after, before, self.boxes[self.rows][good]), float(merit)
@@ -66,7 +76,12 @@ def search(
         return Trial(merit, worst - MAX_SHIFT)
 
     finder, common = Search(trial), [(j + 1,) * probes for j in range(rungs)]
-    for steps in track(common, "testing contaminations"):
+    alone = [
+        tuple(j * (i == p) for i in range(probes))
+        for p in range(probes)
+        for j in range(1, rungs + 1)
+    ]
+    for steps in track(list(dict.fromkeys(common + alone)), "testing contaminations"):
         finder.trial(steps)
     if exhaustive:
         finder.try_every_cut(common[-1])

@@ -113,19 +113,6 @@ class Design:
                 raise InputError(f"{name!r} is not an inferred parameter. {suggest(name, known)}")
         return [i for i, name in enumerate(known) if names is None or name in names]
 
-    def in_plane(self, names: list[str]) -> list[int]:
-        """Where `names` stand among the parameters and the derived ones. They must be free."""
-        index = self.prior.index(names)
-        if any(name in self.derived for name in names):
-            # At any one point, a plane that is too large has a singular Jacobian.
-            theta, step = self.prior.reference[:16, None], 1e-6 * self.prior.reference.std(0)
-            values = self.prior.with_derived(theta + np.vstack([0 * step, np.diag(step)]))
-            slopes = np.nan_to_num(values[:, 1:] - values[:, :1])[..., index]
-            slopes /= np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300
-            if np.linalg.matrix_rank(slopes, 1e-4).max() < len(index):
-                raise InputError(f"The plane {names} has a parameter that the others determine.")
-        return index
-
     @property
     def field_shape(self) -> tuple[int, ...]:
         return (self.channels, *self.cuts.geometry.shape)

@@ -11,7 +11,12 @@ from skysieve.compression.compressor import check_size
 from skysieve.data.simulations import MIN_SIMULATIONS, Split, paper_split, split_by_simulation
 from skysieve.errors import InputError
 from skysieve.inference.des_paper import APART
-from skysieve.inference.weights import effective_size, levelling_weights, prior_weights
+from skysieve.inference.weights import (
+    effective_size,
+    follows_closely,
+    levelling_weights,
+    prior_weights,
+)
 from skysieve.pipeline.config import DES_PAPER, Config
 from skysieve.pipeline.design import Design, Parts
 from skysieve.pipeline.observations import Observed, Twins, open_observation
@@ -87,7 +92,8 @@ class Inputs:
     def flow_is_valid(self) -> bool:
         """Whether the flow that is trained with the compressor is for the stated prior."""
         alike = all(np.allclose(w, self.even) for w in (self.weights, self.levelled))
-        return alike and not (self.design.constraints or self.design.preset)
+        close = follows_closely(self.design.prior, self.source.theta[:, : len(self.design.priors)])
+        return alike and close and not (self.design.constraints or self.design.preset)
 
     @property
     def stated(self) -> list[Any]:
@@ -144,9 +150,14 @@ def _design(config: Config, source: Source, parts: Parts) -> Design:
     check_size(design.cuts)
     design.prior.check()
     design.subset(config.coverage.parameters)
-    design.in_plane(design.plane)
-    if config.labels:
-        design.prior.index(list(config.labels))
+    for section, check, names in (
+        ("validation.plane", design.prior.plane, design.plane),
+        ("labels", design.prior.index, list(config.labels) or design.plane),
+    ):
+        try:
+            check(names)
+        except InputError as error:
+            raise InputError(f"{section}: {error}") from None
     return design
 
 

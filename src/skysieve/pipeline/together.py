@@ -80,7 +80,9 @@ class Together:
 
     @cached_property
     def _simulated(self) -> np.ndarray:
-        return self._vectors(*self.trained.cached(self.rows))
+        # Not the cross-fitted estimates: their folds' offsets would not average away.
+        z = self.trained.cached_z(self.rows)
+        return self._vectors(z, self.features.project(z))
 
     @cached_property
     def _phi(self) -> np.ndarray:

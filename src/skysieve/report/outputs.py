@@ -55,7 +55,9 @@ def publish(
     blind = [name for name, one in observations.items() if blinding.is_blind(run, one.fields)]
     files = _files(trained, run, findings | {name: findings[name].blinded() for name in blind})
     if blind and out is run:  # so that unblinding reveals exactly what was checked
-        files[blinding.SEALED] = blinding.seal(_files(trained, run, findings))
+        files[blinding.SEALED] = blinding.seal(
+            _files(trained, run, findings), [observations[name].fields for name in blind]
+        )
     return _write(files, run, out)
 
 
@@ -70,7 +72,7 @@ def reveal(run: RunFolder) -> Results:
     results = json.loads(files[RESULTS])
     if results["configuration_hash"] != blinding.configuration_hash(run):
         raise InputError(f"The last run in {run.path} did not finish. Run it again first.")
+    digests = set(json.loads(files.pop(blinding.DIGESTS)))
     run.check_free(files)
-    if run.manifest["blinded"]:  # else an unblinding was recorded, and then interrupted
-        blinding.record(run, read_json(run.path / RESULTS))
+    blinding.record(run, read_json(run.path / RESULTS), digests)
     return _write(files, run, run)

@@ -155,8 +155,9 @@ def danger_lines(results: Results) -> list[str]:
     for name, c in (results["robustness"] or {}).get("contaminations", {}).items():
         if rungs := [i for i, bad in enumerate(c["dangerous"]) if bad and c["shift_error"][i]]:
             i = max(rungs, key=c["shift"].__getitem__)
+            where = f"at {results['scale_names'][i]}".replace("at no cut", "without a cut,")
             lines.append(
-                f"“{name}” is biased, yet undetected: at {results['scale_names'][i]} it shifts the "
+                f"“{name}” is biased, yet undetected: {where} it shifts the "
                 f"posterior by {c['shift'][i]:.2f} ± {c['shift_error'][i]:.2f} sigma, and the "
                 f"verdict stops {c['detected'][i]:.0%} of its fields."
             )
