@@ -1,4 +1,4 @@
-"""Three tasks of sbibm (Lueckmann et al. 2021), with 10,000 simulations each. About 30 minutes.
+"""Three tasks of sbibm (Lueckmann et al. 2021), with 10,000 simulations each. About an hour.
 
     python benchmarks/sbibm.py [FOLDER [TASK ...]]
 
