@@ -1,13 +1,29 @@
+import sys
+
 import numpy as np
 import pytest
 from toys import BOX, SHARED, VECTOR, box_fields, vector_fields, write_analysis
 
 import skysieve
+from skysieve.cli import main
 
 
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*words):
+        monkeypatch.setattr(sys, "argv", ["skysieve", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,17 @@ from pathlib import Path
 import skysieve
 
 LAYERS = [
-    *("errors", "streams", "progress", "storage", "geometry", "data", "training", "compression"),
+    *(
+        "errors",
+        "streams",
+        "progress",
+        "storage",
+        "geometry",
+        "data",
+        "survey",
+        "training",
+        "compression",
+    ),
     *(
         "inference",
         "checks",

@@ -7,22 +7,8 @@ import numpy as np
 import pytest
 from toys import BOX, edit, small_analysis
 
-from skysieve.cli import main
 from skysieve.pipeline import examples
 from skysieve.pipeline.config import parse_config
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*words):
-        monkeypatch.setattr(sys, "argv", ["skysieve", *map(str, words)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return call
 
 
 def change(name, function):

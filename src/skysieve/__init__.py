@@ -7,12 +7,16 @@ from skysieve.errors import InputError, SamplingError, UntrustedScaleWarning
 
 if TYPE_CHECKING:
     from skysieve.analysis import Analysis, load, run, unblind
+    from skysieve.pipeline.forward_model import ForwardModel
+    from skysieve.pipeline.shards import Shards
 
 __version__ = "0.1.0"
 __all__ = [
     "Analysis",
+    "ForwardModel",
     "InputError",
     "SamplingError",
+    "Shards",
     "UntrustedScaleWarning",
     "load",
     "run",
@@ -25,5 +29,6 @@ def __getattr__(name: str) -> Any:
     if name == "figures":
         return import_module("skysieve.figures")
     if name in __all__:
-        return getattr(import_module("skysieve.analysis"), name)
+        homes = {"ForwardModel": "pipeline.forward_model", "Shards": "pipeline.shards"}
+        return getattr(import_module(f"skysieve.{homes.get(name, 'analysis')}"), name)
     raise AttributeError(f"module 'skysieve' has no attribute {name!r}")

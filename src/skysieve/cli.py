@@ -70,28 +70,77 @@ def unblind(run: Annotated[Path, typer.Argument(help="A run with a blind observa
     _conclude(skysieve.unblind(run), run)
 
 
+def _assignment(text: str, option: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    try:
+        return name.strip(), float(value)
+    except ValueError:
+        raise InputError(f"{option} takes NAME=NUMBER, not {text!r}.") from None
+
+
+def _wrote(paths: list[Path]) -> None:
+    print(f"Wrote {', '.join(map(str, paths))}.")
+
+
 @app.command()
 def mock(
     config: ConfigFile,
-    out: Annotated[Path, typer.Option(help="A new .npy file.")],
+    out: Annotated[Path, typer.Option(help="A new file: .fits for a survey, else .npy.")],
     changes: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Leave the fiducial.")
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Default: the analysis's.")] = None,
-    n: Annotated[int, typer.Option(min=1, max=10000, help="How many.")] = 1,
+    n: Annotated[int, typer.Option(min=1, max=100000, help="How many.")] = 1,
+    draws: Annotated[int, typer.Option(min=1, help="Of a survey's noise, for each signal.")] = 1,
+    contamination: Annotated[
+        str | None,
+        typer.Option(metavar="NAME[=STRENGTH]", help="Of a survey. Clean twins go beside them."),
+    ] = None,
 ) -> None:
     """Simulate a mock observation with the analysis's simulator."""
+    from skysieve.pipeline.config import read_config
     from skysieve.pipeline.examples import write_mock
 
-    point = {}
-    for change in changes or ():
-        name, _, value = change.partition("=")
-        try:
-            point[name.strip()] = float(value)
-        except ValueError:
-            raise InputError(f"--set takes NAME=NUMBER, not {change!r}.") from None
-    write_mock(config, out, point, seed, n)
-    print(f"Wrote {out}.")
+    point = dict(_assignment(change, "--set") for change in changes or ())
+    if read_config(config).simulations.kind != "survey":
+        if draws > 1 or contamination or n > 10000:
+            raise InputError('--draws, --contamination and over 10000 mocks need kind = "survey".')
+        write_mock(config, out, point, seed, n)
+        return _wrote([out])
+    from skysieve.report.sky_files import write_mocks
+
+    fault: tuple[str, float | None] | None = (
+        None if contamination is None else (contamination, None)
+    )
+    if contamination and "=" in contamination:
+        fault = _assignment(contamination, "--contamination")
+    return _wrote(write_mocks(skysieve.ForwardModel(config), out, point, seed, n, draws, fault))
+
+
+@app.command()
+def simulate(
+    config: ConfigFile,
+    out: Annotated[Path, typer.Option(help="A new folder, or an earlier one to complete.")],
+    workers: Annotated[int | None, typer.Option(min=1, help="Default: one for each core.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only give the disk needed.")] = False,
+) -> None:
+    """Store a survey's simulations. A rerun makes only those that are missing."""
+    model = skysieve.ForwardModel(config)
+    if dry_run:
+        model.plan(out)
+    else:
+        print(f"{out} holds {len(model.simulate(out, workers))} signal maps.")
+
+
+@app.command()
+def maps(config: ConfigFile, out: Annotated[Path, typer.Option(help="A new .fits file.")]) -> None:
+    """Turn a survey's [catalogue] into maps, as the mocks are made."""
+    from skysieve.report.sky_files import properties_table, write_catalogue_maps
+
+    model = skysieve.ForwardModel(config)
+    found, paths = write_catalogue_maps(model, out)
+    print(properties_table(model.survey, found))
+    _wrote(paths)
 
 
 def main() -> None:

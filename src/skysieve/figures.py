@@ -1,8 +1,11 @@
-"""The report's figures as functions, on what `Analysis.examine` finds. Each gives a Figure."""
+"""The report's figures as functions, on what `Analysis.examine` finds and on a survey's maps.
+
+Each gives a Figure."""
 
 from skysieve.report.diagnosis_figure import where_it_is_wrong
 from skysieve.report.observation_figures import posteriors_against_scale
 from skysieve.report.run_figures import predicted_against_true
+from skysieve.report.sky_figures import sky_maps, source_bias
 from skysieve.report.suite_figures import (
     evidence_distributions,
     maps_side_by_side,
@@ -26,6 +29,8 @@ __all__ = [
     "predicted_against_true",
     "predicted_spectra",
     "recovery_of_truth",
+    "sky_maps",
+    "source_bias",
     "tarp_by_scale",
     "where_it_is_wrong",
 ]

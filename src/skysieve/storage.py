@@ -5,8 +5,9 @@ import json
 import math
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from types import UnionType
 from typing import Any, Self, TypeVar, get_args, get_origin, get_type_hints
@@ -43,10 +44,14 @@ def write_bytes(path: Path, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
-def write_new(files: Mapping[Path, bytes]) -> None:
-    for path in files:
+def refuse_existing(paths: Iterable[Path]) -> None:
+    for path in paths:
         if path.exists() or path.is_symlink():
             raise InputError(f"{path} exists already. Nothing was changed: choose another name.")
+
+
+def write_new(files: Mapping[Path, bytes]) -> None:
+    refuse_existing(files)
     for path, content in files.items():
         write_bytes(path, content)
 
@@ -132,6 +137,11 @@ def write_record(path: Path, record: Any) -> None:
     write_tensors(path, dict(_leaves(record, "")))
 
 
+def parts(record: Any) -> dict[str, Any]:
+    """A dataclass's fields, without what it has cached."""
+    return {field.name: getattr(record, field.name) for field in fields(record)}
+
+
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
     if isinstance(value, np.ndarray):
         yield name, np.array(value, order="C")
@@ -140,7 +150,7 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
     elif isinstance(value, int | float | np.generic):
         yield name, np.array([value])
     elif value is not None:
-        for key, item in enumerate(value) if isinstance(value, list) else vars(value).items():
+        for key, item in enumerate(value) if isinstance(value, list) else parts(value).items():
             yield from _leaves(item, f"{name}/{key}")
 
 

@@ -225,3 +225,35 @@ def read_numbers(path: Path) -> np.ndarray:
     if len(lines) == 1 and (len(cells) == 1 or cells[0][1].endswith(",")):
         cells = [(lines[0][0], cell) for cell in _split(lines[0][1], ",")]
     return _numbers(cells, f"{path}, line {{}}")
+
+
+def read_matrix(path: Path) -> tuple[list[str], np.ndarray]:
+    """A table of numbers alone: its header, which is empty if it has none, and its rows."""
+
+    def is_numeric(cells: list[str]) -> bool:
+        return len(cells) > 1 and all(map(_NUMBER.fullmatch, cells))
+
+    def cells_of(line: str, separator: str | None) -> list[str]:
+        return _split(line.rstrip(",;\t\r "), separator)
+
+    lines = _lines(path)
+    data = [(n, line) for n, line in lines if not _COMMENT.match(line)]
+    counts = {s: sum(is_numeric(cells_of(line, s)) for _, line in data[:100]) for s in SEPARATORS}
+    separator = max(counts, key=lambda s: counts[s])
+    rows = [(n, cells_of(line, separator)) for n, line in data]
+    # A row with one bad cell is a fault to report, and not a title.
+    while rows and not (len(rows[0][1]) > 1 and _NUMBER.fullmatch(rows[0][1][0])):
+        del rows[0]
+    if not rows:
+        raise InputError(f"{path} must hold two or more columns of numbers.")
+    width = len(rows[0][1])
+    for number, cells in rows:
+        if len(cells) != width:
+            raise InputError(f"{path}, line {number}: {len(cells)} values, after rows of {width}.")
+    above = [line.lstrip().lstrip("#") for n, line in lines if n < rows[0][0]]
+    headers = [cells_of(line, way) for line in above[::-1] for way in SEPARATORS]
+    named = (h for h in headers if len(h) == width and not all(map(_UNIT.fullmatch, h)))
+    columns = [
+        _numbers([(n, cells[i]) for n, cells in rows], f"{path}, line {{}}") for i in range(width)
+    ]
+    return next(named, []), np.column_stack(columns)

@@ -5,33 +5,19 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from skysieve.data.tables import read_text
 from skysieve.errors import InputError, suggest
 from skysieve.inference.priors import Marginal
+from skysieve.pipeline.sections import Finite, Name, Pair, Positive, Section
+from skysieve.pipeline.survey_config import AnyCatalogue, SurveySimulations
 
 MAX_PARAMETERS, MAX_CONTAMINATIONS = 64, 32
 DES_PAPER = "des-paper"
 
-Finite = Annotated[float, Field(allow_inf_nan=False)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Pair = Annotated[list[Finite], Field(min_length=2, max_length=2)]
-Name = Annotated[str, Field(min_length=1, max_length=200)]
 Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f#!]*$")]
 Rung = Annotated[float, BeforeValidator(lambda k: math.inf if k == "inf" else k)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        for key in data if isinstance(data, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}. {suggest(key, cls.model_fields)}")
-        return data
 
 
 class Arrays(Section):
@@ -191,7 +177,10 @@ class PriorChange(Section):
 class Config(Section):
     seed: int = Field(0, ge=0)
     preset: Literal["camels-paper", "camels-paper-unsmoothed", "des-paper"] | None = None
-    simulations: Annotated[Arrays | Camels | LognormalBoxes | Function, Field(discriminator="kind")]
+    simulations: Annotated[
+        Arrays | Camels | LognormalBoxes | Function | SurveySimulations, Field(discriminator="kind")
+    ]
+    catalogue: Annotated[AnyCatalogue, Field(discriminator="kind")] | None = None
     geometry: Annotated[AnyGeometry, Field(discriminator="kind")] | None = None
     priors: dict[Name, PriorEntry] = Field({}, max_length=MAX_PARAMETERS)
     marginalised: dict[Name, PriorEntry] = Field({}, max_length=MAX_PARAMETERS)
@@ -220,6 +209,8 @@ class Config(Section):
             raise ValueError(
                 f"{self.simulations.kind} simulations supply their own geometry: remove [geometry]."
             )
+        if self.catalogue and not isinstance(self.simulations, SurveySimulations):
+            raise ValueError('[catalogue] needs simulations of kind = "survey".')
         if both := self.priors.keys() & self.marginalised.keys():
             raise ValueError(f"{min(both)!r} is under both [priors] and [marginalised].")
         for name, entry in self.observations.items():
@@ -249,8 +240,10 @@ S = TypeVar("S", bound=Section)
 
 def _explain(error: Any) -> str:
     where = [str(part) for part in error["loc"]]
-    if where[:1] in (["simulations"], ["geometry"]):
+    if where[:1] in (["simulations"], ["geometry"], ["catalogue"]):
         del where[1:2]  # the kind, which pydantic adds to the path
+    if where[1:2] == ["shells"]:
+        del where[2:3]
     match error["type"]:
         case "value_error":
             message = str(error["ctx"]["error"])

@@ -18,6 +18,7 @@ from skysieve.pipeline.config import Arrays, BoxGeometry, Camels, Config, Functi
 from skysieve.pipeline.design import Simulator
 from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.sources import ArraySource, CamelsSource, Source
+from skysieve.pipeline.survey_config import SurveySimulations
 from skysieve.progress import track
 from skysieve.storage import RowWriter
 from skysieve.streams import stream
@@ -147,6 +148,11 @@ def open_source(config: Config, base: Path, simulator: Simulator | None = None) 
         raise InputError(
             'kind = "function" and a simulator go together, as in '
             "skysieve.run(config, out, simulator=my_simulator)."
+        )
+    if isinstance(settings, SurveySimulations):
+        raise InputError(
+            "skysieve cannot train on the sphere. For a survey, use `skysieve simulate`, "
+            "`skysieve mock` and `skysieve maps`."
         )
     if isinstance(settings, Arrays):
         return ArraySource(config, settings, base)

@@ -1,0 +1,143 @@
+"""HEALPix maps in files: whole ones, and lists of pixels."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from skysieve.data.arrays import _MEMBER, open_array
+from skysieve.data.tables import read_numbers
+from skysieve.errors import InputError, suggest
+from skysieve.geometry.harmonics import healpix
+
+UNSEEN, MAX_NSIDE = -1.6375e30, 8192
+FITS = (".fits", ".fit", ".fts", ".gz")
+PIXEL_COLUMNS = ("PIXEL", "HPIX", "HEALPIX", "HPIX_RING", "HPIX_NEST")
+
+
+def nside_of(npix: int, source: object) -> int:
+    nside = math.isqrt(npix // 12)
+    if 12 * nside**2 != npix or nside.bit_count() != 1:
+        raise InputError(f"{source} has {npix} values, which is not 12 nside^2 for a power of 2.")
+    return nside
+
+
+def seen(values: np.ndarray) -> np.ndarray:
+    """Where values are neither NaN nor UNSEEN, in whichever precision."""
+    return np.asarray(np.abs(values) < 0.999 * -UNSEEN)
+
+
+@contextmanager
+def open_fits(path: Path) -> Iterator[Any]:
+    from astropy.io import fits  # slow to import
+
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    try:
+        with warnings.catch_warnings(action="ignore"), fits.open(path) as file:
+            yield file
+    except InputError:
+        raise
+    except (OSError, TypeError, ValueError, EOFError) as error:
+        raise InputError(f"Cannot read {path}, which may be cut short: {error}") from error
+
+
+def fits_tables(file: Any) -> list[Any]:
+    if not (tables := [hdu for hdu in file if hasattr(hdu, "columns")]):
+        raise InputError(f"{file.filename()} holds no table.")
+    return tables
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """A map's `values` at ascending NEST `pixels`. It says nothing of the others."""
+
+    nside: int
+    pixels: np.ndarray
+    values: np.ndarray
+
+    def at(self, vectors: np.ndarray, otherwise: float = 0.0) -> np.ndarray:
+        """The values in the directions (..., 3)."""
+        wanted = healpix(self.nside, "NEST").vec2pix(vectors)
+        places = np.searchsorted(self.pixels, wanted).clip(max=len(self.pixels) - 1)
+        return np.where(self.pixels[places] == wanted, self.values[places], otherwise)
+
+
+def _agreed(path: Path, key: str, in_file: Any, stated: Any, example: str) -> Any:
+    if in_file is None and stated is None:
+        raise InputError(
+            f'{path} does not give its {key}. Write {{ file = "{path.name}", {example} }}.'
+        )
+    if None not in (in_file, stated) and in_file != stated:
+        raise InputError(f"{path} has {key} {in_file}, not {stated}.")
+    return stated if in_file is None else in_file
+
+
+def _read_fits(path: Path, column: str | None) -> tuple[Any, Any, dict[str, Any]]:
+    """The listed pixels and the values, either of which may be None, and the header."""
+    with open_fits(path) as file:
+        table = fits_tables(file)[0]
+        names = [name.upper() for name in table.columns.names]
+        index = next((name for name in names if name in PIXEL_COLUMNS), None)
+        others = [name for name in names if name != index]
+        if column and column.upper() not in others:
+            raise InputError(f"{path} has no column {column!r}. {suggest(column, others)}")
+        if not column and len(others) > 1:
+            raise InputError(f"{path} has several maps: name a `column`. {suggest('', others)}")
+        chosen = index, column or next(iter(others), None)
+        pixels, values = (name and np.array(table.data[name]).ravel() for name in chosen)
+        return pixels, values, {**file[0].header, **table.header}
+
+
+def read_sparse(
+    path: Path, ordering: str | None = None, nside: int | None = None, column: str | None = None
+) -> Sparse:
+    """An equatorial map without its zeros and unseen pixels. Pixels that are just listed get 1.
+
+    `ordering` ("ring" or "nested") and `nside` are needed where the file does not give them.
+    """
+    header: dict[str, Any] = {}
+    if path.suffix.lower() in FITS:
+        pixels, values, header = _read_fits(path, column)
+    else:
+        binary = path.suffix.lower() in (".npy", ".npz", ".h5", ".hdf5") or _MEMBER.match(str(path))
+        array = np.array(open_array(path)).squeeze() if binary else read_numbers(path)
+        if array.ndim != 1 or array.dtype.kind not in "fiub":
+            raise InputError(f"{path} must hold one map, or a list of pixels, not {array.shape}.")
+        listed = nside and len(array) != 12 * nside**2
+        pixels, values = (array, None) if listed else (None, array)
+    frame = str(header.get("COORDSYS", "C")).strip().upper()
+    if frame not in ("", "C", "Q", "CELESTIAL", "EQUATORIAL", "ICRS", "UNKNOWN"):
+        raise InputError(f"{path} has COORDSYS = {frame}. Rotate it to equatorial coordinates.")
+    written = str(header.get("ORDERING", "")).strip().upper()[:4]
+    written_as = {"RING": "ring", "NEST": "nested"}.get(written)
+    ordering = _agreed(path, "ordering", written_as, ordering, 'ordering = "ring"')
+    if pixels is None:
+        if not nside and values.dtype.kind != "b" and values.max(initial=0) > 100:
+            _agreed(path, "nside", None, None, 'ordering = "ring", nside = 4096')
+        size = _agreed(path, "nside", nside_of(len(values), path), nside, "")
+        pixels = np.flatnonzero(seen(values) & (values != 0))
+        values = values[pixels]
+    else:
+        size = _agreed(path, "nside", header.get("NSIDE"), nside, 'ordering = "ring", nside = 4096')
+        values = np.ones(len(pixels), np.float32) if values is None else values
+        if pixels.dtype.kind not in "fiu" or (pixels % 1).any() or (pixels < 0).any():
+            raise InputError(f"{path} is not a whole map at nside {size}, or a list of pixels.")
+        if pixels.max(initial=0) >= 12 * size**2:
+            raise InputError(f"{path} lists pixel {pixels.max()}, which nside {size} lacks.")
+        kept = seen(values) & (values != 0)
+        pixels, values = pixels[kept].astype(np.int64), values[kept]
+    if not (isinstance(size, int) and size.bit_count() == 1 and size <= MAX_NSIDE):
+        raise InputError(f"{path} has nside {size}. It must be a power of 2, up to {MAX_NSIDE}.")
+    if not len(pixels):
+        raise InputError(f"{path} has no pixel with a value other than 0.")
+    nested = healpix(size).ring2nest(pixels) if ordering == "ring" else pixels
+    order = np.argsort(nested)
+    if not np.diff(nested[order]).all():
+        raise InputError(f"{path} lists a pixel twice.")
+    return Sparse(size, nested[order], values[order].astype(np.float32))

@@ -1,0 +1,85 @@
+"""HEALPix maps: their harmonic transforms, their symmetries and their pixel window."""
+
+from functools import cache
+
+import ducc0
+import numpy as np
+from scipy.special import j0
+
+
+def healpix(nside: int, ordering: str = "RING") -> ducc0.healpix.Healpix_Base:
+    return ducc0.healpix.Healpix_Base(nside, ordering)
+
+
+def pixel_area(nside: int) -> float:
+    """In steradians."""
+    return np.pi / (3 * nside**2)
+
+
+@cache
+def degrees(lmax: int) -> np.ndarray:
+    """The multipole of each a_lm, in healpy's order."""
+    return np.concatenate([np.arange(m, lmax + 1, dtype=np.int32) for m in range(lmax + 1)])
+
+
+class Rings:
+    """Transforms, in single precision, of maps that are zero outside the RING `pixels`.
+
+    Only the rings that hold those pixels are transformed. Maps are (1, n_pixels), or (2, n_pixels)
+    for spin 2, whose a_lm are then the E modes alone. Without `pixels` they are the whole sky.
+    """
+
+    def __init__(self, nside: int, pixels: np.ndarray | None = None) -> None:
+        self.nside, self.lmax = nside, 3 * nside - 1
+        self.geometry, self.places = healpix(nside).sht_info(), None
+        if pixels is not None:
+            starts = self.geometry["ringstart"].astype(np.int64)
+            ring = np.searchsorted(starts, pixels, "right") - 1
+            used, place = np.unique(ring, return_inverse=True)
+            self.geometry = {key: values[used] for key, values in self.geometry.items()}
+            self.geometry["ringstart"] = self.geometry["nphi"].cumsum() - self.geometry["nphi"]
+            self.places = pixels - starts[ring] + self.geometry["ringstart"].astype(np.int64)[place]
+        self.size = int(self.geometry["nphi"].sum())
+
+    def _arguments(self, spin: int, lmax: int | None) -> dict[str, object]:
+        mode = "GRAD_ONLY" if spin else "STANDARD"
+        return {"spin": spin, "lmax": lmax or self.lmax, "mode": mode, **self.geometry}
+
+    def analyse(self, maps: np.ndarray, lmax: int | None = None) -> np.ndarray:
+        """a_lm = sum of pixel area x map x Y*_lm, as healpy's map2alm gives with iter=0."""
+        whole = np.ascontiguousarray(maps, np.float32)
+        if self.places is not None:
+            whole, values = np.zeros((len(maps), self.size), np.float32), whole
+            for row, x in zip(whole, values, strict=True):
+                row[self.places] = x
+        alm = ducc0.sht.adjoint_synthesis(map=whole, **self._arguments(2 * (len(maps) - 1), lmax))
+        return np.asarray(alm[0] * np.float32(pixel_area(self.nside)))
+
+    def synthesise(self, alm: np.ndarray, spin: int = 0, lmax: int | None = None) -> np.ndarray:
+        maps: np.ndarray = ducc0.sht.synthesis(alm=alm[None], **self._arguments(spin, lmax))
+        return maps if self.places is None else maps.take(self.places, 1)
+
+
+def symmetric(
+    nside: int, pixels: np.ndarray, turns: int = 0, flip_lr: bool = False, flip_ud: bool = False
+) -> np.ndarray:
+    """Where RING `pixels` go under quarter turns in phi, then phi -> -phi, then z -> -z."""
+    theta, phi = healpix(nside).pix2ang(pixels).T
+    phi = (phi + turns * np.pi / 2) * (-1 if flip_lr else 1) % (2 * np.pi)
+    return np.asarray(healpix(nside).ang2pix(np.c_[np.pi - theta if flip_ud else theta, phi]))
+
+
+@cache
+def pixel_window(nside: int) -> np.ndarray:
+    """w_l up to 3 nside - 1: w_l^2 is the mean of P_l between two points of one pixel.
+
+    healpy would download its table.
+    """
+    fine, pixels = 8, np.linspace(0, 12 * nside**2, 384, endpoint=False) + nside**2 / 64
+    pixels = pixels.astype(int) + np.arange(384) * 7919 % max(nside**2 // 64, 1)
+    points = healpix(fine * nside, "NEST").pix2vec(pixels[:, None] * fine**2 + np.arange(fine**2))
+    chords = np.sqrt(np.maximum(2 - 2 * points @ points.swapaxes(1, 2), 0))
+    # A grid of points has a variance short of the pixel's by 1 / fine^2.
+    share, edges = np.histogram(chords / np.sqrt(1 - fine**-2), 1000)
+    ell, angles = np.arange(3 * nside), (edges[1:] + edges[:-1]) / 2
+    return np.asarray(np.sqrt(j0(np.sqrt(ell * (ell + 1))[:, None] * angles) @ share / chords.size))

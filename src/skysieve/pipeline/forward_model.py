@@ -1,0 +1,333 @@
+"""A survey's forward model: mocks, stored simulations, and the maps of a catalogue."""
+
+import math
+import shutil
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import joblib
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from skysieve.errors import InputError
+from skysieve.pipeline import survey_config
+from skysieve.pipeline.config import read_config
+from skysieve.pipeline.shards import SURVEY, Mock, ShardFolder, Shards
+from skysieve.pipeline.sources import resolve
+from skysieve.pipeline.survey_inputs import catalogue_maps, open_survey, read_mask
+from skysieve.pipeline.survey_priors import PHOTO_Z, TABLE_1, Parameters
+from skysieve.progress import console, track
+from skysieve.storage import parts, read_record, write_record
+from skysieve.streams import stream
+from skysieve.survey import systematics
+from skysieve.survey.catalogues import CatalogueMaps, Galaxies, draw_galaxies
+from skysieve.survey.cosmogrid import CosmoGridMaps, CosmoGridShells
+from skysieve.survey.cosmology import BARYONS, COSMOLOGY, Cosmology, Point
+from skysieve.survey.files import read_recipe, shard_bytes, write_shard
+from skysieve.survey.gower_street import GowerStreet
+from skysieve.survey.mocks import Expectation, Map, Signal, cut_out
+from skysieve.survey.redshifts import shifted
+from skysieve.survey.shells import Projected, boundaries, kernels
+from skysieve.survey.skies import LognormalSkies, Request, Skies
+from skysieve.survey.survey import Survey
+from skysieve.survey.systematics import CLEAN, Systematics
+
+MAX_MOCKS = 10**5
+STANDARD = {name: TABLE_1[name][0] for name in COSMOLOGY}
+
+
+def size_in_words(size: float) -> str:
+    power = min(int(math.log10(max(size, 1)) // 3), 4)
+    return f"{size / 1000**power:.3g} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"
+
+
+def check_disk(path: Path, size: int) -> None:
+    free = shutil.disk_usage(next(p for p in (path, *path.resolve().parents) if p.exists())).free
+    if size > free:
+        raise InputError(f"{path} needs {size_in_words(size)}, and has {size_in_words(free)} free.")
+
+
+def _signals(sky: Projected, survey: Survey, point: Point, each: Map = map) -> list[Signal]:
+    return cut_out(sky, survey, point["sigma_8"] / STANDARD["sigma_8"], each)
+
+
+def _make_shards(skies: Skies, survey: Survey, jobs: list[tuple[Path, dict[str, Any]]]) -> None:
+    """Those of one cosmology. On one thread, so that no rounding depends on the workers."""
+    with threadpool_limits(1):
+        for path, recipe in jobs:
+            number, index, point = recipe["number"], recipe["sky"], recipe["point"]
+            rng = stream(recipe["seed"], f"sky {index}", number)
+            sky = skies.project(Request(number, index, point), survey, rng)
+            write_shard(path, _signals(sky, survey, point), recipe)
+
+
+def _alike(a: Any, b: Any) -> bool:
+    """Up to the rounding that another machine may bring."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_alike(a[key], b[key]) for key in a)
+    if isinstance(a, float | np.ndarray) and isinstance(b, float | np.ndarray):
+        return np.shape(a) == np.shape(b) and bool(np.allclose(a, b, 1e-7, 1e-9))
+    return type(a) is type(b) and bool(a == b)
+
+
+def _in_signal(survey: Survey) -> dict[str, Any]:
+    """What the stored signal depends on. The noise may change without it."""
+    sources = survey.sources
+    return {
+        "footprint": parts(survey.footprint) | {"pixels": survey.footprint.pixels.tobytes()},
+        "n(z)": {"sources": sources.nz, "lenses": survey.lenses.nz},
+        "source bias": {"stated": sources.bias[0], "counts": sources.counts},
+    }
+
+
+class ForwardModel:
+    """The survey of the TOML file `config`, whose simulations have kind = "survey"."""
+
+    def __init__(self, config: str | Path) -> None:
+        self._config, self._base = read_config(Path(config)), Path(config).parent
+        settings = self._config.simulations
+        if not isinstance(settings, survey_config.SurveySimulations):
+            raise InputError(f'This needs simulations of kind = "survey", and {config} has none.')
+        self._settings, self._mask = settings, read_mask(settings, self._base)
+        self.seed, self.survey = self._config.seed, open_survey(settings, self._mask, self._base)
+        stored = self._stored_skies()
+        absent = (() if settings.baryons else BARYONS) + (stored.built_in if stored else ())
+        self._parameters = Parameters.of(self._config, settings, self.survey, absent)
+        self._skies = stored or self._lognormal_skies()
+        self._check_free(settings.fiducial)
+        if stored and (fixed := {*settings.fixed} & {*COSMOLOGY, *BARYONS}):
+            raise InputError(f"{min(fixed)} cannot be `fixed`: the simulations vary it.")
+
+    def _stored_skies(self) -> Skies | None:
+        shells, baryons = self._settings.shells, self._settings.baryons
+        if isinstance(shells, survey_config.LognormalShells):
+            return None
+        root = resolve(self._base, shells.folder)
+        if isinstance(shells, survey_config.CosmoGridShells):
+            return CosmoGridShells(root, baryons)
+        if isinstance(shells, survey_config.CosmoGridMaps):
+            return CosmoGridMaps(root, root / shells.maps, baryons, (shells.sources, shells.lenses))
+        return GowerStreet(root, resolve(self._base, shells.parameters), shells.fiducial)
+
+    def _lognormal_skies(self) -> Skies:
+        shells, survey = self._settings.shells, self.survey
+        assert isinstance(shells, survey_config.LognormalShells)
+        narrowed = shifted(
+            survey.lenses.nz, np.zeros(len(survey.lenses)), 0.85
+        )  # by photo-z errors
+        w = kernels(Cosmology(STANDARD, "eisenstein_hu"), survey.sources.nz, narrowed)
+        grid = self._parameters.design(self._config, shells.n, shells.narrow)
+        return LognormalSkies(grid, boundaries(w), shells.spectrum, self._settings.baryons)
+
+    def _check_free(self, changes: Point) -> None:
+        self._parameters.check(changes)
+        if fixed := changes.keys() & self._skies.fiducial.keys():
+            raise InputError(f"{min(fixed)} cannot be set: the fiducial simulations fix it.")
+
+    @property
+    def fiducial(self) -> dict[str, float]:
+        return self._parameters.shown(self._parameters.fiducial | dict(self._skies.fiducial))
+
+    @property
+    def design(self) -> dict[int, Point]:
+        """The parameters that vary between the cosmologies, by number."""
+        return dict(self._skies.grid)
+
+    def _request(self, changes: Point | None, faults: Systematics, skies: int) -> Request:
+        self._check_free(changes or {})
+        self._skies.check(None, skies, faults)
+        point = {**self._parameters.fiducial, **self._skies.fiducial, **(changes or {})}
+        return Request(None, 0, point, faults)
+
+    def _seed(self, seed: int | None) -> int:
+        return self.seed if seed is None else seed
+
+    def _project(self, request: Request, seed: int | None) -> Projected:
+        rng = stream(self._seed(seed), "mock sky", request.index)
+        return self._skies.project(request, self.survey, rng)
+
+    def sky(
+        self, index: int = 0, changes: Point | None = None, seed: int | None = None
+    ) -> Projected:
+        """The noise-free maps of the full sky that mocks are cut from."""
+        return self._project(replace(self._request(changes, CLEAN, index + 1), index=index), seed)
+
+    def _noise(self, seed: int | None, sky: int, cutout: int, draw: int) -> np.random.Generator:
+        return stream(self._seed(seed), f"mock noise {cutout} {draw}", sky)
+
+    def observe(
+        self,
+        sky: Projected,
+        changes: Point | None = None,
+        draws: int = 1,
+        seed: int | None = None,
+        index: int = 0,
+        faults: Systematics = CLEAN,
+    ) -> Iterator[Mock]:
+        """Each cut-out of the sky `index`, with `draws` of its noise, on every core."""
+        point, cores = self._request(changes, faults, index + 1).point, joblib.cpu_count()
+        with ThreadPoolExecutor(cores) as pool, threadpool_limits(1):
+            signals = _signals(sky, self.survey, point, pool.map)
+            expect = partial(Expectation.of, survey=self.survey, point=point, systematics=faults)
+            expected = list(pool.map(expect, signals))
+
+            def draw(job: tuple[int, int]) -> Mock:
+                maps = expected[job[0]].draw(self._noise(seed, index, *job))
+                return Mock(maps, self._parameters.shown(point), (index, job[0]))
+
+            jobs = np.ndindex(len(signals), draws)
+            while batch := list(islice(jobs, 4 * cores)):
+                yield from pool.map(draw, batch)
+
+    def mocks(
+        self,
+        n: int = 1,
+        changes: Point | None = None,
+        seed: int | None = None,
+        draws: int = 1,
+        faults: Systematics = CLEAN,
+    ) -> Iterator[Mock]:
+        """At the fiducial point with `changes`. No training simulation shares their skies.
+
+        They run through the `draws` of noise, then the cut-outs, and then the skies.
+        """
+        if not (1 <= n <= MAX_MOCKS and draws >= 1):
+            raise InputError(f"Ask for 1 to {MAX_MOCKS} mocks, with 1 or more draws of noise.")
+        skies = -(-n // (draws * len(self.survey.footprint.symmetries)))
+        request = self._request(changes, faults, skies)
+
+        def each() -> Iterator[Mock]:
+            for i in range(skies):
+                sky = self._project(replace(request, index=i), seed)
+                yield from self.observe(sky, changes, draws, seed, i, faults)
+
+        return islice(each(), n)
+
+    def twins(
+        self,
+        contamination: str,
+        strength: float | None = None,
+        n: int = 1,
+        changes: Point | None = None,
+        seed: int | None = None,
+        draws: int = 1,
+    ) -> Iterator[tuple[Mock, Mock]]:
+        """Contaminated mocks, each with the clean one that shares its random numbers."""
+        pair = systematics.twins(contamination, strength)
+        sample = "lenses" if pair[0].quadratic_bias else "sources"
+        needs = pair[0].baryons and not (pair[0].depth or pair[0].benchmark)
+        if pair[0] == pair[1] or (needs and not len(getattr(self.survey, sample))):
+            raise InputError(f"{contamination} would change nothing in these mocks.")
+        if not pair[0].baryons and BARYONS[0] in self._parameters.hidden:
+            raise InputError("These simulations have no baryons to leave out.")
+        contaminated, clean = (self.mocks(n, changes, seed, draws, faults) for faults in pair)
+        return zip(contaminated, clean, strict=True)
+
+    def galaxies(self, changes: Point | None = None, seed: int | None = None) -> Iterator[Galaxies]:
+        """The first mock as a catalogue: the same counts and signal, with new shape noise."""
+        request = self._request(changes, CLEAN, 1)
+        signal = _signals(self._project(request, seed), self.survey, request.point)[0]
+        expected = Expectation.of(signal, self.survey, request.point)
+        return draw_galaxies(expected, self._noise(seed, 0, 0, 0), self._mask)
+
+    def catalogue_maps(self) -> CatalogueMaps:
+        """The maps of the configuration's [catalogue]."""
+        if self._config.catalogue is None:
+            raise InputError("The configuration has no [catalogue].")
+        rng = stream(self._config.seed, "catalogue")
+        return catalogue_maps(self._config.catalogue, self.survey, self._mask, self._base, rng)
+
+    def _recipe(self, number: int, sky: int) -> dict[str, Any]:
+        """All that a shard depends on, but for the survey."""
+        parameters, settings, seed = self._parameters, self._settings, self._config.seed
+        photo_z = parameters.draw(PHOTO_Z, stream(seed, f"photo-z {sky}", number))
+        point = {**parameters.fiducial, **self._skies.grid[number], **photo_z}
+        kinds = {"kind", "spectrum", "maps", "sources", "lenses"}
+        return {
+            "seed": seed,
+            "number": number,
+            "sky": sky,
+            "shells": settings.shells.model_dump(include=kinds) | {"baryons": settings.baryons},
+            "point": {
+                n: x for n, x in point.items() if n.startswith(COSMOLOGY + BARYONS + PHOTO_Z)
+            },
+        }
+
+    def _missing(self, folder: ShardFolder) -> list[list[tuple[Path, dict[str, Any]]]]:
+        """The shards to make, by cosmology. One from other settings is never replaced or reused."""
+
+        def refuse_other(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+            for key in (key for key in new if not _alike(old.get(key), new[key])):
+                what = "prior or fiducial point" if key == "point" else key
+                raise InputError(
+                    f"{folder.path} holds simulations with another {what}. Nothing was changed: "
+                    "choose another folder."
+                )
+
+        if (folder.path / SURVEY).exists() and any(folder.path.glob("shards/*/*.h5")):
+            stored = read_record(folder.path / SURVEY, Survey)
+            refuse_other(_in_signal(stored), _in_signal(self.survey))
+        if not self._skies.grid:
+            raise InputError("There is no cosmology to simulate, but for the fiducial one.")
+        missing = []
+        for number in self._skies.grid:
+            jobs = []
+            for sky in range(self._settings.skies):
+                path, recipe = folder.shard(number, sky), self._recipe(number, sky)
+                if (old := read_recipe(path)) is None:
+                    jobs.append((path, recipe))
+                else:
+                    refuse_other(old, recipe)
+            if jobs:
+                self._skies.check(number, self._settings.skies, CLEAN)
+                missing.append(jobs)
+        return missing
+
+    def _announce(self, folder: ShardFolder, missing: list[list[Any]]) -> int:
+        count, grid = sum(map(len, missing)), self._skies.grid
+        size = count * shard_bytes(self.survey)
+        console.print(
+            f"{len(grid)} cosmologies x {self._settings.skies} skies x "
+            f"{len(self.survey.footprint.symmetries)} cut-outs: {count} skies are missing, and "
+            f"need {size_in_words(size)} of disk.",
+            soft_wrap=True,
+        )
+        return size
+
+    def plan(self, out: str | Path) -> int:
+        """The bytes that `simulate` would add to `out`. It says so too, and writes nothing."""
+        folder = ShardFolder(Path(out))
+        return self._announce(folder, self._missing(folder))
+
+    def simulate(self, out: str | Path, workers: int | None = None) -> Shards:
+        """Make the shards that `out` lacks, by default on every core."""
+        folder, parameters = ShardFolder(Path(out)), self._parameters
+        with folder.locked():
+            missing = self._missing(folder)
+            check_disk(folder.path, self._announce(folder, missing))
+            folder.save(finished=folder.manifest.get("finished", False))
+            if not (folder.path / SURVEY).exists() or not any(folder.path.glob("shards/*/*.h5")):
+                write_record(folder.path / SURVEY, self.survey)
+            tasks = (
+                joblib.delayed(_make_shards)(self._skies, self.survey, jobs) for jobs in missing
+            )
+            count = max(1, min(workers or joblib.cpu_count(), len(missing)))
+            done = joblib.Parallel(count, return_as="generator_unordered", batch_size=1)(tasks)
+            for _ in zip(done, track(missing, "simulating"), strict=True):
+                pass
+            write_record(folder.path / SURVEY, self.survey)
+            folder.save(
+                finished=True,
+                seed=self._config.seed,
+                numbers=list(self._skies.grid),
+                skies=self._settings.skies,
+                fiducial=parameters.fiducial,
+                marginals={name: astuple(m) for name, m in parameters.marginals.items()},
+                hidden=parameters.hidden,
+            )
+        return Shards(out)

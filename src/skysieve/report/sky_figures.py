@@ -1,0 +1,100 @@
+"""Pictures of a survey's maps, and of its source bias."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from skysieve.geometry.harmonics import degrees, healpix
+from skysieve.report.style import GREY, panels, styled
+from skysieve.survey.footprint import Footprint, coordinates
+from skysieve.survey.survey import Survey
+
+SMOOTHING_ARCMIN, WIDTH = 20.0, 640
+
+
+def _plane(footprint: Footprint) -> tuple[np.ndarray, list[float]]:
+    """The equatorial directions (rows, columns, 3) of an equal-area picture, and its extent.
+
+    It is Lambert's, about the footprint's middle, with north up and east to the left.
+    """
+    v = healpix(footprint.nside, "NEST").pix2vec(footprint.pixels) @ footprint.rotation
+    ra, dec = np.radians(coordinates(v.mean(0) + 1e-6 * np.array([1, 0, 0])))
+    middle = np.array([np.cos(dec) * np.cos(ra), np.cos(dec) * np.sin(ra), np.sin(dec)])
+    west = np.array([np.sin(ra), -np.cos(ra), 0])
+    axes = np.array([west, np.cross(west, middle)])
+    xy = v @ axes.T * np.sqrt(2 / (1 + v @ middle).clip(1e-9))[:, None]
+    low, high = xy.min(0) - 1.5 / footprint.nside, xy.max(0) + 1.5 / footprint.nside
+    step = (high - low).max() / WIDTH
+    grid = np.stack(np.meshgrid(*map(np.arange, low, high, [step] * 2)), -1)
+    r2 = (grid**2).sum(-1, keepdims=True)
+    directions = grid @ axes * np.sqrt((1 - r2 / 4).clip(0)) + middle * (1 - r2 / 2)
+    return np.where(r2 < 4, directions, np.nan), [low[0], high[0], low[1], high[1]]
+
+
+def _graticule(ax: Axes, directions: np.ndarray, extent: list[float]) -> None:
+    ra, dec = coordinates(directions)
+    style: dict[str, Any] = {"colors": GREY, "linewidths": 0.3, "linestyles": "solid", "zorder": 0}
+    ax.contour(dec, np.arange(-60, 61, 30), extent=extent, **style)
+    meridians = np.where(np.abs(dec) < 80, np.sin(np.radians(6 * ra)), np.nan)
+    ax.contour(meridians, [0], extent=extent, **style)
+
+
+def _smoothed(x: np.ndarray, footprint: Footprint) -> np.ndarray:
+    rings = footprint.rings
+    lmax = min(rings.lmax, 600)
+    beam = np.exp(-((degrees(lmax) * np.radians(SMOOTHING_ARCMIN / 60)) ** 2) / 2).astype("f4")
+    return np.asarray(rings.synthesise(rings.analyse(x[None], lmax) * beam, lmax=lmax)[0])
+
+
+@styled
+def sky_maps(survey: Survey, maps: np.ndarray) -> Figure:
+    """A mock's or a catalogue's maps (n_sources + n_lenses, n_pixels), as they lie on the sky."""
+    footprint, (directions, extent) = survey.footprint, _plane(survey.footprint)
+    places = np.where(
+        np.isnan(directions[..., 0]), -1, footprint.locate(np.nan_to_num(directions, nan=1))
+    )
+    figure, axes = panels(len(maps), 4, 4.0, 0.6 + 3.3 * np.clip(np.divide(*places.shape), 0.4, 1))
+    for ax, name, x in zip(axes, survey.columns, maps, strict=True):
+        is_kappa = name.startswith("kappa")
+        x = _smoothed(x, footprint) if is_kappa else x
+        low, high = np.quantile(x, [0.005, 0.995])
+        colours = (
+            ("RdBu_r", -max(-low, high), max(-low, high)) if is_kappa else ("viridis", low, high)
+        )
+        _graticule(ax, directions, extent)
+        picture = ax.imshow(
+            np.where(places >= 0, x[places], np.nan),
+            colours[0],
+            vmin=colours[1],
+            vmax=colours[2],
+            origin="lower",
+            extent=(extent[0], extent[1], extent[2], extent[3]),
+        )
+        figure.colorbar(picture, ax=ax, shrink=0.7)
+        ax.set_title(
+            f"{name}, smoothed by {SMOOTHING_ARCMIN:g} arcmin"
+            if is_kappa
+            else f"{name}, galaxies in a pixel"
+        )
+        ax.set_axis_off()
+    figure.suptitle(
+        f"{footprint.area:.0f} deg² at nside {footprint.nside}. Equatorial north is up and east is "
+        "left; lines are 30° apart.",
+        fontsize=10,
+    )
+    return figure
+
+
+@styled
+def source_bias(points: Sequence[Mapping[str, float]], biases: np.ndarray) -> Figure:
+    """The DES paper's Figure 5, from skies' parameters and source biases (n, bins)."""
+    figure, axes = panels(biases.shape[1], 4, 3.4, 2.9)
+    x, y = ([point[name] for point in points] for name in ("Omega_m", "sigma_8"))
+    for i, ax in enumerate(axes):
+        dots = ax.scatter(x, y, 10, biases[:, i], vmin=biases.min(), vmax=biases.max())
+        ax.set(xlabel="Omega_m", ylabel="sigma_8", title=f"source bin {i + 1}")
+    figure.colorbar(dots, ax=axes, label="source bias")
+    return figure

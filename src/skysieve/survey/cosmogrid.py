@@ -1,0 +1,186 @@
+"""Skies from CosmoGridV1: its shells, permuted (DES paper, III.2.1), or its projected maps."""
+
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from skysieve.data.hdf5 import dataset, open_hdf5
+from skysieve.errors import InputError
+from skysieve.geometry.harmonics import symmetric
+from skysieve.survey.cosmogrid_files import (
+    SHELL_FILES,
+    Entry,
+    read_metainfo,
+    read_shells,
+    shell_table,
+)
+from skysieve.survey.cosmology import Cosmology
+from skysieve.survey.redshifts import mean_redshift
+from skysieve.survey.shells import Projected, Shells
+from skysieve.survey.skies import Request, ShellSkies, Skies, contrasts, degraded
+from skysieve.survey.survey import Survey
+from skysieve.survey.systematics import Systematics
+
+SYMMETRIES = list(product(range(4), (False, True), (False, True)))
+MAP_FILES = {True: ("v11dmb", "baryonified512"), False: ("v11dmo", "nobaryons512")}
+
+
+def without_replacement(n: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    """`size` of range(n), which are shuffled again when they are used up."""
+    return np.concatenate([rng.permutation(n) for _ in range(-(-size // n))])[:size]
+
+
+class CosmoGrid(Skies):
+    """The cosmologies of the metainfo in `root` that have a folder under `data`."""
+
+    def __init__(self, root: Path, data: Path, baryons: bool) -> None:
+        self.root, self.data, self.baryons = root, data, baryons
+        listed = read_metainfo(root, "grid")
+        self.entries = {e.number: e for e in listed if (data / e.folder).is_dir()}
+        self.grid = {number: entry.point for number, entry in self.entries.items()}
+        self.central = read_metainfo(root, "fiducial")[0]
+        self.fiducial = self.central.point
+        if not (data / self.central.folder).is_dir() and not self.grid:
+            raise InputError(f"{data} holds neither grid/cosmo_NNNNNN nor {self.central.folder}.")
+
+    def entry(self, number: int | None, systematics: Systematics) -> Entry:
+        if not systematics.benchmark:
+            return self.central if number is None else self.entries[number]
+        folder = f"benchmarks/{systematics.benchmark}"
+        for entry in read_metainfo(self.root, "benchmark"):
+            if entry.folder == folder:
+                return entry
+        raise InputError(f"The metainfo in {self.root} does not list {folder}.")
+
+    def with_baryons(self, systematics: Systematics) -> bool:
+        """Benchmarks and their twins have none, since not all of them come with any."""
+        return self.baryons and systematics.baryons and not systematics.benchmark
+
+
+class CosmoGridShells(CosmoGrid, ShellSkies):
+    def __init__(self, root: Path, baryons: bool) -> None:
+        super().__init__(root, root / "raw", baryons)
+
+    def _files(self, number: int | None, systematics: Systematics) -> list[Path]:
+        """One for each run."""
+        folder = self.data / self.entry(number, systematics).folder
+        runs = {path.name for path in folder.glob("run_*")}
+        for other in folder.parent.glob("*/") if systematics.benchmark else ():
+            runs &= {path.name for path in other.glob("run_*")}  # so that twins draw the same
+        if not runs:
+            raise InputError(f"{folder} holds no run_*, or none that its twins have too.")
+        names, files = SHELL_FILES[self.with_baryons(systematics)], []
+        for run in sorted(runs):
+            if not (found := [p for name in names if (p := folder / run / name).is_file()]):
+                raise InputError(f"{folder / run} holds none of {', '.join(names)}.")
+            files.append(found[0])
+        return files
+
+    def check(self, number: int | None, skies: int, systematics: Systematics) -> None:
+        self._files(number, systematics)
+
+    def shells(self, request: Request, nside: int, rng: np.random.Generator) -> Shells:
+        """Each box length of shells comes from another run, under another symmetry."""
+        entry = self.entry(request.number, request.systematics)
+        files = self._files(request.number, request.systematics)
+        table = np.sort(shell_table(files[0], self.root, entry), order="lower_z")
+        z = np.c_[table["lower_z"], table["upper_z"]].astype(float)
+        chi, cosmology = np.c_[table["lower_com"], table["upper_com"]], Cosmology(entry.point)
+        if not np.allclose(cosmology.distance(z[:, 1]), chi[:, 1], rtol=0.02, atol=2):
+            raise InputError(f"The distances in {files[0]} are not those of its cosmology.")
+        groups = np.unique(table["shell_com"] // entry.box, return_inverse=True)[1]
+        # A stream for each, so that twins with fewer groups share the first ones.
+        runs, moves = (
+            without_replacement(n, groups.max() + 1, own)
+            for n, own in zip((len(files), len(SYMMETRIES)), rng.spawn(2), strict=True)
+        )
+
+        def counts() -> Iterator[tuple[int, np.ndarray, Path]]:
+            for group, path in enumerate(files[run] for run in runs):
+                own = shell_table(path, self.root, entry)
+                if len(own) != len(z) or not np.allclose(
+                    np.sort(own["lower_z"]), z[:, 0], atol=1e-3
+                ):
+                    raise InputError(f"{path} has other shells than {files[0]}.")
+                places = own["lower_z"].argsort().argsort()
+                rows = np.flatnonzero(groups[places] == group)
+                shells = read_shells(path, own, rows, self.with_baryons(request.systematics))
+                yield from ((i, x, path) for i, x in zip(places[rows], shells, strict=True))
+
+        def moved() -> Iterator[tuple[int, np.ndarray]]:
+            origins, density = {}, entry.particles / entry.box**3
+            for i, delta in contrasts(counts(), chi.astype(float), density, nside):
+                if (move := moves[groups[i]]) not in origins:
+                    origins = {move: symmetric(nside, np.arange(len(delta)), *SYMMETRIES[move])}
+                yield i, delta[origins[move]]
+
+        return Shells(cosmology, z, moved())
+
+
+class CosmoGridMaps(CosmoGrid):
+    """Their n(z), and the photo-z errors, are the ones that they were projected with."""
+
+    built_in = ("dz_", "sz_")
+
+    def __init__(
+        self, root: Path, maps: Path, baryons: bool, samples: tuple[str | None, str | None]
+    ) -> None:
+        super().__init__(root, maps, baryons)
+        self.samples = samples
+
+    def _files(self, number: int | None, systematics: Systematics) -> list[Path]:
+        folder = self.data / self.entry(number, systematics).folder
+        for version in MAP_FILES[self.with_baryons(systematics)]:
+            if found := sorted(folder.glob(f"perm_*/projected_probes_maps_{version}.h5")):
+                return found
+        versions = " or ".join(MAP_FILES[self.with_baryons(systematics)])
+        raise InputError(f"{folder} holds no perm_*/projected_probes_maps_*.h5 of {versions}.")
+
+    def check(self, number: int | None, skies: int, systematics: Systematics) -> None:
+        if systematics.per_shell_alignment:
+            raise InputError('per_shell_alignment needs the shells: use kind = "cosmogrid".')
+        files = self._files(number, systematics)[:skies]
+        if [path.parent.name for path in files] != [f"perm_{i:04d}" for i in range(skies)]:
+            folder = files[0].parents[1]
+            raise InputError(f"{skies} skies need perm_0000 to perm_{skies - 1:04d} in {folder}.")
+
+    def project(self, request: Request, survey: Survey, rng: np.random.Generator) -> Projected:
+        path, nside = (
+            self._files(request.number, request.systematics)[request.index],
+            survey.footprint.nside,
+        )
+        prefix = "" if "v11" in path.name else "desy3"
+        sources, lenses = (
+            self.samples[0] or f"{prefix}metacal",
+            self.samples[1] or f"{prefix}maglim",
+        )
+
+        def maps(file: Any, probe: str, sample: str, nz: np.ndarray) -> np.ndarray:
+            out = np.empty((len(nz), 12 * nside**2), np.float32)
+            for i, mean_z in enumerate(mean_redshift(nz)):
+                name = f"{sample}{i + 1}"
+                x = dataset(file, f"map/{probe}/{name}", f"{probe}/{name}")[()]
+                x = degraded(x, nside, f"{probe}/{name} in {path}")
+                mean = x.mean(dtype=float)
+                if probe == "dg" and not mean > 0.01 * x.std():
+                    raise InputError(f"dg/{name} in {path} is not proportional to 1 + delta.")
+                out[i] = x / mean - 1 if probe == "dg" else x - mean
+                if f"nz/{name}" in file:
+                    z, n = dataset(file, f"nz/{name}")[()].T
+                    if abs((own := np.trapezoid(z * n, z) / np.trapezoid(n, z)) - mean_z) > 0.1:
+                        raise InputError(
+                            f"{name} in {path} has mean redshift {own:.2f}, but the survey's bin "
+                            f"has {mean_z:.2f}."
+                        )
+            return out
+
+        with open_hdf5(path) as file:
+            if "pix_ind" in file:
+                raise InputError(f"{path} holds part of the sky, and shear needs the whole of it.")
+            lensing, alignment, delta = (
+                maps(file, probe, sources, survey.sources.nz) for probe in ("kg", "ia", "dg")
+            )
+            return Projected(lensing, alignment, delta, maps(file, "dg", lenses, survey.lenses.nz))

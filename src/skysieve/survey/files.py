@@ -1,0 +1,161 @@
+"""The forward model's own files: HEALPix FITS maps, and HDF5 shards of signal."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from astropy.io import fits
+
+from skysieve.data.catalogues import CHUNK
+from skysieve.data.hdf5 import dataset, open_hdf5
+from skysieve.data.healpix import FITS, UNSEEN, open_fits
+from skysieve.errors import InputError
+from skysieve.geometry.harmonics import healpix
+from skysieve.storage import atomic, to_json
+from skysieve.survey.catalogues import CatalogueMaps
+from skysieve.survey.footprint import Footprint
+from skysieve.survey.mocks import Signal
+from skysieve.survey.shapes import Shapes
+from skysieve.survey.survey import Survey
+
+SHARD_FORMAT = 1
+HALF = np.finfo(np.float16).max
+
+
+def map_table(
+    footprint: Footprint,
+    names: Sequence[str],
+    maps: np.ndarray,
+    cards: Mapping[str, Any],
+    partial: bool = False,
+) -> fits.BinTableHDU:
+    """An extension that healpy reads. A `partial` one lists the footprint's pixels alone."""
+    order = footprint.cutouts[0].argsort()
+    values = maps[:, order] if partial else footprint.full_sky(maps, UNSEEN)
+    columns = [fits.Column("PIXEL", "J", array=footprint.cutouts[0][order])] if partial else []
+    columns += [fits.Column(name, "E", array=x) for name, x in zip(names, values, strict=True)]
+    table = fits.BinTableHDU.from_columns(columns)
+    table.header.update(PIXTYPE="HEALPIX", ORDERING="RING", NSIDE=footprint.nside, BAD_DATA=UNSEEN)
+    table.header.update(
+        {"INDXSCHM": "EXPLICIT", "OBJECT": "PARTIAL"}
+        if partial
+        else {
+            "INDXSCHM": "IMPLICIT",
+            "OBJECT": "FULLSKY",
+            "FIRSTPIX": 0,
+            "LASTPIX": values.shape[1] - 1,
+        }
+    )
+    for axis, angle in zip("YZ", footprint.angles.tolist(), strict=True):
+        table.header[f"ROT_{axis}"] = angle, "[rad] the axes' turn from equatorial"
+    if not footprint.angles.any():
+        table.header["COORDSYS"] = "C"
+    table.header.update(cards)
+    return table
+
+
+def append_table(path: Path, table: fits.BinTableHDU) -> None:
+    if not path.exists():
+        fits.PrimaryHDU().writeto(path)
+    fits.append(path, table.data, table.header, verify=False)
+
+
+def catalogue_tables(
+    survey: Survey, found: CatalogueMaps
+) -> Iterable[fits.BinTableHDU | fits.ImageHDU]:
+    """The maps, and after them what a forward model takes from the catalogue."""
+    yield map_table(survey.footprint, survey.columns, found.maps, {})
+    if found.source_counts is not None:
+        names = [f"sources_{i + 1}" for i in range(len(found.shapes))]
+        yield map_table(survey.footprint, names, found.source_counts, {"EXTNAME": "SOURCES"}, True)
+    for i, shapes in enumerate(found.shapes, 1):
+        yield fits.ImageHDU(shapes.sample, name=f"SAMPLE_{i}")
+        yield fits.ImageHDU(shapes.groups, name=f"GROUPS_{i}")
+
+
+def _extension(file: Any, name: str) -> Any:
+    if name not in file:
+        raise InputError(f"{file.filename()} has no {name}: make it with `skysieve maps`.")
+    return file[name]
+
+
+def read_source_counts(path: Path, footprint: Footprint, bins: int) -> np.ndarray:
+    """(bins, n_pixels), from the output of `skysieve maps`."""
+    with open_fits(path) as file:
+        table = _extension(file, "SOURCES")
+        pixels, *counts = (np.array(table.data[name]) for name in table.columns.names)
+        same = table.header["NSIDE"] == footprint.nside and len(counts) == bins
+    nested = healpix(footprint.nside).ring2nest(pixels.astype(np.int64)) if same else pixels
+    if not (same and np.array_equal(np.sort(nested), footprint.pixels)):
+        raise InputError(f"{path} has another nside, footprint or number of bins than the survey.")
+    return np.array(counts, np.float32)[:, nested.argsort()]
+
+
+def read_shapes(path: Path, bins: int) -> list[Shapes]:
+    """From the output of `skysieve maps`, or the DES paper's file of e1 / R, e2 / R and weight."""
+    if path.suffix.lower() in FITS:
+        with open_fits(path) as file:
+            return [
+                Shapes(
+                    _extension(file, f"SAMPLE_{i + 1}").data.astype(np.float32),
+                    _extension(file, f"GROUPS_{i + 1}").data.astype(float),
+                )
+                for i in range(bins)
+            ]
+
+    def chunks(table: Any) -> Iterable[tuple[np.ndarray, np.ndarray]]:
+        for start in range(0, len(table), CHUNK):
+            x = table[start : start + CHUNK]
+            if x.shape[1:] != (3,) or not np.isfinite(x).all() or (x[:, 2] < 0).any():
+                raise InputError(f"{table.name} in {path} must be rows of e1, e2 and a weight.")
+            yield np.hypot(x[:, 0], x[:, 1])[x[:, 2] > 0], x[x[:, 2] > 0, 2]
+
+    with open_hdf5(path) as file:
+        return [Shapes.of(chunks(dataset(file, f"metacal{i + 1}/cat"))) for i in range(bins)]
+
+
+def shard_bytes(survey: Survey) -> int:
+    maps = 7 * len(survey.sources) + len(survey.lenses)
+    return 2 * maps * survey.footprint.cutouts.size + 32000
+
+
+def write_shard(path: Path, signals: Sequence[Signal], recipe: Mapping[str, Any]) -> None:
+    """One sky. Maps are in half precision, whose rounding is under 1% of a pixel's noise."""
+    with atomic(path) as scratch, h5py.File(scratch, "w") as file:
+        file.attrs.update(format_version=SHARD_FORMAT, recipe=to_json(recipe).decode())
+        for name in vars(signals[0]):
+            x = np.array([getattr(signal, name) for signal in signals])
+            if not np.abs(x).max(initial=0) < HALF:
+                raise InputError(f"{name} is not finite, or absurdly large, at {recipe}.")
+            layout = {"chunks": (1, *x.shape[1:]), "fletcher32": True} if x.size else {}
+            file.create_dataset(name, data=x.astype("<f2" if x.ndim > 2 else "<f8"), **layout)
+
+
+def _recipe(file: Any) -> dict[str, Any]:
+    if (version := file.attrs.get("format_version")) != SHARD_FORMAT:
+        raise InputError(
+            f"{file.filename} has shard format {version}, and this skysieve reads {SHARD_FORMAT}."
+        )
+    return dict(json.loads(file.attrs["recipe"]))
+
+
+def read_recipe(path: Path) -> dict[str, Any] | None:
+    """What a shard was made from, or None if it is missing or cut short."""
+    if not path.is_file():
+        return None
+    try:
+        with h5py.File(path, "r") as file:
+            return _recipe(file)
+    except OSError:
+        return None
+
+
+def read_shard(path: Path, cutout: int) -> tuple[Signal, dict[str, Any]]:
+    with open_hdf5(path) as file:
+        recipe = _recipe(file)
+        parts = [dataset(file, part.name)[cutout].astype(np.float32) for part in fields(Signal)]
+    return Signal(*parts), recipe

@@ -1,0 +1,79 @@
+"""Skies from the Gower Street simulations (Jeffrey et al. 2025). It has met only stand-ins."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from skysieve.data.arrays import open_array
+from skysieve.data.tables import read_matrix, read_table, read_text
+from skysieve.errors import InputError
+from skysieve.survey.cosmology import BARYONS, Cosmology, Point
+from skysieve.survey.shells import Shells
+from skysieve.survey.skies import Request, ShellSkies, contrasts
+from skysieve.survey.systematics import Systematics
+
+COLUMNS = ("simulation", "Omega_m", "sigma_8", "w", "n_s", "Omega_b", "h")
+
+
+def _setting(path: Path, name: str) -> float:
+    """A number from control.par, which looks like Python and is never run."""
+    found = re.findall(rf"^{name}\s*=\s*([^#\n]*)", read_text(path), re.M)
+    try:
+        return float(found[-1])
+    except (IndexError, ValueError):
+        raise InputError(f"{path} does not set {name} to a plain number.") from None
+
+
+class GowerStreet(ShellSkies):
+    """Unpacked folders simNNNNN, with a table of their cosmologies. `withheld` makes the mocks."""
+
+    built_in = BARYONS
+
+    def __init__(self, root: Path, table: Path, withheld: int | None) -> None:
+        self.root, self.withheld, self.grid = root, withheld, {}
+        rows = read_table(table, COLUMNS).values
+        if len(np.unique(rows[:, 0])) < len(rows) or (rows[:, 0] % 1).any():
+            raise InputError(f"In {table}, `simulation` must be a whole number, once for each.")
+        if not ((rows[:, -1] > 0.3) & (rows[:, -1] < 1.5)).all():
+            raise InputError(f"In {table}, h must be H0 / 100.")
+        for number, *values, h in rows.tolist():
+            if self._folder(int(number)).is_dir():
+                point = dict(zip(COLUMNS[1:-1], values, strict=True))
+                self.grid[int(number)] = point | {"H0": 100 * h}
+        if not self.grid or withheld not in (None, *self.grid):
+            wanted = self._folder(withheld).name if withheld else "simNNNNN"
+            raise InputError(f"{root} holds no unpacked folder {wanted} that {table} lists.")
+        self.fiducial: Point = {} if withheld is None else self.grid.pop(withheld)
+
+    def _folder(self, number: int | None) -> Path:
+        if (number := self.withheld if number is None else number) is None:
+            raise InputError("Gower Street has no fiducial run. Withhold one, as in fiducial = 1.")
+        return self.root / f"sim{number:05d}"
+
+    def _steps(self, folder: Path) -> tuple[list[Path], np.ndarray]:
+        """The whole shells, nearest first, and their redshifts (n_shells, 2)."""
+        table = read_matrix(folder / "z_values.txt")[1]
+        z = {int(row[0]): row[[2, 1]] for row in table} if table.shape[1] == 12 else {}
+        files = {int(p.name.split(".")[1]): p for p in folder.glob("run.[0-9]*.lightcone.npy")}
+        if not files or not files.keys() <= z.keys():
+            raise InputError(f"{folder} needs run.NNNNN.lightcone.npy, and 12 columns of z_values.")
+        steps = range(max(z), min(files) - 1, -1)
+        if missing := [step for step in steps if step not in files]:
+            raise InputError(f"{folder} lacks run.{missing[0]:05d}.lightcone.npy.")
+        return [files[step] for step in steps], np.array([z[step] for step in steps]).clip(0)
+
+    def check(self, number: int | None, skies: int, systematics: Systematics) -> None:
+        super().check(number, skies, systematics)
+        if skies > 1:
+            raise InputError(f"A Gower Street simulation is one sky, and this needs {skies}.")
+        self._steps(self._folder(number))
+
+    def shells(self, request: Request, nside: int, rng: np.random.Generator) -> Shells:
+        folder, cosmology = self._folder(request.number), Cosmology(request.point)
+        files, z = self._steps(folder)
+        side, box = (_setting(folder / "control.par", name) for name in ("nGrid", "dBoxSize"))
+        # The distances in z_values.txt are those of w = -1.
+        chi = cosmology.distance(z.ravel()).reshape(-1, 2)
+        counts = ((i, open_array(path), path) for i, path in enumerate(files))
+        return Shells(cosmology, z, contrasts(counts, chi, (side / box) ** 3, nside))

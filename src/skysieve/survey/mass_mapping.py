@@ -1,0 +1,40 @@
+"""Kaiser-Squires on the sphere, and the cut of the largest scales (DES paper, III.4.1, III.6.2).
+
+A shear map (2, n_pixels) has gamma_1 > 0 along east-west, and gamma_2 > 0 towards the north-east.
+As healpy's (Q, U), it has E_lm = -sqrt((l + 2)(l - 1) / (l (l + 1))) kappa_lm.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from skysieve.geometry.harmonics import Rings, degrees
+
+L_MIN = 30
+
+
+@cache
+def _factors(lmax: int, power: int) -> np.ndarray:
+    ell = np.arange(2, lmax + 1)
+    factors = -(((ell + 2) * (ell - 1) / (ell * (ell + 1))) ** (power / 2))
+    return np.append([0, 0], factors).astype(np.float32)[degrees(lmax)]
+
+
+def shear_of(kappa: np.ndarray, sky: Rings, onto: Rings) -> np.ndarray:
+    """The shear on `onto`, from the convergence on the whole `sky`."""
+    return onto.synthesise(sky.analyse(kappa[None]) * _factors(sky.lmax, 1), spin=2)
+
+
+def mass_map(gamma: np.ndarray, rings: Rings) -> np.ndarray:
+    """The convergence of the E modes of a shear that is zero elsewhere, less its mean."""
+    kappa: np.ndarray = rings.synthesise(rings.analyse(gamma) * _factors(rings.lmax, -1))[0]
+    return kappa - np.float32(kappa.mean(dtype=float))
+
+
+def high_pass(maps: np.ndarray, rings: Rings, lmin: int = L_MIN) -> np.ndarray:
+    """`maps` (n, n_pixels) without their mean, and without the masked sky's modes below `lmin`."""
+    out = np.array(maps, np.float32)
+    for x in out:
+        x -= np.float32(x.mean(dtype=float))
+        x -= rings.synthesise(rings.analyse(x[None], lmin - 1), lmax=lmin - 1)[0]
+    return out

@@ -1,0 +1,57 @@
+"""What is fixed of a survey: its footprint, and its source and lens galaxies."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from skysieve.survey.cosmology import Point, per_bin
+from skysieve.survey.footprint import Footprint
+from skysieve.survey.redshifts import shifted
+from skysieve.survey.shapes import Shapes
+
+
+@dataclass(frozen=True)
+class Sources:
+    nz: np.ndarray
+    """(bins, len(Z))."""
+    per_arcmin2: np.ndarray
+    shapes: list[Shapes]
+    bias: np.ndarray
+    """(3, bins) at the fiducial sigma_8; and the low and high values that test it."""
+    counts: np.ndarray | None
+    """(bins, n_pixels) observed ones, to which the bias is fitted instead."""
+    trim: float
+    """The share cut from each end of n(z) in eq. 8."""
+
+    def __len__(self) -> int:
+        return len(self.nz)
+
+
+@dataclass(frozen=True)
+class Lenses:
+    nz: np.ndarray
+    per_arcmin2: np.ndarray
+    weights: np.ndarray | None
+    """(bins, n_pixels) these multiply counts, to undo the survey's selection."""
+
+    def __len__(self) -> int:
+        return len(self.nz)
+
+
+@dataclass(frozen=True)
+class Survey:
+    footprint: Footprint
+    sources: Sources
+    lenses: Lenses
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of a mock's maps."""
+        kinds = {"kappa": len(self.sources), "counts": len(self.lenses)}
+        return [f"{kind}_{i + 1}" for kind, bins in kinds.items() for i in range(bins)]
+
+    def redshifts(self, point: Point) -> tuple[np.ndarray, np.ndarray]:
+        """The n(z) of sources and lenses, with the photo-z errors of `point`."""
+        errors = (per_bin(point, name, len(self.lenses)) for name in ("dz_l", "sz_l"))
+        sources = shifted(self.sources.nz, per_bin(point, "dz_s", len(self.sources)))
+        return sources, shifted(self.lenses.nz, *errors)

@@ -1,0 +1,152 @@
+"""The readers of N-body light cones, on stand-ins whose contrasts are known."""
+
+import h5py
+import healpy as hp
+import numpy as np
+import pytest
+from surveys import (
+    DES,
+    SHELL_Z,
+    contrasts,
+    model_of,
+    write_cosmogrid,
+    write_gower_street,
+    write_metainfo,
+)
+
+from skysieve import InputError
+from skysieve.geometry.harmonics import symmetric
+from skysieve.survey.cosmogrid import SYMMETRIES, CosmoGridShells
+from skysieve.survey.gower_street import GowerStreet
+from skysieve.survey.skies import Request
+from skysieve.survey.systematics import Systematics
+
+COSMOGRID = DES + '[simulations.shells]\nkind = "cosmogrid"\nfolder = "cg"\n'
+GOWER = (
+    DES + '[simulations.shells]\nkind = "gower-street"\nfolder = "gs"\nparameters = "gs/runs.csv"\n'
+)
+
+
+def streamed(shells):
+    found = dict(shells.maps)
+    return np.array([found[i] for i in range(len(shells.z))])
+
+
+@pytest.mark.parametrize("form", ["npz", "shuffled", "v11"])
+@pytest.mark.parametrize("baryons", [True, False])
+def test_each_box_length_is_another_run_under_another_symmetry(tmp_path, form, baryons, rng):
+    write_cosmogrid(tmp_path, form)
+    skies = CosmoGridShells(tmp_path, True)
+    assert skies.grid[7]["w"] == -1.3 and skies.fiducial["log10_Mc"] == pytest.approx(
+        13.82, abs=0.01
+    )
+    shells = skies.shells(Request(7, 0, {}, Systematics(baryons=baryons)), 16, rng)
+    np.testing.assert_allclose(shells.z[:, 1], SHELL_Z[1:], rtol=1e-6)
+    runs = [hp.ud_grade(contrasts(32, run), 16) * (0.9 if baryons else 1) for run in range(3)]
+    origins = [symmetric(16, np.arange(3072), *move) for move in SYMMETRIES]
+    assert len({origin.tobytes() for origin in origins}) == 16
+    used = [
+        [
+            (r, m)
+            for r, m in np.ndindex(3, 16)
+            if np.allclose(delta, runs[r][i, origins[m]], atol=1e-4)
+        ]
+        for i, delta in enumerate(streamed(shells))
+    ]
+    groups = shells.cosmology.distance(shells.z.ravel()).reshape(-1, 2).mean(1) // 900
+    choices = {group: found for group, (found,) in zip(groups, used, strict=True)}
+    assert [[choices[group]] for group in groups] == used
+    run, move = zip(*choices.values(), strict=True)
+    assert sorted(run[:3]) == [0, 1, 2] and len(set(move)) == len(move) > 3
+
+
+def test_cosmogrid_gives_shards_mocks_and_benchmark_twins(tmp_path):
+    write_cosmogrid(tmp_path / "cg")
+    model = model_of(tmp_path, "skies = 2\n" + COSMOGRID, 16)
+    shards = model.simulate(tmp_path / "out", workers=1)
+    assert shards.cosmologies.tolist() == [7] * 8 + [114996] * 8
+    (first, point), (second, _) = shards.signal(8), shards.signal(12)
+    assert point["Omega_m"] == 0.2 and not np.allclose(first.lensing, second.lensing)
+    ((benchmark, twin),) = model.twins("redshift_resolution")  # the stand-ins are the same
+    np.testing.assert_array_equal(benchmark.maps, twin.maps)
+    with pytest.raises(InputError, match="does not list benchmarks/box_size"):
+        model.twins("box_size")
+    with pytest.raises(InputError, match="sigma_8 cannot be set"):
+        model.mocks(changes={"sigma_8": 0.9})
+    with pytest.raises(InputError, match="has nside 32, less than the 64"):
+        model_of(tmp_path, COSMOGRID, 64).sky()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda x: x | {"shells": x["shells"] / 16}, "should hold"),
+        (lambda x: x | {"shells": x["shells"] * 1.1}, "off by \\+10% in mass"),
+        (lambda x: x | {"shells": x["shells"][::-1]}, "should hold|in mass"),
+        (lambda x: x | {"shells": x["shells"][:5]}, "18 rows of counts"),
+        (lambda x: x | {"shells": x["shells"][:, :100]}, "not 12 nside"),
+        (lambda x: x | {"shell_info": x["shell_info"][["lower_z"]]}, "no column 'shell_id'"),
+        (lambda x: {"shell_info": x["shell_info"]}, "Cannot read"),
+    ],
+)
+def test_shells_that_do_not_fit_their_description_are_refused(tmp_path, damage, message):
+    write_cosmogrid(tmp_path / "cg", nside=16, runs=1)
+    path = tmp_path / "cg/raw/fiducial/cosmo_fiducial/run_0/baryonified_shells.npz"
+    np.savez(path, **damage(dict(np.load(path))))
+    with pytest.raises(InputError, match=message):
+        model_of(tmp_path, COSMOGRID, 16).sky()
+
+
+@pytest.mark.parametrize(
+    ("version", "group", "prefix"),
+    [("v11dmb", "map/", ""), ("v11dmb", "", ""), ("baryonified512", "", "desy3")],
+)
+def test_projected_maps_lose_their_means(tmp_path, rng, version, group, prefix):
+    write_metainfo(tmp_path / "cg")
+    (folder := tmp_path / "cg/maps/fiducial/cosmo_fiducial/perm_0000").mkdir(parents=True)
+    x = rng.uniform(-0.5, 0.5, (4, 4, hp.nside2npix(32)))
+    x -= x.mean(-1, keepdims=True)
+    kinds = {
+        "kg/{}metacal": 0.1 + x[0],
+        "ia/{}metacal": x[1] - 0.01,
+        "dg/{}metacal": 3 * (1 + x[2]),
+        "dg/{}maglim": 1 + x[3],
+    }
+    with h5py.File(folder / f"projected_probes_maps_{version}.h5", "w") as file:
+        for name, maps in kinds.items():
+            for i, values in enumerate(maps, 1):
+                file[f"{group}{name.format(prefix)}{i}"] = values.astype("f4")
+    settings = COSMOGRID.replace('"cosmogrid"', '"cosmogrid-maps"') + 'maps = "maps"\n'
+    model = model_of(tmp_path, settings, 16)
+    expected = hp.ud_grade(x.reshape(16, -1), 16)
+    np.testing.assert_allclose(np.vstack([*vars(model.sky()).values()]), expected, atol=1e-6)
+    assert "dz_s1" not in next(model.mocks()).parameters
+    with pytest.raises(InputError, match="2 skies need perm_0000 to perm_0001"):
+        model.mocks(5)
+    with pytest.raises(InputError, match="has no dataset map/kg/stage3_lensing1"):
+        model_of(tmp_path, settings + 'sources = "stage3_lensing"', 16).sky()
+
+
+def test_gower_streets_steps_run_towards_the_observer(tmp_path, rng):
+    write_gower_street(tmp_path / "gs")
+    skies = GowerStreet(tmp_path / "gs", tmp_path / "gs/runs.csv", None)
+    assert list(skies.grid) == [1, 2]
+    shells = skies.shells(Request(1, 0, skies.grid[1]), 32, rng)
+    np.testing.assert_allclose(streamed(shells), contrasts(32, 0), atol=3e-3)
+    model = model_of(tmp_path, GOWER + "fiducial = 2", 16)
+    assert list(model.design) == [1] and next(model.mocks()).parameters["w"] == -1.4
+    assert "log10_Mc" not in model.simulate(tmp_path / "out").draw(0, rng).parameters
+    with pytest.raises(InputError, match="no fiducial run"):
+        model_of(tmp_path, GOWER, 16).mocks()
+    (table := tmp_path / "gs/runs.csv").write_text(table.read_text().replace("-1.4", "-1.2"))
+    with pytest.raises(InputError, match="in mass"):
+        model_of(tmp_path, GOWER + "fiducial = 2", 16).sky()
+    (tmp_path / "gs/sim00002/run.00012.lightcone.npy").unlink()
+    with pytest.raises(InputError, match=r"lacks run\.00012"):
+        model_of(tmp_path, GOWER + "fiducial = 2", 16).mocks()
+
+
+def test_a_light_cone_too_shallow_for_the_survey_is_refused(tmp_path):
+    write_gower_street(tmp_path / "gs", 16, depth=10)
+    with pytest.raises(InputError, match=r"span z = 0\.00 to 1\.00"):
+        model_of(tmp_path, GOWER + "fiducial = 1", 16).sky()
