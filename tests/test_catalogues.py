@@ -19,6 +19,7 @@ from skysieve.data import catalogues as readers
 from skysieve.survey import buzzard, des_y3
 from skysieve.survey.catalogues import Galaxies, to_maps
 from skysieve.survey.footprint import coordinates, directions
+from skysieve.survey.redshifts import Z
 
 SETTINGS = DES + QUICK + SPARSE
 TABLES = """
@@ -218,6 +219,24 @@ def test_des_y3s_index_file_with_its_selections_and_responses(tmp_path, tables, 
     np.testing.assert_allclose(read.maps[:4], found.maps[:4] * 0.7 / R[:, None], atol=1e-8)
     np.testing.assert_array_equal(read.maps[4:], found.maps[4:])
 
+    def of_some_bins(choice):
+        for kind in ("source", "lens"):
+            nz = des_y3.redshifts(kind)[0 if choice else 2 :]
+            np.savetxt(tmp_path / f"{kind}.txt", np.c_[Z, nz.T])
+        np.save(tmp_path / "mask.npy", des_y3.inside(*hp.pix2ang(32, range(12288), lonlat=True)))
+        return model_of(
+            tmp_path,
+            f'mask = {{ file = "mask.npy", ordering = "ring" }}\n{QUICK}'
+            f'[simulations.sources]\nnz = "source.txt"\n{choice}per_arcmin2 = [1, 1]\n'
+            f'sigma_e = [0.3, 0.3]\n[simulations.lenses]\nnz = "lens.txt"\n{choice}'
+            'per_arcmin2 = [1, 1]\n[catalogue]\nkind = "des-y3"\nindex = "index.h5"',
+        ).catalogue_maps()
+
+    some = of_some_bins("bins = [3, 4]\n")
+    np.testing.assert_allclose([row.response for row in some.sources], R[2:], rtol=1e-3)
+    with pytest.raises(InputError, match="choose with `bins`"):
+        of_some_bins("")
+
 
 def test_holes_and_lens_weights_are_the_same_in_mocks_and_catalogues(tmp_path, rng):
     disc = hp.query_disc(128, directions(40.0, -40.0), 0.4)
@@ -233,15 +252,28 @@ def test_holes_and_lens_weights_are_the_same_in_mocks_and_catalogues(tmp_path, r
     )
     mock, footprint = next(model.mocks(changes={"b_g1": 0.0})).maps, model.survey.footprint
     assert model.survey.columns == ["counts_1"] and footprint.coverage.min() < 0.8
-    density, heavy = mock[0] / footprint.arcmin2, model.survey.lenses.weights[0] > 1.1
-    assert (density[heavy].mean(), density[~heavy].mean()) == pytest.approx((0.05, 0.05), rel=0.01)
-    assert density.std() < 0.06 * density.mean()
+    mean = np.mean([m.maps[0] for m in model.mocks(8, {"b_g1": 0.0}, draws=8)], axis=0)
+    density, heavy = mean / footprint.arcmin2, model.survey.lenses.weights[0] > 1.1
+    assert (density[heavy].mean(), density[~heavy].mean()) == pytest.approx((0.05, 0.05), rel=0.005)
+    assert density.std() < 0.025 * density.mean()
     galaxies = list(model.galaxies({"b_g1": 0.0}))
     holes = np.setdiff1d(disc, Table.read(tmp_path / "mask.fits")["HPIX"])
     strays = Galaxies(0, *hp.pix2ang(128, holes, lonlat=True), np.ones(len(holes)))
     np.testing.assert_array_equal(
         to_maps([*galaxies, strays], model.survey, model._mask).maps, mock
     )
+    config = tmp_path / "survey.toml"
+    plain = config.read_text() + "\n[catalogue]\n"
+    config.write_text(
+        plain + 'kind = "tables"\nlenses = {file="a.h5",weight="w",bin="i",labels=[0]}'
+    )
+    with pytest.raises(InputError, match="weighted twice"):
+        skysieve.ForwardModel(config).catalogue_maps()
+    np.savetxt(tmp_path / "nz.txt", np.c_[np.linspace(0, 0.6, 50), np.hanning(50)])
+    with h5py.File(tmp_path / "buzzard.h5", "w") as file:
+        file["maglim/galaxy_counts_bin1"] = np.full(12 * 32**2, 1000.0)
+    config.write_text(plain + 'kind = "buzzard-maps"\nfile = "buzzard.h5"')
+    assert (skysieve.ForwardModel(config).catalogue_maps().maps == 1000).all()
 
 
 GOOD = {

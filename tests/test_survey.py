@@ -254,3 +254,22 @@ def test_per_shell_alignment_is_the_same_model_without_evolution(model):
 def test_impossible_contaminations_are_refused(model, arguments, message):
     with pytest.raises(InputError, match=message):
         model.twins(*arguments)
+
+
+def test_fine_holes_and_an_even_share_leave_the_coverage_even(rng):
+    pixels = np.sort(hp.query_disc(2048, directions(40.0, -40.0), 0.22, nest=True))
+    holed = pixels[rng.random(len(pixels)) < 0.9]
+    coverage = Footprint.from_mask(32, (0.3, 1), Sparse(2048, holed, np.ones(len(holed)))).coverage
+    assert np.ptp(np.quantile(coverage, [0.4, 0.9])) < 2.5 * np.sqrt(0.09 / 64**2)
+    thin = Footprint.from_mask(64, (0, 0), Sparse(2048, pixels, np.full(len(pixels), 0.7)))
+    assert len(thin) == pytest.approx(len(pixels) / 32**2, rel=0.06)
+
+
+def test_a_generators_state_is_all_the_randomness(model, sky):
+    point = model.fiducial
+    expected = Expectation.of(cut_out(sky, model.survey, 1.0)[0], model.survey, point)
+    a, b, c = (np.random.Generator(np.random.PCG64(0).advance(k * 10**9)) for k in (1, 2, 0))
+    c.bit_generator.state = a.bit_generator.state
+    first, other, again = map(expected.draw, (a, b, c))
+    np.testing.assert_array_equal(first, again)
+    assert np.corrcoef(first[0], other[0])[0, 1] < 0.5

@@ -170,7 +170,7 @@ def test_the_design_matches_cosmogrids(shared, tmp_path):
 
 def test_stated_priors_replace_the_papers_with_its_constraints(tmp_path):
     priors = "[priors]\nsigma_8.uniform = [0.5, 0.6]\nA_IA.uniform = [0, 1]\n"
-    priors += '[constraints]\nc = "H0 > 70"\nd = "A_IA > n_s - 0.5"'
+    priors += '[constraints]\nc = "H0 > 70"'
     x = columns(
         model_of(tmp_path, DES + f'fixed = ["w"]\n[simulations.shells]\nn = 200\n{priors}').design
     )
@@ -201,3 +201,29 @@ def test_stated_priors_replace_the_papers_with_its_constraints(tmp_path):
 def test_a_faulty_configuration_is_named(tmp_path, settings, message):
     with pytest.raises(InputError, match=message):
         model_of(tmp_path, settings)
+
+
+def test_headers_and_first_rows_of_redshifts_are_never_misread(tmp_path):
+    z = np.linspace(0.1, 2, 20)
+    a, b, path = stats.norm.pdf(z, 0.5, 0.2), stats.norm.pdf(z, 1, 0.2), tmp_path / "nz.csv"
+    np.savetxt(path, np.c_[b, a, z], delimiter=",", header="bin2,bin1,z", comments="")
+    np.testing.assert_allclose([n for _, n in read_redshifts(path, "lens")], [a, b])
+    for header, message in (("0,1", "columns' numbers"), ("z,n\nn/a,0.5", "not a finite")):
+        np.savetxt(path, np.c_[z, a], delimiter=",", header=header, comments="")
+        with pytest.raises(InputError, match=message):
+            read_redshifts(path, "lens")
+
+
+def test_a_pixel_columns_name_gives_its_ordering(tmp_path):
+    Table({"HPIX_NEST": NESTED}).write(path := tmp_path / "mask.fits")
+    assert read_sparse(path, None, 16).pixels.tolist() == NESTED.tolist()
+    with pytest.raises(InputError, match="has ordering nested, not ring"):
+        read_sparse(path, "ring", 16)
+
+
+def test_the_fiducial_point_lies_in_the_priors_and_no_constraint_is_ignored(tmp_path):
+    priors = "[priors]\nm_4 = {uniform = [-0.05, -0.03]}\nOmega_m = {normal = [0.3, 0.02]}\n"
+    point = model_of(tmp_path, f"{DES}{QUICK}{priors}w = {{uniform = [-0.9, -0.7]}}").fiducial
+    assert [point[name] for name in ("m_4", "Omega_m", "w")] == pytest.approx([-0.04, 0.26, -0.8])
+    with pytest.raises(InputError, match="only the cosmology and baryons"):
+        model_of(tmp_path, f'{DES}{QUICK}[derived]\nA = "2 * A_IA"\n[constraints]\nup = "A > 0"')

@@ -140,6 +140,8 @@ def maps(config: ConfigFile, out: Annotated[Path, typer.Option(help="A new .fits
     model = skysieve.ForwardModel(config)
     found, paths = write_catalogue_maps(model, out)
     print(properties_table(model.survey, found))
+    if model.lacks_lens_weights:
+        print("WARNING: Maglim's selection is not undone. Give its maps as lenses.weights.")
     _wrote(paths)
 
 

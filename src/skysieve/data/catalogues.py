@@ -69,6 +69,8 @@ def _hdf5_column(path: Path, file: Any, name: str) -> Any:
 def _hdf5(path: Path, names: Sequence[str]) -> Iterator[list[np.ndarray]]:
     with open_hdf5(path) as file:
         columns = [_hdf5_column(path, file, name) for name in names]
+        if any(isinstance(column, h5py.Dataset) and not column.shape for column in columns):
+            raise InputError(f"In {path}, one of {', '.join(names)} is a single number.")
         if len({len(column) for column in columns}) > 1:
             raise InputError(f"In {path}, the columns {', '.join(names)} differ in length.")
         for start in range(0, len(columns[0]), CHUNK):
@@ -111,7 +113,9 @@ def read_chunks(pattern: Path, **columns: str) -> Iterator[Columns]:
             chunk = {}
             for key, (name, entry) in zip(columns, wanted, strict=True):
                 x = arrays[names.index(name)]
-                x = x[:, int(entry)] if entry and x.ndim == 2 and int(entry) < x.shape[1] else x
+                if entry and not (x.ndim == 2 and int(entry) < x.shape[1]):
+                    raise InputError(f"In {path}, {name} has no entry {entry}.")
+                x = x[:, int(entry)] if entry else x
                 if x.ndim != 1 or x.dtype.kind not in "fiub":
                     raise InputError(f"In {path}, {columns[key]} is not one number for each row.")
                 chunk[key] = x.astype(float)

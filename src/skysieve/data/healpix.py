@@ -17,7 +17,7 @@ from skysieve.geometry.harmonics import healpix
 
 UNSEEN, MAX_NSIDE = -1.6375e30, 8192
 FITS = (".fits", ".fit", ".fts", ".gz")
-PIXEL_COLUMNS = ("PIXEL", "HPIX", "HEALPIX", "HPIX_RING", "HPIX_NEST")
+PIXEL_COLUMNS = ("PIXEL", "HPIX", "HEALPIX", "HPIX_RING", "HPIX_NEST", "IPIX", "PIX", "PIXELS")
 
 
 def nside_of(npix: int, source: object) -> int:
@@ -68,10 +68,11 @@ class Sparse:
         return np.where(self.pixels[places] == wanted, self.values[places], otherwise)
 
 
-def _agreed(path: Path, key: str, in_file: Any, stated: Any, example: str) -> Any:
+def _agreed(path: Path, key: str, in_file: Any, stated: Any) -> Any:
     if in_file is None and stated is None:
         raise InputError(
-            f'{path} does not give its {key}. Write {{ file = "{path.name}", {example} }}.'
+            f'{path} does not give its {key}. Write {{ file = "{path.name}", ordering = ..., '
+            'nside = ... }, where the ordering is "ring" or "nested".'
         )
     if None not in (in_file, stated) and in_file != stated:
         raise InputError(f"{path} has {key} {in_file}, not {stated}.")
@@ -91,7 +92,8 @@ def _read_fits(path: Path, column: str | None) -> tuple[Any, Any, dict[str, Any]
             raise InputError(f"{path} has several maps: name a `column`. {suggest('', others)}")
         chosen = index, column or next(iter(others), None)
         pixels, values = (name and np.array(table.data[name]).ravel() for name in chosen)
-        return pixels, values, {**file[0].header, **table.header}
+        named = {"ORDERING": index[5:]} if index and index.startswith("HPIX_") else {}
+        return pixels, values, {**file[0].header, **table.header, **named}
 
 
 def read_sparse(
@@ -116,15 +118,15 @@ def read_sparse(
         raise InputError(f"{path} has COORDSYS = {frame}. Rotate it to equatorial coordinates.")
     written = str(header.get("ORDERING", "")).strip().upper()[:4]
     written_as = {"RING": "ring", "NEST": "nested"}.get(written)
-    ordering = _agreed(path, "ordering", written_as, ordering, 'ordering = "ring"')
+    ordering = _agreed(path, "ordering", written_as, ordering)
     if pixels is None:
         if not nside and values.dtype.kind != "b" and values.max(initial=0) > 100:
-            _agreed(path, "nside", None, None, 'ordering = "ring", nside = 4096')
-        size = _agreed(path, "nside", nside_of(len(values), path), nside, "")
+            _agreed(path, "nside", None, None)
+        size = _agreed(path, "nside", nside_of(len(values), path), nside)
         pixels = np.flatnonzero(seen(values) & (values != 0))
         values = values[pixels]
     else:
-        size = _agreed(path, "nside", header.get("NSIDE"), nside, 'ordering = "ring", nside = 4096')
+        size = _agreed(path, "nside", header.get("NSIDE"), nside)
         values = np.ones(len(pixels), np.float32) if values is None else values
         if pixels.dtype.kind not in "fiu" or (pixels % 1).any() or (pixels < 0).any():
             raise InputError(f"{path} is not a whole map at nside {size}, or a list of pixels.")

@@ -1,5 +1,6 @@
 """Redshift distributions in text files, and in the FITS files of two-point analyses."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -44,6 +45,9 @@ def _columns(path: Path, header: Sequence[str], x: np.ndarray) -> tuple[np.ndarr
     # A column with no name is a spreadsheet's row numbers.
     spare = [*z_columns, *middle, *edges, *(i for i, name in enumerate(names) if not name)]
     z, n = x[:, z_columns].mean(1), np.delete(x, spare, 1).T
+    bins = [re.fullmatch(r"(\D*)(\d+)", name) for i, name in enumerate(names) if i not in spare]
+    if all(bins) and len({found[1] for found in bins if found}) == 1:
+        n = n[np.argsort([int(found[2]) for found in bins if found], kind="stable")]
     if len(z) < 5 or not len(n):
         raise InputError(f"{path} needs a column of redshifts, one for each bin, and 5 rows.")
     if any((np.diff(row[z.argsort()]) > 0).all() for row in n):

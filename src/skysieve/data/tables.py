@@ -233,6 +233,12 @@ def read_matrix(path: Path) -> tuple[list[str], np.ndarray]:
     def is_numeric(cells: list[str]) -> bool:
         return len(cells) > 1 and all(map(_NUMBER.fullmatch, cells))
 
+    def is_data(cells: list[str]) -> bool:
+        """A row with one bad cell is a fault to report, and not a title."""
+        numbered = len(cells) > 1 and all(cell.isdigit() for cell in cells[1:])
+        rest = len(cells) > 1 and all(map(_NUMBER.fullmatch, cells[1:])) and not numbered
+        return rest or (len(cells) > 1 and bool(_NUMBER.fullmatch(cells[0])))
+
     def cells_of(line: str, separator: str | None) -> list[str]:
         return _split(line.rstrip(",;\t\r "), separator)
 
@@ -241,12 +247,16 @@ def read_matrix(path: Path) -> tuple[list[str], np.ndarray]:
     counts = {s: sum(is_numeric(cells_of(line, s)) for _, line in data[:100]) for s in SEPARATORS}
     separator = max(counts, key=lambda s: counts[s])
     rows = [(n, cells_of(line, separator)) for n, line in data]
-    # A row with one bad cell is a fault to report, and not a title.
-    while rows and not (len(rows[0][1]) > 1 and _NUMBER.fullmatch(rows[0][1][0])):
+    while rows and not is_data(rows[0][1]):
         del rows[0]
     if not rows:
         raise InputError(f"{path} must hold two or more columns of numbers.")
     width = len(rows[0][1])
+    if rows[0][1] == [str(i) for i in range(width)]:
+        raise InputError(
+            f"{path}, line {rows[0][0]}: these may be the columns' numbers. Name the columns "
+            "instead, or write values with a decimal point."
+        )
     for number, cells in rows:
         if len(cells) != width:
             raise InputError(f"{path}, line {number}: {len(cells)} values, after rows of {width}.")

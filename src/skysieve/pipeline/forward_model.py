@@ -169,7 +169,7 @@ class ForwardModel:
         index: int = 0,
         faults: Systematics = CLEAN,
     ) -> Iterator[Mock]:
-        """Each cut-out of the sky `index`, with `draws` of its noise, on every core."""
+        """Each cut-out of `sky(index, changes)`, with `draws` of its noise, on every core."""
         point, cores = self._request(changes, faults, index + 1).point, joblib.cpu_count()
         with ThreadPoolExecutor(cores) as pool, threadpool_limits(1):
             signals = _signals(sky, self.survey, point, pool.map)
@@ -241,6 +241,15 @@ class ForwardModel:
             raise InputError("The configuration has no [catalogue].")
         rng = stream(self._config.seed, "catalogue")
         return catalogue_maps(self._config.catalogue, self.survey, self._mask, self._base, rng)
+
+    @property
+    def lacks_lens_weights(self) -> bool:
+        """Whether the catalogue has real lenses, whose weights are in other files."""
+        real, lenses = (
+            isinstance(self._config.catalogue, survey_config.DesCatalogue),
+            self.survey.lenses,
+        )
+        return real and len(lenses) > 0 and lenses.weights is None
 
     def _recipe(self, number: int, sky: int) -> dict[str, Any]:
         """All that a shard depends on, but for the survey."""

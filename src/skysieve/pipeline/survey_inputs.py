@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from skysieve.data.catalogues import matching, read_chunks, read_whole
-from skysieve.data.healpix import Sparse, read_sparse
+from skysieve.data.healpix import FITS, Sparse, read_sparse
 from skysieve.data.redshifts import read_redshifts
 from skysieve.errors import InputError
 from skysieve.pipeline import survey_config as config
@@ -70,6 +70,10 @@ def _redshifts(sample: config.Sample, kind: str, des: bool, base: Path) -> np.nd
     return nz
 
 
+def _numbers(sample: config.Sample, nz: np.ndarray) -> np.ndarray:
+    return np.array(sample.bins or range(1, len(nz) + 1))
+
+
 def _per_bin(
     name: str,
     stated: Sequence[float] | None,
@@ -92,7 +96,9 @@ def _sources(sample: config.SourceSample, des: bool, footprint: Footprint, base:
 
     n = per_bin("per_arcmin2", des_y3.SOURCES_PER_ARCMIN2 if des else None)
     if sample.shapes:
-        shapes = read_shapes(resolve(base, sample.shapes), len(nz))
+        if (file := resolve(base, sample.shapes)).suffix.lower() not in FITS:
+            des_y3.check_bins("source", nz, _numbers(sample, nz), file)
+        shapes = read_shapes(file, _numbers(sample, nz))
     else:
         efficiency = des_y3.N_EFF / des_y3.SOURCES_PER_ARCMIN2 if des else 1.0
         efficiency = per_bin("n_eff", n * efficiency) / n
@@ -104,7 +110,7 @@ def _sources(sample: config.SourceSample, des: bool, footprint: Footprint, base:
     bias = np.array(des_y3.SOURCE_BIAS) if des and not sample.bias else bias
     path = sample.counts and resolve(base, sample.counts)
     counts = read_source_counts(path, footprint, len(nz)) if path else None
-    return Sources(nz, n, shapes, bias, counts, sample.trim)
+    return Sources(nz, n, shapes, bias, counts, sample.trim, _numbers(sample, nz))
 
 
 def _lenses(
@@ -113,14 +119,14 @@ def _lenses(
     nz, default = _redshifts(sample, "lens", des, base), des_y3.LENSES_PER_ARCMIN2 if des else None
     n = _per_bin("lenses.per_arcmin2", sample.per_arcmin2, default, len(nz))
     if sample.weights is None:
-        return Lenses(nz, n, None)
+        return Lenses(nz, n, None, _numbers(sample, nz))
     files = [(e, path) for e in sample.weights for path in matching(resolve(base, e.file))]
     if len(files) != len(nz):
         raise InputError(f"lenses.weights names {len(files)} maps, for {len(nz)} bins.")
     weights = np.array([footprint.mean_weight(_map(*file), mask) for file in files])
     if not ((weights > 0.1) & (weights < 10)).all():
         raise InputError("A lens weight lies outside 0.1 to 10. They multiply the counts.")
-    return Lenses(nz, n, weights * (1 / weights).mean(1, keepdims=True))
+    return Lenses(nz, n, weights * (1 / weights).mean(1, keepdims=True), _numbers(sample, nz))
 
 
 def open_survey(settings: config.SurveySimulations, mask: Sparse | None, base: Path) -> Survey:
@@ -130,8 +136,8 @@ def open_survey(settings: config.SurveySimulations, mask: Sparse | None, base: P
         footprint = Footprint.from_rule(nside, angles, des_y3.inside)
     else:
         footprint = Footprint.from_mask(nside, angles, mask)
-    sources = Sources(none, np.empty(0), [], np.empty((3, 0)), None, 0.0)
-    lenses = Lenses(none, np.empty(0), None)
+    sources = Sources(none, np.empty(0), [], np.empty((3, 0)), None, 0.0, np.empty(0, int))
+    lenses = Lenses(none, np.empty(0), None, np.empty(0, int))
     if des or settings.sources:
         sources = _sources(settings.sources or config.SourceSample(), des, footprint, base)
     if des or settings.lenses:
@@ -180,9 +186,19 @@ def catalogue_maps(
     rng: np.random.Generator,
 ) -> CatalogueMaps:
     sources, lenses, more = len(survey.sources), len(survey.lenses), None
+    if not isinstance(entry, config.Tables):
+        for kind, sample in (("source", survey.sources), ("lens", survey.lenses)):
+            des_y3.check_bins(kind, sample.nz, sample.numbers, f'kind = "{entry.kind}"')
+    if isinstance(entry, config.Buzzard | config.BuzzardMaps):  # it has no selection to undo
+        survey = replace(survey, lenses=replace(survey.lenses, weights=None))
     if isinstance(entry, config.BuzzardMaps):
         return buzzard.buzzard_maps(resolve(base, entry.file), survey)
     if isinstance(entry, config.Tables):
+        if entry.lenses and entry.lenses.weight and survey.lenses.weights is not None:
+            raise InputError(
+                "The lenses would be weighted twice. Remove catalogue.lenses.weight, and keep "
+                "simulations.lenses.weights, which the mocks have too."
+            )
         parts = (
             _table(entry.lenses, "lenses", lenses, base),
             _table(entry.sources, "sources", sources, base),
@@ -190,10 +206,10 @@ def catalogue_maps(
         galaxies: Iterator[Galaxies] = chain(*parts)
     elif isinstance(entry, config.DesCatalogue):
         index = resolve(base, entry.index)
-        more = entry.selection_response or selection_response(index, sources)
+        more = entry.selection_response or selection_response(index, survey.sources.numbers)
         if len(more) != sources:
             raise InputError(f"selection_response must list a number for each of {sources} bins.")
-        galaxies = des_galaxies(index, sources, lenses)
+        galaxies = des_galaxies(index, survey.sources.numbers, survey.lenses.numbers)
     else:
         wanted = {name: name for name in (*buzzard.DEEP, *buzzard.WIDE)}
         injections = buzzard.Injections(read_whole(resolve(base, entry.injections), **wanted))

@@ -1,6 +1,7 @@
 """A survey's parameters, and the design of its simulations (DES paper, III.1.1 and Table 1)."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from string import digits
 
@@ -96,11 +97,13 @@ class Parameters:
             for value in marginal.quantile(ndtr(np.array([-5.0, 5.0]))):
                 self.check({name: value})
         for name, m in (marginals | stated).items():
-            if m and m.kind == "normal":
-                fiducial[name] = m.a
+            if m and not (_uniform(name) and m.support[0] <= fiducial[name] <= m.support[1]):
+                fiducial[name] = float(m.quantile(np.array(0.5)))
             if m and name not in (*self.hidden, *settings.fixed):
                 self.marginals[name] = m
         fiducial |= settings.fiducial
+        if config.constraints:
+            self.prior(config)
         return self
 
     def check_names(self, names: Iterable[str]) -> None:
@@ -151,9 +154,24 @@ class Parameters:
         return all(self.marginals.get(name) == _uniform(name) for name in names)
 
     def prior(self, config: Config) -> Prior:
-        """The paper's constraints hold where its priors do, unless the user's have their names."""
+        """Of the cosmology and baryons, which alone may be constrained.
+
+        The paper's constraints hold where its priors do, unless the user's have their names.
+        """
         own = {k: text for k, (names, text) in CONSTRAINTS.items() if self._as_published(names)}
-        return Prior(self.marginals, own | config.constraints, config.derived)
+        varied = {n: m for n, m in self.marginals.items() if n in COSMOLOGY + BARYONS}
+        Prior(self.marginals, config.constraints, config.derived)  # names what cannot be read
+        derived: dict[str, str] = {}
+        for name, text in config.derived.items():
+            with suppress(InputError):
+                derived = Prior(varied, {}, derived | {name: text}).derived
+        try:
+            return Prior(varied, own | config.constraints, derived)
+        except InputError:
+            raise InputError(
+                "A survey's [constraints] may hold only the cosmology and baryons. Limit "
+                "alignment, bias and the other nuisances by their priors."
+            ) from None
 
     def design(self, config: Config, n: int, narrow: bool) -> dict[int, Point]:
         """Sobol points. With the paper's priors, every second one is from its narrow prior.
@@ -161,11 +179,13 @@ class Parameters:
         A larger `n` only adds points.
         """
         wide = self.prior(config)
+        if not wide.names:
+            return {i: {} for i in range(n)}
         wide.check()
         if not (narrow and self._as_published(NARROW)) or config.constraints:
             return dict(enumerate(_sobol(wide, n, stream(config.seed, "wide design"))))
         box = {name: Marginal("uniform", *ends) for name, ends in NARROW.items()}
-        inner = Prior(self.marginals | box, wide.constraints | {"polygon": NARROW_POLYGON})
+        inner = Prior(wide.marginals | box, wide.constraints | {"polygon": NARROW_POLYGON})
         halves = [
             _sobol(prior, (n + 1) // 2, stream(config.seed, f"{name} design"))
             for name, prior in (("wide", wide), ("narrow", inner))
@@ -174,16 +194,11 @@ class Parameters:
 
 
 def _sobol(prior: Prior, n: int, rng: np.random.Generator) -> list[Mapping[str, float]]:
-    """The cosmologies that the constraints allow, with some values of the other parameters."""
+    """The cosmologies that the constraints allow."""
     names, points = [*COSMOLOGY, *BARYONS], list[Mapping[str, float]]()
-    varied = [name for name in names if name in prior.names]
-    if not varied:
-        return [{}] * n
-    sobol, columns = qmc.Sobol(len(names), seed=rng), prior.index(varied)
-    levels = np.tile(rng.random((16, 1, len(prior.names))), (1, 1024, 1))
+    sobol, columns = qmc.Sobol(len(names), seed=rng), [names.index(name) for name in prior.names]
     while len(points) < n:
-        levels[..., columns] = sobol.random(1024)[:, [names.index(name) for name in varied]]
-        theta = prior.quantile(levels.clip(1e-6, 1 - 1e-6))
-        kept = theta[0, prior.allows(theta).any(0)][:, columns]
-        points += [dict(zip(varied, row, strict=True)) for row in kept.tolist()]
+        theta = prior.quantile(sobol.random(1024)[:, columns].clip(1e-6, 1 - 1e-6))
+        kept = theta[prior.allows(theta)]
+        points += [dict(zip(prior.names, row, strict=True)) for row in kept.tolist()]
     return points[:n]

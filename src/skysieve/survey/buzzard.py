@@ -127,8 +127,8 @@ def buzzard_galaxies(
             z_photo = photo_z.draw(g["z"], rng)
             lens = np.where(is_maglim(g["i"], z_photo), np.digitize(z_photo, LENS_EDGES) - 1, -1)
             rows = np.array([g[name] for name in ("ra", "dec", "z", "gamma1", "gamma2")])
-            for k in range(len(totals)):
-                chosen = rows[:, source == k if k < len(sources) else lens == k - len(sources)]
+            for k, number in enumerate([*sources.numbers, *lenses.numbers]):
+                chosen = rows[:, (source if k < len(sources) else lens) == number - 1]
                 have[k] += np.bincount(slice_of(chosen[2]), minlength=have.shape[1])
                 np.save(scratch, chosen)
                 waiting.append(k)
@@ -166,11 +166,11 @@ def buzzard_maps(path: Path, survey: Survey) -> CatalogueMaps:
         return np.asarray(x, np.float32)
 
     shears = [
-        np.array([read(f"metacal/raw_gamma{c}_bin{i + 1}") for c in (1, 2)])
-        for i in range(len(survey.sources))
+        np.array([read(f"metacal/raw_gamma{c}_bin{i}") for c in (1, 2)])
+        for i in survey.sources.numbers
     ]
     counts = np.reshape(
-        [read(f"maglim/galaxy_counts_bin{i + 1}") for i in range(len(survey.lenses))],
+        [read(f"maglim/galaxy_counts_bin{i}") for i in survey.lenses.numbers],
         (-1, len(footprint)),
     )
     for x in counts:

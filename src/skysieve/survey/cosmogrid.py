@@ -21,7 +21,7 @@ from skysieve.survey.cosmology import Cosmology
 from skysieve.survey.redshifts import mean_redshift
 from skysieve.survey.shells import Projected, Shells
 from skysieve.survey.skies import Request, ShellSkies, Skies, contrasts, degraded
-from skysieve.survey.survey import Survey
+from skysieve.survey.survey import Lenses, Sources, Survey
 from skysieve.survey.systematics import Systematics
 
 SYMMETRIES = list(product(range(4), (False, True), (False, True)))
@@ -158,10 +158,10 @@ class CosmoGridMaps(CosmoGrid):
             self.samples[1] or f"{prefix}maglim",
         )
 
-        def maps(file: Any, probe: str, sample: str, nz: np.ndarray) -> np.ndarray:
-            out = np.empty((len(nz), 12 * nside**2), np.float32)
-            for i, mean_z in enumerate(mean_redshift(nz)):
-                name = f"{sample}{i + 1}"
+        def maps(file: Any, probe: str, sample: str, bins: Sources | Lenses) -> np.ndarray:
+            out = np.empty((len(bins), 12 * nside**2), np.float32)
+            for i, mean_z in enumerate(mean_redshift(bins.nz)):
+                name = f"{sample}{bins.numbers[i]}"
                 x = dataset(file, f"map/{probe}/{name}", f"{probe}/{name}")[()]
                 x = degraded(x, nside, f"{probe}/{name} in {path}")
                 mean = x.mean(dtype=float)
@@ -181,6 +181,6 @@ class CosmoGridMaps(CosmoGrid):
             if "pix_ind" in file:
                 raise InputError(f"{path} holds part of the sky, and shear needs the whole of it.")
             lensing, alignment, delta = (
-                maps(file, probe, sources, survey.sources.nz) for probe in ("kg", "ia", "dg")
+                maps(file, probe, sources, survey.sources) for probe in ("kg", "ia", "dg")
             )
-            return Projected(lensing, alignment, delta, maps(file, "dg", lenses, survey.lenses.nz))
+            return Projected(lensing, alignment, delta, maps(file, "dg", lenses, survey.lenses))

@@ -36,11 +36,11 @@ def _selected(file: Any, selection: str, names: tuple[str, ...]) -> Iterator[lis
             yield [x[part[0] : part[-1] + 1][part - part[0]].astype(float) for x in columns]
 
 
-def selection_response(index: Path, bins: int) -> list[float]:
+def selection_response(index: Path, numbers: np.ndarray) -> list[float]:
     """R_s of each bin: how the mean ellipticity moves with the selection of a sheared catalogue."""
 
-    def mean(file: Any, component: int, sign: str, i: int) -> float:
-        selection = f"select_{component}{sign}_bin{i + 1}"
+    def mean(file: Any, component: int, sign: str, number: int) -> float:
+        selection = f"select_{component}{sign}_bin{number}"
         if f"index/{selection}" not in file:
             raise InputError(
                 f"{index} has no index/{selection}, so state `selection_response`. DES Y3's is "
@@ -53,17 +53,19 @@ def selection_response(index: Path, bins: int) -> list[float]:
     with open_hdf5(index) as file:
         return [
             sum(mean(file, c, "p", i) - mean(file, c, "m", i) for c in (1, 2)) / (2 * SHEAR_STEP)
-            for i in range(bins)
+            for i in numbers
         ]
 
 
-def des_galaxies(index: Path, sources: int, lenses: int) -> Iterator[Galaxies]:
-    """That many bins of Metacalibration and of Maglim."""
+def des_galaxies(index: Path, sources: np.ndarray, lenses: np.ndarray) -> Iterator[Galaxies]:
+    """The bins of Metacalibration and of Maglim that have these numbers."""
     with open_hdf5(index) as file:
-        for ra, dec, z in _selected(file, "maglim/select", LENS_COLUMNS) if lenses else ():
-            bins = np.searchsorted(LENS_EDGES, z, "right") - 1
-            for i in range(lenses):
-                yield Galaxies(i, ra, dec, np.ones(len(z))).take(bins == i)
-        for i in range(sources):
-            for ra, dec, w, e1, e2, r1, r2 in _selected(file, f"select_bin{i + 1}", SOURCE_COLUMNS):
+        for ra, dec, z in _selected(file, "maglim/select", LENS_COLUMNS) if len(lenses) else ():
+            bins = np.searchsorted(LENS_EDGES, z, "right")
+            for i, number in enumerate(lenses):
+                yield Galaxies(i, ra, dec, np.ones(len(z))).take(bins == number)
+        for i, number in enumerate(sources):
+            for ra, dec, w, e1, e2, r1, r2 in _selected(
+                file, f"select_bin{number}", SOURCE_COLUMNS
+            ):
                 yield Galaxies(i, ra, dec, w, ellipticity(e1, e2, "des"), (r1 + r2) / 2)

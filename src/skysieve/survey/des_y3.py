@@ -3,7 +3,8 @@
 import numpy as np
 from scipy import stats
 
-from skysieve.survey.redshifts import Z, normalised
+from skysieve.errors import InputError
+from skysieve.survey.redshifts import Z, mean_redshift, normalised
 
 AREA, ANGLES = 4143.0, (-0.125, -1.22)
 SOURCES_PER_ARCMIN2 = np.array([24940465, 25280405, 24891859, 25091297]) / (3600 * AREA)
@@ -59,6 +60,19 @@ def redshifts(kind: str) -> np.ndarray:
     share, mean, std = np.moveaxis(np.array(FITS[kind]), -1, 0)[..., None]
     n = (share * stats.gamma.pdf(Z, (mean / std) ** 2, scale=std**2 / mean)).sum(1)
     return normalised(n * (Z <= 3))
+
+
+def check_bins(kind: str, nz: np.ndarray, numbers: np.ndarray, file: object) -> None:
+    """A `file` that holds DES's bins is read by their `numbers`, which must suit the n(z)."""
+    edges = np.array(LENS_EDGES)
+    means = mean_redshift(redshifts(kind)) if kind == "source" else (edges[1:] + edges[:-1]) / 2
+    for number, mean in zip(numbers, mean_redshift(nz), strict=True):
+        if number > len(means) or abs(mean - means[number - 1]) > 0.1:
+            raise InputError(
+                f"{file} holds DES Y3's bins, and its {kind} bin {number} does not have this "
+                f"survey's mean redshift of {mean:.2f}. List every bin's n(z), and choose with "
+                "`bins`."
+            )
 
 
 def inside(ra: np.ndarray, dec: np.ndarray) -> np.ndarray:

@@ -95,16 +95,18 @@ def read_source_counts(path: Path, footprint: Footprint, bins: int) -> np.ndarra
     return np.array(counts, np.float32)[:, nested.argsort()]
 
 
-def read_shapes(path: Path, bins: int) -> list[Shapes]:
+def read_shapes(path: Path, numbers: np.ndarray) -> list[Shapes]:
     """From the output of `skysieve maps`, or the DES paper's file of e1 / R, e2 / R and weight."""
     if path.suffix.lower() in FITS:
         with open_fits(path) as file:
+            # Maps that were made of these bins alone count them from 1.
+            every = f"SAMPLE_{len(numbers) + 1}" in file
             return [
                 Shapes(
-                    _extension(file, f"SAMPLE_{i + 1}").data.astype(np.float32),
-                    _extension(file, f"GROUPS_{i + 1}").data.astype(float),
+                    _extension(file, f"SAMPLE_{i}").data.astype(np.float32),
+                    _extension(file, f"GROUPS_{i}").data.astype(float),
                 )
-                for i in range(bins)
+                for i in (numbers if every else range(1, len(numbers) + 1))
             ]
 
     def chunks(table: Any) -> Iterable[tuple[np.ndarray, np.ndarray]]:
@@ -115,7 +117,7 @@ def read_shapes(path: Path, bins: int) -> list[Shapes]:
             yield np.hypot(x[:, 0], x[:, 1])[x[:, 2] > 0], x[x[:, 2] > 0, 2]
 
     with open_hdf5(path) as file:
-        return [Shapes.of(chunks(dataset(file, f"metacal{i + 1}/cat"))) for i in range(bins)]
+        return [Shapes.of(chunks(dataset(file, f"metacal{i}/cat"))) for i in numbers]
 
 
 def shard_bytes(survey: Survey) -> int:

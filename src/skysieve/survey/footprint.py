@@ -17,6 +17,7 @@ SYMMETRIES = ((0, False), (2, False), (0, True), (2, True))
 MAX_SHARED, MIN_PIXELS = 0.02, 100
 """Pixels that two cut-outs would share are dropped. Past this share, the cut-out is."""
 
+WELL_COVERED = 0.95
 SQUARE_DEGREES = (180 / np.pi) ** 2
 
 
@@ -56,7 +57,8 @@ def _subpixels(nside: int, pixels: np.ndarray, factor: int) -> Iterator[np.ndarr
 
 
 def _factor(nside: int, mask: Sparse) -> int:
-    return int(np.clip(max(mask.nside // nside, 256 // nside), 4, max(8, 1024 // nside)))
+    """As fine as the mask: noise in the coverage would be power that the data do not have."""
+    return max(mask.nside // nside, 256 // nside, 4)
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,10 @@ class Footprint:
 
     @classmethod
     def from_mask(cls, nside: int, angles: Sequence[float], mask: Sparse) -> "Footprint":
-        """The best covered pixels, as many as have the area of the equatorial `mask`."""
+        """The best covered pixels, as many as have the area of the equatorial `mask`.
+
+        Any that are nearly as well covered as is usual are kept too.
+        """
         coarse, rotation = min(nside, mask.nside, 64), rotation_matrix(angles)
         base, parents = healpix(coarse, "NEST"), mask.pixels // (mask.nside // coarse) ** 2
         near = np.unique(base.vec2pix(base.pix2vec(np.unique(parents)) @ rotation.T))
@@ -117,7 +122,8 @@ class Footprint:
         pixels = (near[:, None] * children + np.arange(children)).ravel()
         parts = _subpixels(nside, pixels, _factor(nside, mask))
         coverage = np.concatenate([mask.at(v @ rotation).mean(1) for v in parts])
-        best = np.sort(np.argsort(-coverage, kind="stable")[: round(coverage.sum(dtype=float))])
+        best = np.argsort(-coverage, kind="stable")[: max(1, round(coverage.sum(dtype=float)))]
+        best = np.union1d(best, np.flatnonzero(coverage > WELL_COVERED * np.median(coverage[best])))
         return cls.of(nside, angles, pixels[best], coverage[best])
 
     def __len__(self) -> int:

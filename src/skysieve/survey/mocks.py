@@ -115,7 +115,7 @@ class Expectation:
         """A mock (n_sources + n_lenses, n_pixels): the convergence, and then the lens counts."""
         (sources, lenses), shears = self.counts(rng), []
         # A stream for each bin, since sparse pixels use more or fewer numbers in a twin.
-        streams = rng.spawn(len(sources))
+        streams = [np.random.default_rng(seed) for seed in rng.integers(2**63, size=len(sources))]
         for i, (n, shapes) in enumerate(zip(sources, self.survey.sources.shapes, strict=True)):
             shears.append(shapes.noise(n, streams[i]) + self.shear[i] * (n > 0))
         return observed_maps(self.survey, shears, lenses)

@@ -84,7 +84,10 @@ def boundaries(w: np.ndarray) -> np.ndarray:
         kept = [(_integrals(w, z + dz) ** 2 / np.diff(edges)).sum(1) for dz in (-0.01, 0, 0.01)]
         if np.mean(kept, 0).min() > 1 - MAX_BLURRED:
             return z
-    raise InputError(f"The n(z) are too narrow or too noisy for {MAX_SHELLS} shells. Smooth them.")
+    raise InputError(
+        f"The n(z) are too sharp or too noisy for {MAX_SHELLS} shells. Smooth them by about 0.01 "
+        "in z, as photo-z errors do."
+    )
 
 
 def shell_weights(w: np.ndarray, z: np.ndarray) -> np.ndarray:

@@ -22,6 +22,8 @@ class Sources:
     """(bins, n_pixels) observed ones, to which the bias is fitted instead."""
     trim: float
     """The share cut from each end of n(z) in eq. 8."""
+    numbers: np.ndarray
+    """Each bin's number, from 1, in the files that hold all of the survey's bins."""
 
     def __len__(self) -> int:
         return len(self.nz)
@@ -33,6 +35,7 @@ class Lenses:
     per_arcmin2: np.ndarray
     weights: np.ndarray | None
     """(bins, n_pixels) these multiply counts, to undo the survey's selection."""
+    numbers: np.ndarray
 
     def __len__(self) -> int:
         return len(self.nz)
