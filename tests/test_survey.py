@@ -262,7 +262,7 @@ def test_fine_holes_and_an_even_share_leave_the_coverage_even(rng):
     coverage = Footprint.from_mask(32, (0.3, 1), Sparse(2048, holed, np.ones(len(holed)))).coverage
     assert np.ptp(np.quantile(coverage, [0.4, 0.9])) < 2.5 * np.sqrt(0.09 / 64**2)
     thin = Footprint.from_mask(64, (0, 0), Sparse(2048, pixels, np.full(len(pixels), 0.7)))
-    assert len(thin) == pytest.approx(len(pixels) / 32**2, rel=0.06)
+    assert len(thin) == pytest.approx(len(pixels) / 32**2, rel=0.1)  # less its rim
 
 
 def test_a_generators_state_is_all_the_randomness(model, sky):
