@@ -48,6 +48,16 @@ def test_impossible_correlations_are_named_and_only_slight_ones_are_mended():
         lognormal.cholesky(banded(1.2))
 
 
+def test_the_corner_of_the_prior_with_the_most_correlated_shells(tmp_path):
+    corner = {"Omega_m": 0.1, "sigma_8": 1.4, "w": -0.333, "n_s": 0.87, "Omega_b": 0.06, "H0": 64.0}
+    model = model_of(tmp_path)
+    sky = model.sky(changes=corner)
+    assert 1e-4 < sky.lensing[-1].std() < 1e-2
+    mild = np.tile([[1.0, 0, 0], [1, 0.4, 0], [1, 0.4, 0.2]], (2, 1, 1))
+    mild = np.pad(mild, ((0, 0), (0, 0), (0, lognormal.NEIGHBOURS - 2)))
+    np.testing.assert_array_equal(lognormal.tapered(mild), mild)
+
+
 def test_gaussian_skies_have_their_spectra_and_cosmic_variance():
     cl = np.tile([[1.0, 0, 0], [2, 0.9, 0], [1, 0.5, -0.3]], (12, 1, 1))
     root, streams = lognormal.cholesky(cl), map(np.random.default_rng, range(200))

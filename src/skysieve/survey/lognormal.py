@@ -107,6 +107,31 @@ def gaussian_spectra(cl: np.ndarray) -> np.ndarray:
     return np.asarray(gl)
 
 
+def tapered(cl: np.ndarray) -> np.ndarray:
+    """Spectra (n_l, n_shells, NEIGHBOURS + 1) with the farther correlations lowered where needed.
+
+    Where shells are strongly correlated, leaving out the far ones makes the near ones impossible.
+    Under Bartlett's triangle they never are, so just enough of that is mixed in.
+    """
+    own, before = _band(cl.shape[1])
+    r = cl / np.sqrt(cl[:, own, 0] * cl[:, before, 0] + 1e-300) * (before >= 0)
+    strong, triangle = (
+        np.abs(r[..., 1:]).sum(2).max(1) > 0.5,
+        np.linspace(1, 0, NEIGHBOURS + 2)[:-1],
+    )
+
+    def least(band: np.ndarray) -> np.ndarray:
+        matrix = np.zeros((len(band), len(own), len(own) + 1))
+        matrix[:, own, before] = band
+        return np.asarray(np.linalg.eigvalsh(matrix[..., :-1])[:, 0])
+
+    whole, out = least(r[strong]), cl.copy()
+    rows, whole = np.flatnonzero(strong)[whole < 0], whole[whole < 0]
+    share = (1.1 * whole / (whole - least(r[rows] * triangle).clip(0))).clip(max=1)[:, None, None]
+    out[rows] *= 1 + share * (triangle - 1)
+    return out
+
+
 def cholesky(cl: np.ndarray) -> np.ndarray:
     """The banded root of spectra (n_l, n_shells, NEIGHBOURS + 1), laid out as they are."""
     root, width = np.zeros_like(cl), cl.shape[2]
@@ -160,7 +185,7 @@ class Lognormal:
         xi = to_xi @ self.cl.reshape(lmax + 1, -1)
         gl = (to_cl @ grf.icorr(LOGNORMAL, LOGNORMAL, xi.clip(-0.5))).reshape(self.cl.shape)
         gl[..., 0] = gaussian_spectra(self.cl[..., 0])
-        self.root = cholesky(gl)
+        self.root = cholesky(tapered(gl))
         self.variances = (2 * np.arange(lmax + 1) + 1) @ gl[..., 0] / (4 * np.pi)
 
     def shells(self, rng: np.random.Generator) -> Shells:
