@@ -1,4 +1,4 @@
-"""DES Y3's 108 million galaxies, drawn from a mock at nside 256 and mapped again. About 3 minutes.
+"""DES Y3's galaxies, drawn from a mock at nside 256 and mapped again. About 3 minutes.
 
 It also gives the survey's own figures, as that catalogue shows them. With the DES data in place,
 the footprint is the real one. `ratio` is the scatter of the catalogue's convergence about the
