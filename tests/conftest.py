@@ -6,6 +6,26 @@ from toys import BOX, SHARED, VECTOR, box_fields, vector_fields, write_analysis
 
 import skysieve
 from skysieve.cli import main
+from skysieve.report import page, style
+
+DRAWN = ("test_report", "test_cli", "test_sphere_runs", "test_blinding")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A worker takes whole files, and all the tests of the shared runs, so each is trained once."""
+    for item in items:
+        shares = {"box_run", "vector_run"} & {*item.fixturenames}
+        item.add_marker(pytest.mark.xdist_group("runs" if shares else item.path.stem))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _undrawn(request):
+    """Reports' figures are built everywhere, but painted only where a test looks at them."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.stem not in DRAWN:
+            patch.setattr(page, "data_uri", lambda figure: "")
+        yield
 
 
 @pytest.fixture
@@ -75,4 +95,6 @@ def box_run(tmp_path_factory):
         universe = {{ fields = "universe.npy", together = true }}
     """
     config = write_analysis(folder, box_fields(theta.repeat(2, 0), rng), theta, BOX, extra=extra)
-    return skysieve.run(config, out=folder / "run")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(page, "data_uri", style.data_uri)
+        return skysieve.run(config, out=folder / "run")

@@ -70,7 +70,7 @@ BAD_INPUT = {
     "follow the stated priors": adding(
         '[constraints]\nc = "a < 0.99"\n[inference]\nroute = "flow"'
     ),
-    "contaminations.agn.reference: this key": adding(
+    "contaminations.agn: give `fields` and `reference`": adding(
         '[contaminations]\nagn = { fields = "a.npy" }'
     ),
     "half of the 150 simulations": adding("[coverage]\nsimulations = 100"),

@@ -96,7 +96,7 @@ def crowded(tmp_path_factory):
     offset = rng.normal(0, OFFSET, 6000)
     x = rng.normal(theta + np.outer(offset, [1, 0]), NOISE)
     table = np.column_stack([theta, offset, theta.sum(1)])
-    extra = "[training]\nsteps = 150\n[derived]\nsum = 'a + b'\n[labels]\nb = '\\beta'"
+    extra = "[training]\nsteps = 250\n[derived]\nsum = 'a + b'\n[labels]\nb = '\\beta'"
     config = write_analysis(folder, x, table, extra=extra, names="a b offset sum")
     return skysieve.run(config, folder / "run")
 

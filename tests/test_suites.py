@@ -8,6 +8,14 @@ from toys import box_fields, vector_fields
 from skysieve import figures
 from skysieve.checks.coverage import tarp_fractions
 from skysieve.checks.suites import Sample, Tarp, mean_percentile
+from skysieve.pipeline import assessment
+
+
+@pytest.fixture(autouse=True)
+def _suites_alone(monkeypatch):
+    """The chains and the recovery of `examine` have their own tests, and take most of its time."""
+    monkeypatch.setattr(assessment, "MAX_CHAINS", 1)
+    monkeypatch.setattr(assessment, "_recover", lambda *arguments: None)
 
 
 def toy_case(rng, variance, shift, n=2000):

@@ -104,15 +104,15 @@ class Analysis:
         return judgement.diagnose(0)
 
     def _cut(self, limit: np.ndarray, scale: Scale | None) -> np.ndarray:
-        """The cuts (n, n_probes) for results whose trusted scales are `limit` (n,)."""
+        """The cuts (n, n_probes) for results whose trusted scales are `limit` (n, n_probes)."""
         cuts, default = self._trained.cuts, self._trained.default_cut(limit)
         if scale is not None:
             return np.tile(cuts.parse(scale), (len(limit), 1))
         if not default.any(1).all():
             reason = (
-                f"No scale is trusted for {_which(limit == 0)}: the simulations fail even at "
-                f"{cuts.describe(cuts.ladder[0])}."
-                if not limit.all()
+                f"No scale is trusted for {_which(limit.max(1) == 0)}: the simulations fail even "
+                f"at {cuts.describe(cuts.ladder[0])}."
+                if not limit.any(1).all()
                 else f"No trusted scale of {_which(default.max(1) == 0)} passes the contaminations."
             )
             raise InputError(
@@ -161,7 +161,7 @@ class Analysis:
         """Each field's posterior, from nothing finer than `scale`.
 
         `scale` is any number in the geometry's range, `inf`, or a scale or "off" for each probe.
-        The default is the coarser of the trusted scale and the cut that is robust to the
+        The default is the coarser of each probe's trusted scale and the cut that is robust to the
         contaminations. One beyond that gives an `UntrustedScaleWarning`, and `trusted` is False.
 
         `mean` gives one posterior, of one field whose summaries are the fields' mean (DES paper,
@@ -177,8 +177,8 @@ class Analysis:
             trained.cuts.parse(scale)
         judgement = self._judge(fields, together, groups)
         blinding.refuse_blind(self._folder, judgement.observed.fields, "it has no posterior yet")
-        limit = judgement.verdict.trusted_scale
-        limit = np.sort(limit)[[(len(limit) - 1) // 2]] if mean else limit
+        limit = judgement.verdict.trusted_scales
+        limit = np.sort(limit, 0)[[(len(limit) - 1) // 2]] if mean else limit
         cut = self._cut(limit, scale)
         if two_point:
             if (baseline := self._hybrid("a two-point baseline").baseline) is None:
@@ -189,7 +189,7 @@ class Analysis:
             posterior = trained.posterior(t.mean(0, keepdim=True), cut, prior, quoted=True)
         else:
             posterior = judgement.posterior(cut, np.arange(len(cut)), prior, quoted=True)
-        posterior.trusted = (cut.max(1) <= limit) & self._is_robust(cut)
+        posterior.trusted = (cut <= limit).all(1) & self._is_robust(cut)
         if not posterior.trusted.all():
             warnings.warn(
                 f"This scale is not trusted for {_which(~posterior.trusted)}, so the posterior "
@@ -211,7 +211,7 @@ class Analysis:
         judgement = self._judge(fields, together, groups)
         if (n := len(judgement.verdict.p_value)) > 1:
             raise InputError(f"predictive takes one field, or several with together=True, not {n}.")
-        found = judgement.predictive(0, self._cut(judgement.verdict.trusted_scale, scale)[0])
+        found = judgement.predictive(0, self._cut(judgement.verdict.trusted_scales, scale)[0])
         if found is None:
             raise SamplingError("The sampler failed, so there is nothing to predict from.")
         hidden = blinding.is_blind(self._folder, judgement.observed.fields)

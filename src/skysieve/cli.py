@@ -70,12 +70,12 @@ def unblind(run: Annotated[Path, typer.Argument(help="A run with a blind observa
     _conclude(skysieve.unblind(run), run)
 
 
-def _assignment(text: str, option: str) -> tuple[str, float]:
+def _assignment(text: str) -> tuple[str, float]:
     name, _, value = text.partition("=")
     try:
         return name.strip(), float(value)
     except ValueError:
-        raise InputError(f"{option} takes NAME=NUMBER, not {text!r}.") from None
+        raise InputError(f"--set takes NAME=NUMBER, not {text!r}.") from None
 
 
 def _wrote(paths: list[Path]) -> None:
@@ -101,19 +101,16 @@ def mock(
     from skysieve.pipeline.config import read_config
     from skysieve.pipeline.examples import write_mock
 
-    point = dict(_assignment(change, "--set") for change in changes or ())
+    point = dict(_assignment(change) for change in changes or ())
     if read_config(config).simulations.kind != "survey":
         if draws > 1 or contamination or n > 10000:
             raise InputError('--draws, --contamination and over 10000 mocks need kind = "survey".')
         write_mock(config, out, point, seed, n)
         return _wrote([out])
     from skysieve.report.sky_files import write_mocks
+    from skysieve.survey.systematics import parse_contamination
 
-    fault: tuple[str, float | None] | None = (
-        None if contamination is None else (contamination, None)
-    )
-    if contamination and "=" in contamination:
-        fault = _assignment(contamination, "--contamination")
+    fault = None if contamination is None else parse_contamination(contamination)
     return _wrote(write_mocks(skysieve.ForwardModel(config), out, point, seed, n, draws, fault))
 
 

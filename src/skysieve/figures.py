@@ -4,6 +4,12 @@ Each gives a Figure."""
 
 from skysieve.report.diagnosis_figure import where_it_is_wrong
 from skysieve.report.observation_figures import posteriors_against_scale
+from skysieve.report.probe_figures import (
+    alignment_by_bin,
+    credible_intervals,
+    maps_against_spectra,
+    probes_apart,
+)
 from skysieve.report.run_figures import predicted_against_true
 from skysieve.report.sky_figures import sky_maps, source_bias
 from skysieve.report.suite_figures import (
@@ -12,6 +18,7 @@ from skysieve.report.suite_figures import (
     percentile_and_area,
     tarp_by_scale,
 )
+from skysieve.report.survey_figures import footprint_and_cutouts, redshift_distributions
 from skysieve.report.validation_figures import (
     contamination_shifts,
     cut_search,
@@ -20,15 +27,21 @@ from skysieve.report.validation_figures import (
 )
 
 __all__ = [
+    "alignment_by_bin",
     "contamination_shifts",
+    "credible_intervals",
     "cut_search",
     "evidence_distributions",
+    "footprint_and_cutouts",
+    "maps_against_spectra",
     "maps_side_by_side",
     "percentile_and_area",
     "posteriors_against_scale",
     "predicted_against_true",
     "predicted_spectra",
+    "probes_apart",
     "recovery_of_truth",
+    "redshift_distributions",
     "sky_maps",
     "source_bias",
     "tarp_by_scale",

@@ -57,6 +57,8 @@ class Vocabulary:
     symbol: str
     unit: str
     channels: int
+    names: Sequence[str] = ()
+    """The channels', if they have any."""
 
     def subject(self, label: Statistic, band: Band) -> str:
         low, high = band
@@ -70,7 +72,11 @@ class Vocabulary:
             words = f"{label.name} at {self.symbol} {span} {self.unit}".rstrip()
         if self.channels == 1 or label.family in (Family.OWN, Family.AGREEMENT):
             return words
-        where = "in channel" if len(label.channels) == 1 else "between channels"
+        one = len(label.channels) == 1
+        if self.names:
+            listed = " and ".join(self.names[c] for c in label.channels)
+            return f"{words} {'in' if one else 'between'} {listed}"
+        where = "in channel" if one else "between channels"
         return f"{words} {where} {' and '.join(map(str, label.channels))}"
 
 

@@ -7,11 +7,13 @@ from typing import Self
 import numpy as np
 from scipy.special import logsumexp
 
-from skysieve.checks.residuals import ChiSquared, Expectation
+from skysieve.checks.ranks import PROBES_AGREE
+from skysieve.checks.residuals import ChiSquared, Expectation, Scatter
 from skysieve.checks.scan import MAX_LENGTH, Scan
 from skysieve.compression.statistics import Family, Statistic
 
 EVIDENCE, JOINT, TYPICAL = "evidence", "all statistics", "too typical"
+KNOWN = "known faults"
 
 SHARES: dict[str, float] = {
     EVIDENCE: 0.18,
@@ -20,26 +22,35 @@ SHARES: dict[str, float] = {
     Family.DIRECTION: 0.06,
     Family.ONE_POINT: 0.03,
     Family.CHANNELS: 0.15,
+    Family.MOMENTS: 0.1,
     Family.ENTRIES: 0.3,
     Family.OWN: 0.3,
     Family.AGREEMENT: 0.05,
+    KNOWN: 0.5,
     TYPICAL: 0.01,
+    PROBES_AGREE: 0.1,
 }
 """Every test dilutes the others, so each is weighted by how many faults it is the first to see."""
 
+PROBE_SHARE = 0.5
 FAULT_IN_POWER = 0.15
 """Faults in a spectrum are tens of per cent, so bands that scatter by more get little weight."""
 
 
-def names_of_tests(labels: Sequence[Statistic]) -> list[str]:
+Twin = tuple[np.ndarray, np.ndarray]
+"""Statistics (2, n, p) and inferred parameters (2, n, ...) of contaminated and of clean mocks."""
+
+
+def names_of_tests(labels: Sequence[Statistic], known: bool = False) -> list[str]:
     present = {label.family for label in labels}
-    return [*(family.value for family in Family if family in present), JOINT, TYPICAL]
+    families = (family.value for family in Family if family in present)
+    return [*families, JOINT, TYPICAL, *[KNOWN] * known]
 
 
 def shares(tests: Sequence[str]) -> np.ndarray:
     """The joint chi-squared takes what is left, which is much where there are few other tests."""
     rest = max(0.02, 1 - sum(SHARES.get(test, 0) for test in tests))
-    return np.array([SHARES.get(test, rest) for test in tests])
+    return np.array([rest if test == JOINT else SHARES.get(test, PROBE_SHARE) for test in tests])
 
 
 def _series(labels: Sequence[Statistic]) -> list[np.ndarray]:
@@ -67,6 +78,19 @@ class Training:
 
 
 @dataclass(frozen=True)
+class Known:
+    """A matched filter (p, m) for what each of m known faults does to the residuals."""
+
+    filters: np.ndarray
+    scatter: Scatter
+
+    def score(self, r: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """About -log p (n,) of the clearest. A fault that moves no statistic here gives 0."""
+        sigmas = r @ self.filters / self.scatter(u)
+        return np.asarray((sigmas * np.abs(sigmas)).max(1) / 2)
+
+
+@dataclass(frozen=True)
 class GoodnessOfFit:
     """Tests of the statistics that a cut allows, given the parameters inferred at that cut.
 
@@ -81,9 +105,12 @@ class GoodnessOfFit:
     """(n_families, n_scans) which scans belong to each."""
     chi_squared: ChiSquared
     typical: Expectation
+    known: Known | None
 
     @classmethod
-    def fit(cls, training: Training, allowed: np.ndarray, u: np.ndarray) -> Self:
+    def fit(
+        cls, training: Training, allowed: np.ndarray, u: np.ndarray, twins: Sequence[Twin] = ()
+    ) -> Self:
         columns, simulations = np.flatnonzero(allowed), len(np.unique(training.ids))
         z, labels = training.z[:, columns], [training.labels[i] for i in columns.tolist()]
         expectation = Expectation.fit(z, u, simulations)
@@ -102,7 +129,19 @@ class GoodnessOfFit:
         families = np.array(names_of_tests(training.labels)[:-2])[:, None] == np.array(family)
         chi_squared = ChiSquared.fit(r, training.ids, training.shrinkage)
         typical = Expectation.fit(np.log(chi_squared(r) + 1e-6)[:, None], u, simulations // 10)
-        return cls(columns, expectation, scans, families, chi_squared, typical)
+        known = None
+        if twins:
+            means = [
+                [
+                    expectation.residuals(y[:, columns], at).mean(0)
+                    for y, at in zip(*twin, strict=True)
+                ]
+                for twin in twins
+            ]
+            filters = chi_squared.solve(-np.diff(means, axis=1)[:, 0]).T
+            filters /= (r @ filters).std(0) + 1e-300
+            known = Known(filters, Scatter.fit(r @ filters, u, simulations))
+        return cls(columns, expectation, scans, families, chi_squared, typical, known)
 
     def residuals(self, z: np.ndarray, u: np.ndarray) -> np.ndarray:
         return self.expectation.residuals(z[:, self.columns], u)
@@ -113,4 +152,5 @@ class GoodnessOfFit:
         surprise = np.stack([scan.surprise(r, u) for scan in self.scans], axis=1)
         joined = [logsumexp(surprise[:, f], 1) if f.any() else 0 * r[:, 0] for f in self.families]
         excess = np.log(self.chi_squared(r) + 1e-6) - self.typical.mean(u)[:, 0]
-        return np.column_stack([*joined, excess, -excess])
+        known = [self.known.score(r, u)] if self.known else []
+        return np.column_stack([*joined, excess, -excess, *known])

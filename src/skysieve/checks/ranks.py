@@ -1,6 +1,7 @@
 """P-values as ranks among held-out simulations, and the verdict that follows from them."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -8,6 +9,13 @@ import numpy as np
 ALPHA = 0.05
 COARSE_SHARE = 0.4
 """The weight of all coarser rungs beside the finest, whose tests see nearly all that theirs do."""
+
+ALONE, PROBES_AGREE = " alone", "agreement of probes"
+
+
+def probe_tests(probes: Collection[str]) -> list[str]:
+    """The names of the tests that several probes add."""
+    return [*(name + ALONE for name in probes), PROBES_AGREE] * (len(probes) > 1)
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,7 @@ class Verdict:
     p_value: np.ndarray
     """(n,) overall, corrected for looking at many scales and tests."""
     trusted_scale: np.ndarray
-    """(n,) the finest rung that passes, with all coarser ones; 0 if none."""
+    """(n,) the finest rung that passes, with all coarser ones, for every probe; 0 if none."""
     decisive_rung: np.ndarray
     """(n,) the index of the coarsest rung that fails the data by itself, or else of the finest."""
     tests: list[str]
@@ -31,6 +39,26 @@ class Verdict:
     """The least p-value that the calibration set can give."""
     approximate: bool = False
     """True where no held-out groups were that large, and the null is from a fitted model."""
+    probes: dict[str, "Verdict"] = field(default_factory=dict)
+    """Of several probes, each one's own verdict, which no other probe affects."""
+
+    @property
+    def trusted_scales(self) -> np.ndarray:
+        """(n, n_probes) `trusted_scale` for the probes to blame, and their own for the others.
+
+        Those that stop soonest alone are to blame. If all pass alone, that is all of them.
+        """
+        if not self.probes:
+            return self.trusted_scale[:, None]
+        own = np.column_stack([verdict.trusted_scale for verdict in self.probes.values()])
+        blamed = own == own.min(1, keepdims=True)
+        limits = np.where(blamed, np.minimum(own, self.trusted_scale[:, None]), own)
+        return np.where(self.passes[:, None], self.scales[-1], limits)
+
+    @property
+    def agreement(self) -> np.ndarray | None:
+        """(n, n_scales) the p-value that the probes prefer the same parameters."""
+        return self.test_p_values[..., self.tests.index(PROBES_AGREE)] if self.probes else None
 
     @property
     def passes(self) -> np.ndarray:
@@ -137,7 +165,7 @@ class Calibration:
         # before it is plain, so the last trusted rung must also pass by itself.
         clear = (corrected > ALPHA) & (self._so_far(z.max(2), null.max(2)) > ALPHA)
         trusted = np.where(clear & (p_values > ALPHA), scales, 0.0).max(1)
-        return Verdict(
+        found = Verdict(
             scales=scales.copy(),
             p_values=p_values,
             p_value=corrected[:, -1],
@@ -146,7 +174,17 @@ class Calibration:
             tests=list(tests),
             test_p_values=self._rank(z, null),
             smallest_p_value=self.smallest_p_value,
+            probes={
+                test.removesuffix(ALONE): self._only(i).verdict(scores[..., [i]], scales, ["all"])
+                for i, test in enumerate(tests)
+                if test.endswith(ALONE)
+            },
         )
+        return replace(found, trusted_scale=found.trusted_scales.min(1))
+
+    def _only(self, test: int) -> Self:
+        parts = {name: getattr(self, name)[..., [test]] for name in ("centre", "spread", "null")}
+        return replace(self, **parts)
 
     @property
     def smallest_p_value(self) -> float:

@@ -114,6 +114,11 @@ class ChiSquared:
         rest = (self.axes.shape[0] - len(self.variances)) * np.log(self.shrinkage[0])
         return float(np.log(self.variances + self.shrinkage).sum() + rest)
 
+    def solve(self, r: np.ndarray) -> np.ndarray:
+        """(C + shrinkage)^-1 r, for rows r (n, p)."""
+        kept = self.variances / (self.variances + self.shrinkage)
+        return np.asarray((r - r @ self.axes * kept @ self.axes.T) / self.shrinkage)
+
     def __call__(self, r: np.ndarray) -> np.ndarray:
         along = (r @ self.axes) ** 2
         rest = np.maximum((r**2).sum(1) - along.sum(1), 0)

@@ -107,6 +107,15 @@ class Robustness:
         """(n_probes,) the one of highest merit that passes every contamination."""
         return np.asarray(self.limits[-1])
 
+    def best_below(self, trusted: np.ndarray, ladder: np.ndarray) -> np.ndarray:
+        """The cuts (n, n_probes) for data whose probes are `trusted` (n, n_probes) that far."""
+        limits = self.limits[np.searchsorted(ladder, trusted.max(1))] * (
+            trusted.max(1)[:, None] > 0
+        )
+        fits = (self.tried <= np.minimum(trusted, self.cut)[:, None]).all(2) & self.passed
+        best = self.tried[np.where(fits, self.merits, -1).argmax(1)] * fits.any(1)[:, None]
+        return np.where((limits <= trusted).all(1)[:, None], limits, best)
+
     def allows(self, cuts: np.ndarray, ladder: np.ndarray) -> np.ndarray:
         """Which `cuts` (n, n_probes) were shown to pass, or lie between cuts that were.
 

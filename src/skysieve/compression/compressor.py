@@ -7,14 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from skysieve.compression.deepsphere import SphereNetwork
 from skysieve.compression.flat_statistics import FlatStatistics
 from skysieve.compression.networks import FlatNetwork, Network, VectorNetwork
 from skysieve.compression.own import OwnStatistics, WithOwnStatistics
 from skysieve.compression.preprocessing import Standardiser
 from skysieve.compression.projection import Projection
+from skysieve.compression.sphere_statistics import SphereStatistics
 from skysieve.compression.statistics import FixedStatistics, VectorStatistics
 from skysieve.errors import InputError
-from skysieve.geometry import Cuts, Flat, Vector
+from skysieve.geometry import Cuts, Flat, SmoothedSphere, Sphere, Vector
 from skysieve.geometry.vector import MAX_ENTRIES
 
 HIDDEN = 96
@@ -63,10 +65,22 @@ class Features:
         g = self.preprocessing(geometry.cut(self.preprocessing.rescale(x), k))
         return torch.where(geometry.kept(k), g.clamp(-1e3, 1e3), 0).float()
 
+    def training_input(self, x: Tensor, cut: np.ndarray, rng: np.random.Generator) -> Tensor:
+        return self.cuts.geometry.augment(self.network_input(x, cut), rng)
+
+    def network(self) -> Network:
+        """The default one."""
+        geometry, channels = self.cuts.geometry, self.cuts.channels
+        if isinstance(geometry, Flat):
+            return FlatNetwork(geometry, channels, self.context)
+        if isinstance(geometry, Sphere):
+            return SphereNetwork(geometry.pixels, channels, self.context)
+        return VectorNetwork(channels * geometry.shape[0], self.context)
+
 
 def check_size(cuts: Cuts) -> None:
     """Refuse fields with more statistics than can be fitted."""
-    if isinstance(cuts.geometry, Flat) and cuts.channels > MAX_MAP_CHANNELS:
+    if isinstance(cuts.geometry, Flat | Sphere) and cuts.channels > MAX_MAP_CHANNELS:
         raise InputError(
             f"The fields have {cuts.channels} channels; the limit is {MAX_MAP_CHANNELS}."
         )
@@ -80,14 +94,11 @@ def check_size(cuts: Cuts) -> None:
 def _statistics(cuts: Cuts) -> FixedStatistics:
     if isinstance(cuts.geometry, Flat):
         return FlatStatistics(cuts.geometry, cuts.channels, cuts.ladder.tolist())
+    if isinstance(cuts.geometry, Sphere):
+        bands = 32 if isinstance(cuts.geometry, SmoothedSphere) else 14
+        return SphereStatistics(cuts.geometry, cuts.channels, cuts.ladder.tolist(), bands)
     assert isinstance(cuts.geometry, Vector)
     return VectorStatistics(cuts.geometry, cuts.channels, cuts.ladder.tolist())
-
-
-def default_network(cuts: Cuts, context: int) -> Network:
-    if isinstance(cuts.geometry, Flat):
-        return FlatNetwork(cuts.geometry, cuts.channels, context)
-    return VectorNetwork(cuts.channels * cuts.geometry.shape[0], context)
 
 
 class Compressor(nn.Module):

@@ -8,7 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skysieve.compression.levels import Bands, Level, band_edges, direction_weights
+from skysieve.compression.levels import (
+    Bands,
+    Level,
+    band_edges,
+    direction_weights,
+    fisher,
+    quantile_levels,
+)
 from skysieve.compression.preprocessing import Preprocessing
 from skysieve.compression.statistics import Band, Family, FixedStatistics, Statistic
 from skysieve.geometry import Flat
@@ -133,12 +140,9 @@ class FlatStatistics(FixedStatistics):
         mean, std = ordered.mean(-1), ordered.var(-1).clamp(min=self.floor).sqrt()
         yield f"mean of {of}", ONE_POINT, (0.0, k), mean
         yield f"spread of {of}", ONE_POINT, (0.0, k), std.log()
-        # Means between quantiles: less noisy than the quantiles, and smooth for counts.
-        ends = np.array([0, *QUANTILES, 1])
-        cuts, first = np.unique(np.round(ends * ordered.shape[-1]).astype(int), return_index=True)
-        for (a, b), (p, q) in zip(pairwise(cuts), pairwise(ends[first]), strict=True):
-            name = f"level of {of} between quantiles {p:g} and {q:g}"
-            yield name, ONE_POINT, (0.0, k), (ordered[..., a:b].mean(-1) - mean) / std
+        for ends, values in quantile_levels(ordered, QUANTILES):
+            name = f"level of {of} between quantiles {ends}"
+            yield name, ONE_POINT, (0.0, k), (values - mean) / std
 
     def _spectra(self, level: Level, g: Tensor, g_modes: Tensor) -> Iterator[Term]:
         """The power of g, its skew spectrum <g g^2>, and its channels' correlations."""
@@ -235,6 +239,4 @@ class FlatStatistics(FixedStatistics):
                 yield from self._morphology(level, delta, "smoothed g", low)
 
     def _fisher(self, covariance: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        """Fisher's transform of a correlation, from variances `a` and `b`. Finite at 1."""
-        r = torch.where(torch.minimum(a, b) > self.floor, covariance / (a * b).sqrt(), 0)
-        return torch.atanh(r.clamp(-1 + 1e-6, 1 - 1e-6))
+        return fisher(covariance, a, b, self.floor)

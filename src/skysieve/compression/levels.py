@@ -1,7 +1,7 @@
 """Sharp bands of modes, and means over the observed pixels, on the grid of each level."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -11,16 +11,32 @@ from torch import Tensor
 from skysieve.geometry import Flat, Grid
 
 
-def band_edges(grid: Grid, wanted: np.ndarray, rungs: Sequence[float]) -> list[float]:
-    """Edges from 0 to inf: the rungs, and those `wanted` that are not close to one.
-
-    An edge that would leave a band with no modes is dropped.
-    """
-    finite = [k for k in rungs if k < math.inf]
+def edges_apart(wanted: np.ndarray, rungs: Sequence[float]) -> list[float]:
+    """Rising scales up to inf: the rungs, and those `wanted` that are not close to one."""
+    finite = {float(k) for k in rungs if k < math.inf}
     gap = math.log(wanted[-1] / wanted[-2]) / 2 if len(wanted) > 1 else 0.1
     apart = [float(k) for k in wanted if all(abs(math.log(k / r)) > gap for r in finite)]
+    return [*sorted([*apart, *finite]), math.inf]
+
+
+def fisher(covariance: Tensor, a: Tensor, b: Tensor, floor: float) -> Tensor:
+    """Fisher's transform of a correlation, from variances `a` and `b`. Finite at 1."""
+    r = torch.where(torch.minimum(a, b) > floor, covariance / (a * b).sqrt(), 0)
+    return torch.atanh(r.clamp(-1 + 1e-6, 1 - 1e-6))
+
+
+def quantile_levels(ordered: Tensor, quantiles: Sequence[float]) -> Iterator[tuple[str, Tensor]]:
+    """Means between quantiles: less noisy than the quantiles, and smooth for counts."""
+    ends = np.array([0, *quantiles, 1])
+    cuts, first = np.unique(np.round(ends * ordered.shape[-1]).astype(int), return_index=True)
+    for (a, b), (p, q) in zip(pairwise(cuts), pairwise(ends[first]), strict=True):
+        yield f"{p:g} and {q:g}", ordered[..., a:b].mean(-1)
+
+
+def band_edges(grid: Grid, wanted: np.ndarray, rungs: Sequence[float]) -> list[float]:
+    """0 and `edges_apart`, less any that would leave a band with no modes."""
     edges = [0.0]
-    for k in sorted(apart + finite):
+    for k in edges_apart(wanted, rungs)[:-1]:
         if grid.band(edges[-1], k).any():
             edges.append(k)
     return [*map(float, edges), math.inf]

@@ -5,9 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
-from skysieve.geometry import Flat
+from skysieve.geometry import Flat, Geometry, Sphere
 
 CELLS = {2: 48, 3: 16}
 """Along each axis, at most."""
@@ -54,3 +55,36 @@ class LocalStatistics:
             for n, m in zip(self.geometry.shape, image.shape, strict=True)
         ]
         return np.where(self.observed, image[np.ix_(*nearest)], np.nan)
+
+
+class SkyCells:
+    """The same in coarse HEALPix pixels, of the mean of g, its variance and its finest power."""
+
+    def __init__(self, sphere: Sphere) -> None:
+        self.pixels, steps = (
+            sphere.pixels,
+            math.ceil(math.log(len(sphere.pixels) / CELLS[2] ** 2, 4)),
+        )
+        parents = self.pixels.parents(max(1, sphere.nside >> max(2, steps)))[1]
+        counts = np.bincount(parents)
+        # A cell that is mostly masked would be noisier than the rest.
+        kept = counts >= 0.6 * np.quantile(counts, 0.9, method="lower")
+        self.cell = np.where(kept, kept.cumsum() - 1, -1)[parents]
+        shares = 1 / counts[parents], (np.arange(len(parents)), parents)
+        self.means = sparse.csc_array(shares)[:, kept]
+
+    def __call__(self, g: Tensor) -> np.ndarray:
+        x = g.flatten(0, 1).numpy()
+        fine = x - sum(x.take(near, 1) for near in self.pixels.neighbours) / 8
+        mean, square, power = (values @ self.means for values in (x, x * x, fine * fine))
+        features = [mean, np.log((square - mean**2).clip(0) + 1e-6), np.log(power + 1e-6)]
+        return np.stack(features, 1).reshape(len(g), -1, self.means.shape[1])
+
+    def paint(self, values: np.ndarray) -> np.ndarray:
+        return np.where(self.cell >= 0, values[self.cell], np.nan)
+
+
+def local_statistics(geometry: Geometry) -> LocalStatistics | SkyCells | None:
+    if isinstance(geometry, Sphere):
+        return SkyCells(geometry)
+    return LocalStatistics(geometry) if isinstance(geometry, Flat) else None

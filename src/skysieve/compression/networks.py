@@ -17,6 +17,12 @@ class Network(nn.Module):
     features: int
     batch: int
     """Fields in a training step."""
+    chunk = 4096
+    """How many of them it takes at a time."""
+    interval = 800
+    """The most steps between validations, of which four without a gain end the training."""
+    least_gain = -math.inf
+    """The nats by which it must beat the fixed statistics to be kept."""
 
 
 class Renormalisation(nn.Module):
@@ -44,7 +50,7 @@ class Renormalisation(nn.Module):
         return ((x - mean) / batch * batch.detach() + mean.detach() - self.mean) / running
 
 
-def _standardise(x: Tensor, inside: Tensor) -> tuple[Tensor, Tensor]:
+def standardise(x: Tensor, inside: Tensor) -> tuple[Tensor, Tensor]:
     """Each map at zero mean and unit variance where `inside` is 1, and its mean and log spread."""
     axes = tuple(range(2, x.ndim))
     area = inside.sum(axes, keepdim=True).clamp(min=1)
@@ -95,8 +101,8 @@ class FlatNetwork(Network):
         if not self.periodic:  # a patch is exactly zero under its mask, however it was flipped
             inside = (g != 0).float()
             interior = -F.max_pool2d(-F.pad(inside, (1, 1, 1, 1)), 3, stride=1)
-        g, moments = _standardise(g, inside)
-        laplacian, more = _standardise(sum(g.roll(*s) for s in steps) - len(steps) * g, interior)
+        g, moments = standardise(g, inside)
+        laplacian, more = standardise(sum(g.roll(*s) for s in steps) - len(steps) * g, interior)
         h = self._extended(torch.cat([g, laplacian], 1)).contiguous(memory_format=self.layout)
         features = [moments, more]
         for i, (layer, shift) in enumerate(zip(self.layers, self.shifts, strict=True)):

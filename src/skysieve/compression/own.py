@@ -70,8 +70,9 @@ class WithOwnStatistics(FixedStatistics):
         geometry, unit, rows = self.cuts.geometry, self.preprocessing.unit, []
         for scale in self.cuts.ladder:
             k = torch.full(x.shape[:2], scale, dtype=torch.float64)
-            cut = x
-            if scale < np.inf:
+            if scale == np.inf:
+                cut = geometry.cut(x, k)
+            else:
                 # The transform's own rounding error follows the finer modes: round it away.
                 cut = geometry.cut(self.preprocessing.rescale(x), k).float() * unit
             for field in torch.where(geometry.kept(k), cut, 0).numpy():

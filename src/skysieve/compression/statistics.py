@@ -28,6 +28,7 @@ class Family(StrEnum):
     DIRECTION = "isotropy"
     ONE_POINT = "one-point"
     SHAPE = "non-Gaussian"
+    MOMENTS = "moments across channels"
     AGREEMENT = "agreement of fields"
 
 
@@ -84,6 +85,11 @@ class FixedStatistics(ABC):
         for row, label in zip(needs, self.labels, strict=True):
             row[cuts.probe_of_channel[list(label.channels)]] = label.scale
         return needs
+
+    def alone(self, cuts: Cuts) -> np.ndarray:
+        """Which statistics (n_probes, n_scales, n_statistics) each probe has by itself."""
+        needs = self.needs(cuts)
+        return np.stack([(needs <= cuts.alone(k)[:, None]).all(2) for k in cuts.ladder], 1)
 
 
 class VectorStatistics(FixedStatistics):

@@ -60,8 +60,10 @@ def _ordered(paths: Sequence[Path], number: str) -> list[Path]:
     return sorted(sorted(paths), key=key)
 
 
-def _open_many(pattern: Path, name: str | None) -> View:
-    """Numbers in the names are ordered as numbers: map9 comes before map10."""
+def files_of(pattern: Path) -> list[Path]:
+    """The file, or those that a * in its name matches: map9 comes before map10."""
+    if pattern.exists() or "*" not in pattern.name:
+        return [pattern]
     found = [path for path in pattern.parent.glob(pattern.name) if not path.name.startswith(".")]
     paths, as_decimals = (_ordered(found, number) for number in (r"\d+", r"-?\d+\.\d+|\d+"))
     if paths != as_decimals:
@@ -71,7 +73,11 @@ def _open_many(pattern: Path, name: str | None) -> View:
         )
     if not paths:
         raise InputError(f"No file matches {pattern}.")
-    places = [f"{path}:{name}" if name else path for path in paths]
+    return paths
+
+
+def _open_many(pattern: Path, name: str | None) -> View:
+    places = [f"{path}:{name}" if name else path for path in files_of(pattern)]
     first = open_array(places[0])
 
     def read(place: str | Path) -> np.ndarray:
@@ -80,7 +86,7 @@ def _open_many(pattern: Path, name: str | None) -> View:
             raise InputError(f"{place} has shape {array.shape}, but {places[0]} has {first.shape}.")
         return np.array(array)
 
-    shape = (len(paths), *first.shape)
+    shape = (len(places), *first.shape)
     return View(shape, first.dtype, lambda rows: np.stack([read(places[i]) for i in rows]))
 
 

@@ -76,7 +76,7 @@ class Fields:
         elif isinstance(fields, Fields):
             array, source = fields.array, fields.source
         else:
-            array, source = _in_memory(fields), "The array of fields"
+            array, source = in_memory(fields), "The array of fields"
         found, packed = tuple(array.shape or ()), is_packed(array, mask)
         one = (shape[0], found[-1]) if packed else shape
         layouts = [one, one[1:]] if shape[0] == 1 else [one]
@@ -154,7 +154,7 @@ class Fields:
         return np.where(np.isin(rows, real), rows, np.arange(self.n))
 
 
-def _in_memory(fields: Any) -> Any:
+def in_memory(fields: Any) -> Any:
     if np.ma.is_masked(fields):
         return np.ma.filled(fields.astype(float), np.nan)
     try:

@@ -79,6 +79,19 @@ def _agreed(path: Path, key: str, in_file: Any, stated: Any) -> Any:
     return stated if in_file is None else in_file
 
 
+def ordering_of(header: dict[str, Any], column: str | None) -> str | None:
+    """ "ring" or "nested", from the name of the `column` of pixels, or else from the header."""
+    named = (column or "").upper().partition("HPIX_")[2]
+    written = named or str(header.get("ORDERING", "")).strip().upper()[:4]
+    return {"RING": "ring", "NEST": "nested"}.get(written)
+
+
+def coordinates_of(header: dict[str, Any]) -> str:
+    """C for equatorial, G for galactic, E for ecliptic, or empty if the header does not say."""
+    name = str(header.get("COORDSYS", "")).strip().upper()
+    return "C" if name in ("Q", "EQUATORIAL", "ICRS") else name[:1].strip("U")
+
+
 def _read_fits(path: Path, column: str | None) -> tuple[Any, Any, dict[str, Any]]:
     """The listed pixels and the values, either of which may be None, and the header."""
     with open_fits(path) as file:
@@ -92,14 +105,18 @@ def _read_fits(path: Path, column: str | None) -> tuple[Any, Any, dict[str, Any]
             raise InputError(f"{path} has several maps: name a `column`. {suggest('', others)}")
         chosen = index, column or next(iter(others), None)
         pixels, values = (name and np.array(table.data[name]).ravel() for name in chosen)
-        named = {"ORDERING": index[5:]} if index and index.startswith("HPIX_") else {}
-        return pixels, values, {**file[0].header, **table.header, **named}
+        header = {**file[0].header, **table.header}
+        return pixels, values, header | {"ORDERING": ordering_of(header, index)}
 
 
 def read_sparse(
-    path: Path, ordering: str | None = None, nside: int | None = None, column: str | None = None
+    path: Path,
+    ordering: str | None = None,
+    nside: int | None = None,
+    column: str | None = None,
+    coordinates: str | None = "C",
 ) -> Sparse:
-    """An equatorial map without its zeros and unseen pixels. Pixels that are just listed get 1.
+    """A map in `coordinates`, without its zeros and unseen pixels. Those just listed get 1.
 
     `ordering` ("ring" or "nested") and `nside` are needed where the file does not give them.
     """
@@ -113,12 +130,10 @@ def read_sparse(
             raise InputError(f"{path} must hold one map, or a list of pixels, not {array.shape}.")
         listed = nside and len(array) != 12 * nside**2
         pixels, values = (array, None) if listed else (None, array)
-    frame = str(header.get("COORDSYS", "C")).strip().upper()
-    if frame not in ("", "C", "Q", "CELESTIAL", "EQUATORIAL", "ICRS", "UNKNOWN"):
-        raise InputError(f"{path} has COORDSYS = {frame}. Rotate it to equatorial coordinates.")
-    written = str(header.get("ORDERING", "")).strip().upper()[:4]
-    written_as = {"RING": "ring", "NEST": "nested"}.get(written)
-    ordering = _agreed(path, "ordering", written_as, ordering)
+    if coordinates and (frame := coordinates_of(header)) not in ("", coordinates):
+        wanted = "equatorial" if coordinates == "C" else "the maps'"
+        raise InputError(f"{path} has COORDSYS = {frame}. Rotate it to {wanted} coordinates.")
+    ordering = _agreed(path, "ordering", header.get("ORDERING"), ordering)
     if pixels is None:
         if not nside and values.dtype.kind != "b" and values.max(initial=0) > 100:
             _agreed(path, "nside", None, None)

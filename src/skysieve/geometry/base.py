@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 import numpy as np
 from torch import Tensor
 
+from skysieve.errors import InputError
+
 
 class Geometry(ABC):
     """The space that fields live on. A batch of fields has shape (n, channels, *shape).
@@ -16,8 +18,25 @@ class Geometry(ABC):
     symbol: str
     unit: str
     """The name and the unit of scales, as the report prints them."""
+    no_range = "without entry_scales"
+    """Why there may be no `scale_range`."""
     mask: np.ndarray | None = None
     """Which pixels are observed, where that is not all of a periodic whole."""
+
+    @property
+    def leaks(self) -> bool:
+        """Whether power above a cut shows a little below it, which a run then measures."""
+        return self.mask is not None
+
+    def span(self, low: float, high: float) -> str:
+        return f"{low:.4g} to {high:.4g} {self.unit}".rstrip()
+
+    def of_length(self, length: float) -> float:
+        """The scale that a comoving `length` [Mpc/h] stands for."""
+        raise InputError(
+            f"A cut at {length:g} Mpc/h needs a sphere whose channels have distances, and lengths "
+            "in scales.ladder."
+        )
 
     @property
     @abstractmethod

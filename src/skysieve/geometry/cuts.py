@@ -1,6 +1,7 @@
 """Cuts: a scale, or "off", for each probe."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from numbers import Real
 
@@ -13,8 +14,18 @@ Scale = float | str | Mapping[str, float | str]
 """A cut as users state it: one scale for all probes, or a scale or "off" for each by name."""
 
 SHARE_UNCUT, SHARE_RUNGS = 0.3, 0.3
-SHARE_COMMON, SHARE_OFF = 0.5, 0.25
+SHARE_COMMON, SHARE_OFF = 0.4, 0.6
 MAX_RUNGS = 32
+
+
+def length_in(text: str) -> float:
+    """The number in a comoving length such as "32 Mpc/h"."""
+    found = re.fullmatch(r"\s*(\d{1,6}(\.\d*)?)\s*Mpc\s*/\s*h\s*", text, re.I | re.A)
+    if not (found and float(found[1])):
+        raise InputError(
+            f'A scale must be a number, inf, or a length like "8 Mpc/h", not {text!r}.'
+        )
+    return float(found[1])
 
 
 class Cuts:
@@ -28,7 +39,7 @@ class Cuts:
         geometry: Geometry,
         channels: int,
         probes: Mapping[str, Sequence[int]] | None = None,
-        ladder: Sequence[float] | None = None,
+        ladder: Sequence[float | str] | None = None,
         any_scale: bool = True,
     ) -> None:
         self.any_scale = any_scale
@@ -51,23 +62,28 @@ class Cuts:
         """The ladder as cuts (n_scales, n_probes)."""
         return np.repeat(self.ladder[:, None], len(self.probes), axis=1)
 
+    def alone(self, k: float) -> np.ndarray:
+        """The cuts (n_probes, n_probes) that keep each probe at `k`, and turn the others off."""
+        return np.diag(np.full(len(self.probes), k))
+
     def _scale(self, k: object) -> float:
         if isinstance(k, str | Real) and k in ("inf", math.inf):
             return math.inf
+        stated = k
+        k = self.geometry.of_length(length_in(k)) if isinstance(k, str) else k
         if not isinstance(k, Real) or isinstance(k, bool):
             raise InputError(f"A scale must be a number or inf, not {k!r}.")
         if not self.any_scale:
             raise InputError(f"Scale {k} is out of range: without smoothing, only inf is valid.")
         if self.geometry.scale_range is None:
-            raise InputError(f"Scale {k} is out of range: without entry_scales, only inf is valid.")
+            raise InputError(
+                f"Scale {k} is out of range: {self.geometry.no_range}, only inf is valid."
+            )
         low, high = self.geometry.scale_range
         if not low <= float(k) <= high:
             # Rounded inwards, so that the limits shown are themselves accepted.
-            raise InputError(
-                f"Scale {k} is out of range: use {low * 1.0005:.4g} to {high / 1.0005:.4g} "
-                f"{self.geometry.unit}".rstrip()
-                + ", or inf for no cut."
-            )
+            span = self.geometry.span(low * 1.0005, high / 1.0005)
+            raise InputError(f"Scale {stated} is out of range: use {span}, or inf for no cut.")
         return float(k)
 
     def parse(self, scale: Scale) -> np.ndarray:

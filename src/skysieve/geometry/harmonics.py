@@ -1,9 +1,11 @@
 """HEALPix maps: their harmonic transforms, their symmetries and their pixel window."""
 
+import math
 from functools import cache
 
 import ducc0
 import numpy as np
+import torch
 from scipy.special import j0
 
 
@@ -20,6 +22,19 @@ def pixel_area(nside: int) -> float:
 def degrees(lmax: int) -> np.ndarray:
     """The multipole of each a_lm, in healpy's order."""
     return np.concatenate([np.arange(m, lmax + 1, dtype=np.int32) for m in range(lmax + 1)])
+
+
+@cache
+def orders(lmax: int) -> np.ndarray:
+    """The m of each a_lm."""
+    return np.arange(lmax + 1, dtype=np.int32).repeat(np.arange(lmax + 1, 0, -1))
+
+
+def spectra(alm: np.ndarray) -> np.ndarray:
+    """C_l (n, lmax + 1) from a_lm (n, ...)."""
+    lmax = math.isqrt(2 * alm.shape[1]) - 1
+    power = np.abs(alm, dtype=float) ** 2 * np.where(orders(lmax), 2, 1)
+    return np.array([np.bincount(degrees(lmax), x) for x in power]) / (2 * np.arange(lmax + 1) + 1)
 
 
 class Rings:
@@ -42,8 +57,8 @@ class Rings:
         self.size = int(self.geometry["nphi"].sum())
 
     def _arguments(self, spin: int, lmax: int | None) -> dict[str, object]:
-        mode = "GRAD_ONLY" if spin else "STANDARD"
-        return {"spin": spin, "lmax": lmax or self.lmax, "mode": mode, **self.geometry}
+        mode, lmax = "GRAD_ONLY" if spin else "STANDARD", self.lmax if lmax is None else lmax
+        return {"spin": spin, "lmax": lmax, "mode": mode, **self.geometry}
 
     def analyse(self, maps: np.ndarray, lmax: int | None = None) -> np.ndarray:
         """a_lm = sum of pixel area x map x Y*_lm, as healpy's map2alm gives with iter=0."""
@@ -58,6 +73,25 @@ class Rings:
     def synthesise(self, alm: np.ndarray, spin: int = 0, lmax: int | None = None) -> np.ndarray:
         maps: np.ndarray = ducc0.sht.synthesis(alm=alm[None], **self._arguments(spin, lmax))
         return maps if self.places is None else maps.take(self.places, 1)
+
+    def analyse_each(self, maps: np.ndarray, lmax: int | None = None) -> np.ndarray:
+        """As `analyse`, for scalar maps (n, n_pixels), on as many threads as torch has."""
+        whole = np.zeros((len(maps), 1, self.size), np.float32)
+        for row, x in zip(whole, maps, strict=True):
+            row[0, slice(None) if self.places is None else self.places] = x
+        arguments = {"nthreads": torch.get_num_threads(), **self._arguments(0, lmax)}
+        alm = ducc0.sht.adjoint_synthesis(map=whole, **arguments)[:, 0]
+        return np.asarray(alm * np.float32(pixel_area(self.nside)))
+
+    def synthesise_each(self, alm: np.ndarray, lmax: int) -> np.ndarray:
+        arguments = {"nthreads": torch.get_num_threads(), **self._arguments(0, lmax)}
+        maps: np.ndarray = ducc0.sht.synthesis(alm=alm.astype("c8")[:, None], **arguments)[:, 0]
+        return maps if self.places is None else maps.take(self.places, 1)
+
+    def filtered(self, maps: np.ndarray, transfer: np.ndarray) -> np.ndarray:
+        """Maps (n, n_pixels) with each multipole times its `transfer`, and none beyond."""
+        lmax = len(transfer) - 1
+        return self.synthesise_each(self.analyse_each(maps, lmax) * transfer[degrees(lmax)], lmax)
 
 
 def symmetric(

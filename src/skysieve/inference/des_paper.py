@@ -1,6 +1,7 @@
 """The DES paper's VMIM head and likelihood flow (Thomsen et al. 2025, IV.1.1 and IV.2.1)."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -18,6 +19,24 @@ BATCH, STEPS = 4096, 10000
 
 APART = 0.2
 """The share of the simulations that the compressor is not trained on, and the likelihood is."""
+
+MAP_STEPS, SPECTRUM_STEPS, WARM_UP = 500000, 300000, 5000
+
+
+@dataclass(frozen=True)
+class Compression(Schedule):
+    """Adam, with gradients clipped to 1. The rate rises tenfold over `WARM_UP` steps, and stays."""
+
+    weight_decay: float = 0.0
+    betas: tuple[float, float] = (0.9, 0.999)
+    max_gradient: float = 1.0
+    averaging: bool = False
+
+    def exhausted(self, losses: list[float]) -> bool:
+        return False
+
+    def rate(self, step: int) -> float:
+        return min(1.0, 0.1 + 0.9 * step / WARM_UP)
 
 
 class MixtureHead(nn.Module):

@@ -111,9 +111,12 @@ class PosteriorFlow(nn.Module):
         return self.transform(torch.zeros(len(t), len(self.edges)), t, code)
 
     def scatter(self, noise: Tensor, t: Tensor, code: Tensor) -> Tensor:
-        """Offsets (n, d) with the covariance of the flow's Gaussian, from standard `noise`."""
+        """Offsets (n, d) with the covariance of the flow's Gaussian, from standard `noise`.
+
+        Its widths are capped: a weakly measured parameter's estimate scatters by far less.
+        """
         _, sigma, slopes = self._gaussian(t, code, 0.0)
-        mixing, scaled = torch.eye(len(self.edges)) - slopes, sigma.clamp(max=2) * noise
+        mixing, scaled = torch.eye(len(self.edges)) - slopes, sigma.clamp(max=0.35) * noise
         offsets: Tensor = torch.linalg.solve_triangular(mixing, scaled[..., None], upper=False)
         return offsets[..., 0].float()
 

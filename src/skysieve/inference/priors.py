@@ -1,7 +1,8 @@
 """Priors, with their constraints and derived parameters, and the coordinates of flows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -112,6 +113,15 @@ class Prior:
     def joined(self, more: Mapping[str, Marginal]) -> "Prior":
         """With further, independent parameters after these."""
         return Prior(self.marginals | dict(more), self.constraints, self.derived)
+
+    def without(self, names: Collection[str]) -> "Prior":
+        """Of the other parameters, with what is derived from them alone."""
+        kept = {name: m for name, m in self.marginals.items() if name not in names}
+        derived: dict[str, str] = {}
+        for name, text in self.derived.items():
+            with suppress(InputError):
+                derived = Prior(kept, {}, derived | {name: text}).derived
+        return Prior(kept, self.constraints, derived)
 
     def index(self, names: Sequence[str]) -> list[int]:
         """Where `names` stand in `all_names`."""

@@ -1,5 +1,6 @@
 """Variational mutual information maximisation: train the compressor and the posterior as one."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,15 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from skysieve.compression.compressor import Compressor, Features
+from skysieve.compression.des_paper import PaperCompressor, PaperFeatures
 from skysieve.compression.networks import Network
 from skysieve.data.fields import Fields
 from skysieve.data.simulations import Split
+from skysieve.inference import des_paper
 from skysieve.inference.des_paper import MixtureHead
 from skysieve.inference.flows import PosteriorFlow
 from skysieve.streams import stream
 from skysieve.training.loop import Schedule, fit
 
-VALIDATION_DRAWS = 1500
+VALIDATION_DRAWS, CUT_AT_ONCE = 1500, 16
 WIDENINGS = (0.0, 0.1, 0.25)
 
 
@@ -33,7 +36,11 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         summaries = 2 * len(edges) + (0 if mixture else 2)
-        self.compressor = Compressor(features, statistics, network, summaries)
+        self.compressor = (
+            PaperCompressor(features, network, summaries)
+            if isinstance(features, PaperFeatures)
+            else Compressor(features, statistics, network, summaries)
+        )
         self.flow: MixtureHead | PosteriorFlow = (
             MixtureHead(len(edges), summaries, features.context)
             if mixture
@@ -131,19 +138,26 @@ def _phase(
     model: Model, e: Examples, name: str, steps: int | None, seed: int, checkpoint: Path
 ) -> np.ndarray:
     network = model.compressor.network if name == "network" else None
-    batch = network.batch if network else 256
+    paper = isinstance(model.compressor, PaperCompressor)
+    batch = network.batch if network else des_paper.BATCH if paper else 256
     sampler, cuts = Sampler(e.split.training, e.weights), e.features.cuts
-    validation = _validation(e, max(VALIDATION_DRAWS, min(len(e.split.validation), 5000)), seed)
+    draws = max(0 if paper else VALIDATION_DRAWS, min(len(e.split.validation), 5000))
+    validation = _validation(e, draws, seed)
 
-    def loss(model: Model, rng: np.random.Generator, step: int) -> Tensor:
-        rows, cut = sampler.draw(batch, rng), cuts.draw(batch, rng)
-        fixed = torch.from_numpy(e.features.projection.select(e.projected[rows], cut))
-        g, code = None, e.features.code(cut)
-        if network:
-            g = e.features.network_input(torch.from_numpy(e.fields.read(rows)), cut)
-            g = cuts.geometry.augment(g, rng)
-        t = model.compressor(fixed, g, code)
-        return -model.flow.log_prob(torch.from_numpy(e.u[rows]), t, code).mean()
+    def loss(model: Model, rng: np.random.Generator, step: int) -> Iterator[Tensor]:
+        drawn, chunk = (
+            (sampler.draw(batch, rng), cuts.draw(batch, rng)),
+            network.chunk if network else batch,
+        )
+        size = max(chunk, CUT_AT_ONCE)
+        for rows, cut in zip(*(np.split(x, range(size, batch, size)) for x in drawn), strict=True):
+            fixed = torch.from_numpy(e.features.projection.select(e.projected[rows], cut))
+            g, code, u = None, e.features.code(cut), torch.from_numpy(e.u[rows])
+            if network:
+                g = e.features.training_input(torch.from_numpy(e.fields.read(rows)), cut, rng)
+            for part in (slice(i, i + chunk) for i in range(0, len(rows), chunk)):
+                t = model.compressor(fixed[part], None if g is None else g[part], code[part])
+                yield -model.flow.log_prob(u[part], t, code[part]).sum() / batch
 
     def validate(model: Model) -> float:
         # Widths overfit before centres do, and are put right afterwards: do not stop for them.
@@ -151,9 +165,14 @@ def _phase(
         return min(-model.flow.log_prob(*arguments, widen).mean().item() for widen in WIDENINGS)
 
     passes = len(e.split.training) / batch
-    if network:
+    schedule: Schedule
+    if paper:
+        steps = steps or (des_paper.MAP_STEPS if network else des_paper.SPECTRUM_STEPS)
+        schedule = des_paper.Compression(steps, 1e-3, interval=max(50, steps // 250))
+    elif network:
         steps = steps or int(np.clip(100 * passes, 4000, 40000))
-        schedule = Schedule(steps, 3e-3, 0.05, max(150, steps // 50), patience=4, gain=0.02)
+        interval = int(np.clip(steps // 50, 150, network.interval))
+        schedule = Schedule(steps, 3e-3, 0.05, interval, patience=4, gain=0.02)
     else:
         steps = steps or int(np.clip(100 * passes, 1500, 15000))
         schedule = Schedule(steps, 3e-3, 0.05, max(50, steps // 30))
@@ -164,7 +183,8 @@ def _phase(
         return 0.1 if trained and not new else 1.0
 
     stage = f"training on the {name}" if name == "statistics" else "training the network"
-    return fit(
+    before = {key: value.clone() for key, value in model.state_dict().items()}
+    history = fit(
         model,
         loss,
         validate,
@@ -174,6 +194,9 @@ def _phase(
         checkpoint=checkpoint,
         rate_of=rate_of,
     )
+    if network and trained and history[0, 2] - np.nanmin(history[:, 2]) < network.least_gain:
+        model.load_state_dict(before)
+    return history
 
 
 def _fit_widening(model: Model, e: Examples, seed: int) -> None:

@@ -18,6 +18,7 @@ from skysieve.pipeline.comparison import compare
 from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.judgement import Judgement
 from skysieve.pipeline.observations import varies
+from skysieve.pipeline.probes import Breakdown, break_down
 from skysieve.pipeline.validation import SHOWN_PREDICTIONS, Predictions
 from skysieve.progress import track
 from skysieve.streams import stream
@@ -77,6 +78,12 @@ class Finding:
     """For several fields that are judged alone."""
     recovery: Recovered | None
     """For several fields at one known point."""
+    breakdown: Breakdown | None
+    """The shown result through each probe, and through the two-point baseline."""
+    anomaly: np.ndarray | None
+    """The diagnosis's map, as a picture."""
+    channels: list[str]
+    prior_std: np.ndarray
     blind: bool = False
 
     def blinded(self) -> "Finding":
@@ -87,6 +94,7 @@ class Finding:
             constraints={key: np.nan * values for key, values in self.constraints.items()},
             merit=np.nan * self.merit,
             chains={},
+            breakdown=None,
             predictive=self.predictive and self.predictive.blinded(),
             pictures=[picture if is_map else np.nan * picture for picture in self.pictures],
             samples=np.nan * self.samples,
@@ -155,7 +163,7 @@ def _recover(judgement: Judgement, rng: np.random.Generator) -> Recovered | None
         return together[0], alone, Recovery.of(together[0], alone, point[known])
 
     rungs = [samples(cut) for cut in track(list(trained.cuts.rungs), "recovering a known point")]
-    cut = trained.default_cut(trained.cuts.ladder[-1:])[0]
+    cut = trained.default_cut(trained.cuts.rungs[-1:])[0]
     cut = cut if cut.any() else trained.cuts.rungs[-1]
     at_rung = (cut == trained.cuts.rungs).all(1)
     together, alone, result = rungs[at_rung.argmax()] if at_rung.any() else samples(cut)
@@ -181,6 +189,10 @@ def examine(
     quoted = np.nan * by_rung[0]
     if cut.any():
         quoted = fits.chains[shown].samples if shown in fits.chains else samples(cut)
+    diagnosis, numbered = judgement.diagnose(shown), range(trained.cuts.channels)
+    if (anomaly := diagnosis.anomaly) is not None:
+        flat = anomaly.max(0) if anomaly.ndim == 3 else anomaly
+        anomaly = trained.cuts.geometry.picture(flat, np.inf)
     return Finding(
         names=list(prior.names),
         derived=list(prior.derived),
@@ -193,7 +205,7 @@ def examine(
         chains=fits.chains,
         sampling=fits.sampling,
         shown=shown,
-        diagnosis=judgement.diagnose(shown),
+        diagnosis=diagnosis,
         predictive=judgement.predictive(shown, cut) if cut.any() else None,
         pictures=trained.pictures(observed.fields, shown, trained.cuts.rungs),
         samples=by_rung,
@@ -203,4 +215,8 @@ def examine(
         predictions=_predictions(judgement, truth, rng) if several and truth is not None else None,
         suite=compare(judgement, reference, trained.design.subset(parameters)) if several else None,
         recovery=_recover(judgement, rng),
+        breakdown=break_down(judgement, shown),
+        anomaly=anomaly,
+        channels=trained.design.channel_names or [f"channel {c}" for c in numbered],
+        prior_std=prior.with_derived(prior.reference).std(0),
     )

@@ -1,5 +1,6 @@
 """The stages that test a trained model on mocks, before any observation is looked at."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from skysieve.inference.likelihood import at
 from skysieve.pipeline import contaminations
 from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.likelihood_stages import FRACTIONS
+from skysieve.pipeline.sky_notes import SkyNotes
 from skysieve.pipeline.stages import Stages
 from skysieve.pipeline.trained import Safeguards
-from skysieve.pipeline.validation import Gains, Mocks, Sufficiency, Tested, Validation
+from skysieve.pipeline.validation import Alone, Gains, Mocks, Sufficiency, Tested, Validation
 from skysieve.storage import read_json, write_record
 from skysieve.streams import stream
 
@@ -27,7 +29,14 @@ class CheckStages(Stages):
         settings = [model, config.coverage.parameters, design.plane, design.derived]
         self.stage(self.validation, settings)
         twins = [[name, *pair.digest()] for name, pair in self.inputs.contaminations.items()]
-        self.stage(self.safeguards, settings, twins)
+        self.stage(self.safeguards, settings, twins, self.trained.folders["verdict"].name)
+        if design.kind == "sphere":
+            self.stage(self.sky, model)
+
+    def sky(self, path: Path) -> dict[str, Any]:
+        notes = SkyNotes.of(self.trained.cuts, self.inputs.source, self.fields)
+        write_record(path / "sky.safetensors", notes)
+        return {}
 
     @property
     def tested(self) -> list[str] | None:
@@ -36,8 +45,10 @@ class CheckStages(Stages):
     def validation(self, path: Path) -> dict[str, Any]:
         trained, gains, sufficiency = self.trained, None, None
         mocks, tested = trained.mocks, trained.coverage(self.tested)
+        probes: list[Alone] = []
         if isinstance(trained, Hybrid):
-            gains = self._gains(trained.baseline, mocks, tested) if trained.baseline else None
+            gains = self._gains(trained, mocks, tested, trained.cuts.rungs)
+            probes = self._probes(trained, mocks) if len(trained.cuts.probes) > 1 else []
             lost = read_json(trained.folders["likelihood"] / "notes.json").get("bits_lost")
             sufficiency = Sufficiency(
                 np.array(FRACTIONS),
@@ -45,17 +56,35 @@ class CheckStages(Stages):
                 lost and np.array(lost, float),
                 self._scatter(trained, mocks),
             )
-        found = Validation(tested.coverage, tested.predictions, gains, sufficiency)
+        found = Validation(tested.coverage, tested.predictions, gains, sufficiency, probes)
         write_record(path / "validation.safetensors", found)
         return {}
 
-    def _gains(self, baseline: Hybrid, mocks: Mocks, whole: Tested) -> Gains:
+    def _try_out(self, model: Hybrid, mocks: Mocks, cuts: np.ndarray) -> Tested:
+        t = model.simulated(self.fields, self.held[mocks.index], cuts).unbind(1)
+        each = [
+            model.posterior(x, np.tile(cut, (len(x), 1))) for x, cut in zip(t, cuts, strict=True)
+        ]
+        return model.try_out(each, mocks, cuts.max(1), self.tested)
+
+    def _probes(self, trained: Hybrid, mocks: Mocks) -> list[Alone]:
+        """Each alone, at the finest rung."""
+        found = []
+        for cut in trained.cuts.alone(trained.cuts.ladder[-1]):
+            tested = self._try_out(trained, mocks, cut[None])
+            found.append(Alone(tested.coverage, self._gains(trained, mocks, tested, cut[None])))
+        return found
+
+    def _gains(
+        self, trained: Hybrid, mocks: Mocks, whole: Tested, cuts: np.ndarray
+    ) -> Gains | None:
+        if trained.baseline is None:
+            return None
         places = Mocks(np.arange(len(mocks.ids)), mocks.theta, mocks.weights, mocks.ids)
         fewer = places.from_prior(BASELINE_MOCKS)
-        t = baseline.simulated(
-            self.fields, self.held[mocks.index[fewer.index]], baseline.cuts.rungs
+        tested = self._try_out(
+            trained.baseline, replace(fewer, index=mocks.index[fewer.index]), cuts
         )
-        tested = baseline.try_out(baseline.at_rungs(t), fewer, baseline.cuts.ladder, self.tested)
         return Gains.of(tested, whole.widths, fewer.index)
 
     def _errors(self, trained: Hybrid) -> np.ndarray | None:
@@ -66,7 +95,7 @@ class CheckStages(Stages):
             return None
         rng, allowed = stream(self.seed, "learning"), trained.features.projection.allowed[-1]
         order = rng.permutation(np.unique(self.ids[self.split.training]))
-        order = order[: max(40, REGRESSION_FIELDS // trained.design.box_size)]
+        order = order[: max(40, REGRESSION_FIELDS // self.fields_each)]
         validation = self.as_prior(self.split.validation)[:: -(-len(self.split.validation) // 4000)]
 
         def arrays(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -113,7 +142,7 @@ class CheckStages(Stages):
         trained.safeguards = Safeguards(robustness, None, 0.0)
         scores = trained.calibration.null[mocks.index]
         verdict = trained.calibration.verdict(scores, trained.cuts.ladder, trained.tests)
-        cut = trained.default_cut(verdict.trusted_scale)
+        cut = trained.default_cut(verdict.trusted_scales)
         fitted, coverage = cut.max(1) > 0, None
         if len(np.unique(mocks.ids[fitted])) > 1:
             cut, rows = cut[fitted], self.held[mocks.index[fitted]]

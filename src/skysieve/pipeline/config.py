@@ -9,15 +9,32 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from skysieve.data.tables import read_text
 from skysieve.errors import InputError, suggest
+from skysieve.geometry.cuts import length_in
 from skysieve.inference.priors import Marginal
 from skysieve.pipeline.sections import Finite, Name, Pair, Positive, Section
-from skysieve.pipeline.survey_config import AnyCatalogue, SurveySimulations
+from skysieve.pipeline.survey_config import AnyCatalogue, MapFile, Ordering, SurveySimulations
 
 MAX_PARAMETERS, MAX_CONTAMINATIONS = 64, 32
+MAX_MOCKS = 1000
 DES_PAPER = "des-paper"
 
 Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f#!]*$")]
-Rung = Annotated[float, BeforeValidator(lambda k: math.inf if k == "inf" else k)]
+
+
+def _scale(k: Any) -> Any:
+    if k in ("inf", "off"):
+        return math.inf if k == "inf" else k
+    if isinstance(k, bool) or not isinstance(k, int | float):
+        length_in(k if isinstance(k, str) else repr(k))
+    return k if isinstance(k, str) else float(k)
+
+
+def _cut(cut: Any) -> Any:
+    return {name: _scale(k) for name, k in cut.items()} if isinstance(cut, dict) else _scale(cut)
+
+
+Rung = Annotated[float | str, BeforeValidator(_scale)]
+Cut = Annotated[float | str | dict[str, float | str], BeforeValidator(_cut)]
 
 
 class Arrays(Section):
@@ -71,7 +88,14 @@ class VectorGeometry(Section):
     entry_scales: str | None = None
 
 
-AnyGeometry = BoxGeometry | PatchGeometry | VectorGeometry
+class SphereGeometry(Section):
+    kind: Literal["sphere"]
+    ordering: Ordering | None = None
+    mask: MapFile | None = None
+    distances_mpc_h: list[Positive] | None = None
+
+
+AnyGeometry = BoxGeometry | PatchGeometry | SphereGeometry | VectorGeometry
 
 
 class PriorEntry(Section):
@@ -100,6 +124,9 @@ class PriorEntry(Section):
 
 class Scales(Section):
     ladder: Annotated[list[Rung], Field(min_length=1)] | None = None
+    l_min: Annotated[int, Field(ge=0)] | None = None
+    cut: Cut | None = None
+    threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
 
 
 class Compression(Section):
@@ -133,9 +160,19 @@ class ValidationTests(Section):
 
 
 class Contaminated(Section):
-    fields: str
-    reference: str
+    fields: str | None = None
+    reference: str | None = None
     groups: str | None = None
+    mock: str | None = None
+    n: Annotated[int, Field(ge=2, le=MAX_MOCKS)] | None = None
+    detect: bool = False
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        files = [self.fields, self.reference]
+        if any([*files, self.groups]) if self.mock else (not all(files) or self.n):
+            raise ValueError("give `fields` and `reference`, or for a survey a `mock` and its `n`")
+        return self
 
 
 class Observation(Section):
@@ -147,18 +184,23 @@ class Observation(Section):
     together: bool = False
     groups: str | None = None
     blind: bool = False
+    mock: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_MOCKS)] | None = None
+    at: dict[Name, Finite] = {}
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if (self.fields is None) == (self.suite is None):
-            raise ValueError('give either `fields`, or with kind = "camels" a `suite`')
+        if [self.fields, self.suite, self.mock].count(None) != 2:
+            raise ValueError("give either `fields`, or a CAMELS `suite`, or a survey's `mock`")
+        if (self.parameters or self.groups) if self.mock else (self.n or self.at):
+            raise ValueError("a `mock` takes `n` and `at`, in place of parameters and groups")
         if self.suite is None and self.set is not None:
             raise ValueError("`set` goes with `suite`")
         if self.suite is not None and (self.parameters or self.groups):
             raise ValueError("a CAMELS suite brings its own parameters and groups")
         if self.columns and not self.parameters:
             raise ValueError("`columns` goes with `parameters`")
-        if self.blind and (self.parameters or self.suite):
+        if self.blind and (self.parameters or self.suite or self.mock):
             raise ValueError("fields whose true parameters are known cannot be `blind`")
         return self
 
@@ -202,7 +244,9 @@ class Config(Section):
     def _complete(self) -> Self:
         if isinstance(self.simulations, Arrays | Function):
             if self.geometry is None:
-                raise ValueError('[geometry] is missing. Its kind is "box", "patch" or "vector".')
+                raise ValueError(
+                    '[geometry] is missing. Its kind is "box", "patch", "sphere" or "vector".'
+                )
             if not self.priors:
                 raise ValueError("[priors] is missing. List each parameter to infer.")
         elif self.geometry is not None:
@@ -216,17 +260,32 @@ class Config(Section):
         for name, entry in self.observations.items():
             if entry.suite is not None and not isinstance(self.simulations, Camels):
                 raise ValueError(f'observations.{name}: `suite` needs kind = "camels".')
+        survey = isinstance(self.simulations, SurveySimulations)
+        entries: list[Any] = [*self.observations.values(), *self.contaminations.values()]
+        if not survey and any(entry.mock for entry in entries):
+            raise ValueError('A `mock` needs simulations of kind = "survey".')
+        sphere, scales = survey or isinstance(self.geometry, SphereGeometry), self.scales
+        if scales.l_min is not None and not sphere:
+            raise ValueError("scales.l_min is for the sphere.")
+        if (scales.cut is not None or scales.threshold) and not (
+            sphere and self.preset == DES_PAPER
+        ):
+            raise ValueError(f"scales.cut and threshold are for {DES_PAPER} on the sphere.")
         if (name := self.comparison.reference or "") and name not in self.observations:
             known = suggest(name, self.observations)
             raise ValueError(f"comparison.reference: there is no observation {name!r}. {known}")
         if both := self.derived.keys() & self.marginalised.keys():
             raise ValueError(f"{min(both)!r} is under both [derived] and [marginalised].")
         fixed = {"[inference]": self.inference != Inference()}
+        if self.preset == DES_PAPER and sphere:
+            fixed["scales.ladder"] = bool(scales.ladder)
+            fixed["[compression]"] = self.compression != Compression()
         if self.preset != DES_PAPER:
             fixed |= {
                 "[probes]": bool(self.probes),
                 "[compression]": self.compression != Compression(),
                 "[constraints]": bool(self.constraints),
+                "`detect`": any(entry.detect for entry in self.contaminations.values()),
                 "coverage.simulations": bool(self.coverage.simulations),
             }
         for section, given in fixed.items():

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from functools import cache
+from itertools import islice, product
 
 import numpy as np
 
+from skysieve.checks.goodness import KNOWN
 from skysieve.checks.robustness import MAX_SHIFT, Contamination, Robustness, Shift
 from skysieve.checks.search import Search, Steps, Trial
 from skysieve.errors import InputError
@@ -16,7 +18,7 @@ from skysieve.progress import track
 from skysieve.streams import stream
 
 DRAWS, MAX_FIELDS = 20000, 400
-MAX_EXHAUSTIVE, MAX_FAILING = 5000, 0.8
+MAX_EXHAUSTIVE, MAX_BELOW, MAX_FAILING = 5000, 36, 0.8
 
 
 class _Pair:
@@ -24,10 +26,12 @@ class _Pair:
         self.trained, self.plane, self.boxes = trained, plane, twins.contaminated.boxes
         self.both = [Judgement(trained, observed) for observed in (twins.contaminated, twins.clean)]
         self.rows = np.unique(np.linspace(0, len(self.boxes) - 1, MAX_FIELDS).astype(int))
+        unseen = KNOWN in trained.tests and not twins.fitted.all()
+        self.judged = ~twins.fitted if unseen else slice(None)
         # A posterior that is pinned to the prior's edge would hardly move, whatever the fault.
-        described = self.stopped()[1] < MAX_FAILING
-        self.limit = trained.cuts.ladder[described].max(initial=0)
-        if not self.limit:
+        ladder, trusted = trained.cuts.ladder, self.both[1].verdict.trusted_scales
+        self.limit = np.where((trusted[..., None] < ladder).mean(0) < MAX_FAILING, ladder, 0).max(1)
+        if not self.limit.any():
             raise InputError(
                 f"The clean twins in {twins.clean.fields.source} fail the verdict at every scale, "
                 "so they cannot show a shift. Check their units, and that the prior holds them."
@@ -37,7 +41,7 @@ class _Pair:
         """The shift at `cut` (n_probes,), and the clean twins' mean log figure of merit."""
         prior, size, k = self.trained.prior, max(100, DRAWS // len(self.rows)), len(self.plane)
         unknown = Shift(np.inf, np.nan, np.full(k, np.nan), np.full((k, k), np.nan)), -np.inf
-        if cut.max() > self.limit:
+        if (cut > self.limit).any():
             return unknown
         cuts, samples = np.tile(cut, (len(self.rows), 1)), []
         for judgement in self.both:  # with the same random numbers, whose noise then cancels
@@ -53,7 +57,9 @@ class _Pair:
     def stopped(self) -> list[np.ndarray]:
         """For each twin, the share (n_scales,) of fields whose verdict stops short of each rung."""
         ladder = self.trained.cuts.ladder
-        return [(one.verdict.trusted_scale[:, None] < ladder).mean(0) for one in self.both]
+        return [
+            (one.verdict.trusted_scale[self.judged, None] < ladder).mean(0) for one in self.both
+        ]
 
 
 def search(
@@ -92,6 +98,10 @@ def search(
             capped = tuple(min(step, j + 1) for step in best)
             found = capped if finder.trial(capped).excess <= 0 else finder.best(capped)
             limit[:] = scales[list(found)] if found else 0
+        # And for data of which only some probes stop short.
+        for below in islice(product(*(range(step, -1, -1) for step in best)), MAX_BELOW):
+            if any(below):
+                finder.trial(below)
     return Robustness(
         plane=[trained.prior.all_names[i] for i in plane],
         contaminations=[

@@ -10,8 +10,20 @@ import numpy as np
 from torch import nn
 
 from skysieve.compression.own import Measure
+from skysieve.data.fields import Fields
+from skysieve.data.skies import Layout, open_skies
 from skysieve.errors import InputError, suggest
-from skysieve.geometry import Box, Cuts, Geometry, Patch, SmoothedBox, Vector
+from skysieve.geometry import (
+    Box,
+    Cuts,
+    Geometry,
+    Patch,
+    SmoothedBox,
+    SmoothedSphere,
+    Sphere,
+    Vector,
+)
+from skysieve.geometry.pixels import Pixels
 from skysieve.inference.priors import Marginal, Prior
 from skysieve.pipeline.config import DES_PAPER
 
@@ -56,7 +68,7 @@ class Design:
     box_size: int
     """The number of fields that a simulation usually has."""
     probes: dict[str, list[int]]
-    ladder: list[float] | None
+    ladder: list[float | str] | None
     priors: dict[str, tuple[Any, float, float]]
     constraints: dict[str, str]
     derived: dict[str, str]
@@ -79,9 +91,35 @@ class Design:
     def camels_paper(self) -> bool:
         return self.preset not in (None, DES_PAPER)
 
+    @property
+    def fixed_cut(self) -> bool:
+        """Whether this is the DES paper's analysis on the sphere, which has one cut."""
+        return "beams" in self.geometry
+
+    @property
+    def channel_names(self) -> list[str]:
+        """Empty where they have none."""
+        return list(self.geometry.get("layout", {}).get("columns", []))
+
+    def open(self, fields: Any) -> Fields:
+        """One field or several, from a path or an array, laid out as the simulations are."""
+        geometry = self.cuts.geometry
+        if not isinstance(geometry, Sphere):
+            return Fields.observed(fields, self.field_shape, geometry.mask)
+        if isinstance(fields, Fields):
+            return fields
+        return Layout(**self.geometry["layout"]).fields(*open_skies(fields), geometry.pixels)
+
     def _geometry(self) -> Geometry:
         if self.kind == "patch":
             return Patch(unpack_mask(**self.geometry["mask"]), self.geometry["pixel_arcmin"])
+        if self.kind == "sphere":
+            given = self.geometry
+            pixels = Pixels(given["nside"], np.flatnonzero(unpack_mask(**given["mask"])))
+            common = {"lmin": given["lmin"], "angles": given["layout"]["angles"]}
+            if self.fixed_cut:
+                return SmoothedSphere(pixels, given["beams"], given["noise"], **common)
+            return Sphere(pixels, distances=given["distances"], **common)
         if self.kind == "vector":
             return Vector(**self.geometry)
         return (SmoothedBox if self.camels_paper else Box)(**self.geometry)

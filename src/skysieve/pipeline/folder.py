@@ -12,6 +12,7 @@ import filelock
 import numpy as np
 
 from skysieve.errors import InputError
+from skysieve.progress import console
 from skysieve.storage import PARTIAL, read_json, to_json, write_bytes, write_json
 
 FORMAT_VERSION = 2
@@ -129,6 +130,16 @@ class RunFolder(OutputFolder):
     def stage(self, name: str, *depends_on: Any) -> Path:
         self.stages[name] = f"{name}-{_digest(to_json([FORMAT_VERSION, _key(depends_on)]))}"
         return self.path / "stages" / self.stages[name]
+
+    def kept(self, name: str, *depends_on: Any) -> Path:
+        """A folder for what is too costly to delete when it is outdated."""
+        path = self.path / f"{name}-{_digest(to_json([FORMAT_VERSION, _key(depends_on)]))}"
+        for other in sorted(set(self.path.glob(f"{name}-*")) - {path}):
+            console.print(
+                f"{other} is from other settings. Delete it if you are done with them.",
+                markup=False,
+            )
+        return path
 
     def finished(self, name: str) -> Path:
         """The folder of a stage of the committed model."""

@@ -4,7 +4,7 @@ import math
 import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, replace
+from dataclasses import astuple, is_dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 
 from skysieve.errors import InputError
 from skysieve.pipeline import survey_config
-from skysieve.pipeline.config import read_config
+from skysieve.pipeline.config import Config, read_config
 from skysieve.pipeline.shards import SURVEY, Mock, ShardFolder, Shards
 from skysieve.pipeline.sources import resolve
 from skysieve.pipeline.survey_inputs import catalogue_maps, open_survey, read_mask
@@ -75,6 +75,16 @@ def _alike(a: Any, b: Any) -> bool:
     return type(a) is type(b) and bool(a == b)
 
 
+def _flattened(value: Any) -> list[Any]:
+    """As `RunFolder.stage` takes it. Single precision hides another machine's rounding."""
+    value = parts(value) if is_dataclass(value) else value
+    if isinstance(value, dict | list):
+        return [_flattened(x) for x in (value.values() if isinstance(value, dict) else value)]
+    if isinstance(value, bytes):
+        return [np.frombuffer(value, np.uint8)]
+    return [np.array(value, np.float32) if isinstance(value, float | np.ndarray) else value]
+
+
 def _in_signal(survey: Survey) -> dict[str, Any]:
     """What the stored signal depends on. The noise may change without it."""
     sources = survey.sources
@@ -88,8 +98,11 @@ def _in_signal(survey: Survey) -> dict[str, Any]:
 class ForwardModel:
     """The survey of the TOML file `config`, whose simulations have kind = "survey"."""
 
-    def __init__(self, config: str | Path) -> None:
-        self._config, self._base = read_config(Path(config)), Path(config).parent
+    def __init__(self, config: str | Path | Config, base: Path = Path()) -> None:
+        if isinstance(config, Config):
+            self._config, self._base = config, base
+        else:
+            self._config, self._base = read_config(Path(config)), Path(config).parent
         settings = self._config.simulations
         if not isinstance(settings, survey_config.SurveySimulations):
             raise InputError(f'This needs simulations of kind = "survey", and {config} has none.')
@@ -97,7 +110,7 @@ class ForwardModel:
         self.seed, self.survey = self._config.seed, open_survey(settings, self._mask, self._base)
         stored = self._stored_skies()
         absent = (() if settings.baryons else BARYONS) + (stored.built_in if stored else ())
-        self._parameters = Parameters.of(self._config, settings, self.survey, absent)
+        self.parameters = Parameters.of(self._config, settings, self.survey, absent)
         self._skies = stored or self._lognormal_skies()
         self._check_free(settings.fiducial)
         if stored and (fixed := {*settings.fixed} & {*COSMOLOGY, *BARYONS}):
@@ -121,17 +134,17 @@ class ForwardModel:
             survey.lenses.nz, np.zeros(len(survey.lenses)), 0.85
         )  # by photo-z errors
         w = kernels(Cosmology(STANDARD, "eisenstein_hu"), survey.sources.nz, narrowed)
-        grid = self._parameters.design(self._config, shells.n, shells.narrow)
+        grid = self.parameters.design(self._config, shells.n, shells.narrow)
         return LognormalSkies(grid, boundaries(w), shells.spectrum, self._settings.baryons)
 
     def _check_free(self, changes: Point) -> None:
-        self._parameters.check(changes)
+        self.parameters.check(changes)
         if fixed := changes.keys() & self._skies.fiducial.keys():
             raise InputError(f"{min(fixed)} cannot be set: the fiducial simulations fix it.")
 
     @property
     def fiducial(self) -> dict[str, float]:
-        return self._parameters.shown(self._parameters.fiducial | dict(self._skies.fiducial))
+        return self.parameters.shown(self.parameters.fiducial | dict(self._skies.fiducial))
 
     @property
     def design(self) -> dict[int, Point]:
@@ -141,7 +154,7 @@ class ForwardModel:
     def _request(self, changes: Point | None, faults: Systematics, skies: int) -> Request:
         self._check_free(changes or {})
         self._skies.check(None, skies, faults)
-        point = {**self._parameters.fiducial, **self._skies.fiducial, **(changes or {})}
+        point = {**self.parameters.fiducial, **self._skies.fiducial, **(changes or {})}
         return Request(None, 0, point, faults)
 
     def _seed(self, seed: int | None) -> int:
@@ -178,7 +191,7 @@ class ForwardModel:
 
             def draw(job: tuple[int, int]) -> Mock:
                 maps = expected[job[0]].draw(self._noise(seed, index, *job))
-                return Mock(maps, self._parameters.shown(point), (index, job[0]))
+                return Mock(maps, self.parameters.shown(point), (index, job[0]))
 
             jobs = np.ndindex(len(signals), draws)
             while batch := list(islice(jobs, 4 * cores)):
@@ -223,7 +236,7 @@ class ForwardModel:
         needs = pair[0].baryons and not (pair[0].depth or pair[0].benchmark)
         if pair[0] == pair[1] or (needs and not len(getattr(self.survey, sample))):
             raise InputError(f"{contamination} would change nothing in these mocks.")
-        if not pair[0].baryons and BARYONS[0] in self._parameters.hidden:
+        if not pair[0].baryons and BARYONS[0] in self.parameters.hidden:
             raise InputError("These simulations have no baryons to leave out.")
         contaminated, clean = (self.mocks(n, changes, seed, draws, faults) for faults in pair)
         return zip(contaminated, clean, strict=True)
@@ -253,7 +266,7 @@ class ForwardModel:
 
     def _recipe(self, number: int, sky: int) -> dict[str, Any]:
         """All that a shard depends on, but for the survey."""
-        parameters, settings, seed = self._parameters, self._settings, self._config.seed
+        parameters, settings, seed = self.parameters, self._settings, self._config.seed
         photo_z = parameters.draw(PHOTO_Z, stream(seed, f"photo-z {sky}", number))
         point = {**parameters.fiducial, **self._skies.grid[number], **photo_z}
         kinds = {"kind", "spectrum", "maps", "sources", "lenses"}
@@ -266,6 +279,20 @@ class ForwardModel:
                 n: x for n, x in point.items() if n.startswith(COSMOLOGY + BARYONS + PHOTO_Z)
             },
         }
+
+    def points(self) -> list[dict[str, float]]:
+        """The parameters that each shard has built in, by cosmology and then by sky."""
+        skies = range(self._settings.skies)
+        return [self._recipe(number, i)["point"] for number in self._skies.grid for i in skies]
+
+    def signature(self) -> list[Any]:
+        """It changes if the shards would, but not if there are only to be more of them."""
+        first = [self._recipe(number, 0) for number in list(self._skies.grid)[:2]]
+        shells = self._settings.shells.model_dump(exclude={"n", "folder", "parameters"})
+        return _flattened([_in_signal(self.survey), first, shells, self._config.constraints])
+
+    def noise_signature(self) -> list[Any]:
+        return _flattened([self.survey, self.parameters.fiducial])
 
     def _missing(self, folder: ShardFolder) -> list[list[tuple[Path, dict[str, Any]]]]:
         """The shards to make, by cosmology. One from other settings is never replaced or reused."""
@@ -315,7 +342,7 @@ class ForwardModel:
 
     def simulate(self, out: str | Path, workers: int | None = None) -> Shards:
         """Make the shards that `out` lacks, by default on every core."""
-        folder, parameters = ShardFolder(Path(out)), self._parameters
+        folder, parameters = ShardFolder(Path(out)), self.parameters
         with folder.locked():
             missing = self._missing(folder)
             check_disk(folder.path, self._announce(folder, missing))

@@ -13,15 +13,17 @@ from torch import Tensor, nn
 from skysieve.checks.anomaly import AnomalyMap
 from skysieve.checks.diagnosis import Diagnosis, Vocabulary, causes
 from skysieve.checks.goodness import EVIDENCE, GoodnessOfFit, names_of_tests
-from skysieve.checks.ranks import Calibration, Verdict
-from skysieve.compression.compressor import Features, default_network
-from skysieve.compression.local import LocalStatistics
+from skysieve.checks.probes import ProbeTests
+from skysieve.checks.ranks import Calibration, Verdict, probe_tests
+from skysieve.compression.compressor import Features
+from skysieve.compression.des_paper import PaperFeatures
+from skysieve.compression.local import LocalStatistics, SkyCells, local_statistics
 from skysieve.compression.networks import Network
 from skysieve.compression.own import OwnNetwork, OwnStatistics, sample_output
 from skysieve.compression.regression import Estimator
 from skysieve.data.fields import Fields
 from skysieve.errors import InputError
-from skysieve.geometry import Flat, Vector
+from skysieve.geometry import Vector
 from skysieve.inference import vmim
 from skysieve.inference.flows import EvidenceFlow, PosteriorFlow
 from skysieve.inference.posterior import FlowPosterior, Posterior
@@ -58,6 +60,7 @@ class Tests:
     calibration: Calibration
     held_out: HeldOut
     anomaly: list[AnomalyMap]
+    probes: ProbeTests | None
 
 
 class Hybrid(Trained):
@@ -69,6 +72,7 @@ class Hybrid(Trained):
     draws = 200
     goodness: list[GoodnessOfFit]
     anomaly: list[AnomalyMap]
+    probes: ProbeTests | None = None
 
     def __init__(
         self,
@@ -81,7 +85,8 @@ class Hybrid(Trained):
         super().__init__(design, seed)
         self.parts, self.examples = parts, examples
         self.own = OwnStatistics(parts.statistics, examples) if parts.statistics else None
-        self.features = features or Features(self.cuts, len(self.prior.names), self.own)
+        kind = PaperFeatures if design.fixed_cut else Features
+        self.features = features or kind(self.cuts, len(self.prior.names), self.own)
         with seeded_torch(seed, "initial weights"):
             network = self._network() if design.network else None
             self.model = vmim.Model(
@@ -89,7 +94,6 @@ class Hybrid(Trained):
             )
             self.evidence = EvidenceFlow(self.model.compressor.summaries, self.features.context)
         self.model.eval()
-        self.tests = [EVIDENCE, *names_of_tests(self.features.statistics.labels)]
         self.likelihoods = Likelihoods(design, seed, self.features, self.model)
         short = (
             isinstance(self.cuts.geometry, Vector) and np.prod(design.field_shape) <= MAX_ENTRIES
@@ -102,10 +106,15 @@ class Hybrid(Trained):
             spectra = replace(design, two_point=True, **changes)
             self.baseline = Hybrid(spectra, seed, Parts(), examples, self.features.two_point())
 
+    @property
+    def tests(self) -> list[str]:  # type: ignore[override]
+        names = names_of_tests(self.features.statistics.labels, bool(self.goodness[0].known))
+        return [EVIDENCE, *names, *probe_tests(self.cuts.probes)]
+
     def _network(self) -> Network:
         own = self.parts.network
         if own is None:
-            return default_network(self.cuts, self.features.context)
+            return self.features.network()
         module = copy.deepcopy(own) if isinstance(own, nn.Module) else own()
         if not isinstance(module, nn.Module):
             raise InputError("`network` must be a torch module, or a function that returns one.")
@@ -149,7 +158,11 @@ class Hybrid(Trained):
             case "verdict":
                 load_weights(self.evidence, folder / "evidence.safetensors")
                 tests = read_record(folder / "tests.safetensors", Tests)
-                self.goodness, self.anomaly = tests.goodness, tests.anomaly
+                self.goodness, self.anomaly, self.probes = (
+                    tests.goodness,
+                    tests.anomaly,
+                    tests.probes,
+                )
                 self.calibration, self.held_out = tests.calibration, tests.held_out
 
     def cached(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -215,7 +228,19 @@ class Hybrid(Trained):
     def centre(self, summaries: Tensor, j: int) -> np.ndarray:
         """An estimate of u (n, d) at rung j, inside the prior's box, that needs no sampler."""
         code = self.features.code(self.rung(j, len(summaries)))
-        framed = self.model.flow.centre(self.learned(summaries[:, j]), code).nan_to_num().numpy()
+        framed = self.model.flow.centre(self.learned(summaries[:, j]), code)
+        return self._in_prior(framed.nan_to_num().numpy())
+
+    def alone(self, projected: np.ndarray) -> np.ndarray:
+        """Each probe's own estimate of u at each rung (n, n_probes, n_scales, d), by regression."""
+        select, d, cuts = self.features.projection.select, len(self.prior.names), self.cuts
+        each = [
+            [select(projected, np.tile(cut, (len(projected), 1)))[:, -d:] for cut in cuts.alone(k)]
+            for k in cuts.ladder
+        ]
+        return self._in_prior(np.transpose(each, (2, 1, 0, 3)))
+
+    def _in_prior(self, framed: np.ndarray) -> np.ndarray:
         frame, edges = self.design.frame, self.prior.edges
         theta = frame.physical(framed.clip(-frame.edges, frame.edges))
         return np.asarray(self.prior.standardise(theta).clip(-edges, edges))
@@ -227,41 +252,45 @@ class Hybrid(Trained):
 
     def scores(self, z: np.ndarray, summaries: Tensor) -> np.ndarray:
         fits = [tests.scores(z, self.centre(summaries, j)) for j, tests in enumerate(self.goodness)]
-        return np.dstack([-self.log_evidence(summaries), np.stack(fits, axis=1)])
+        scores = [-self.log_evidence(summaries), np.stack(fits, axis=1)]
+        if self.probes is not None:
+            scores.append(self.probes.scores(z, self.alone(self.features.project(z))))
+        return np.dstack(scores)
 
     def network_input(self, x: Tensor, cut: np.ndarray) -> Tensor:
         return self.features.network_input(x, cut)
 
     @cached_property
-    def local(self) -> LocalStatistics | None:
-        geometry = self.cuts.geometry
-        return LocalStatistics(geometry) if isinstance(geometry, Flat) else None
+    def local(self) -> LocalStatistics | SkyCells | None:
+        return local_statistics(self.cuts.geometry)
 
     def local_features(self, fields: Fields, rows: np.ndarray) -> np.ndarray:
         assert self.local is not None
         preprocessing = self.features.preprocessing
         batches = (torch.from_numpy(fields.read(part)) for part in fields.batches(None, rows))
-        return np.concatenate(
-            [self.local(preprocessing(preprocessing.rescale(x))) for x in batches]
-        )
+        uncut = (self.cuts.geometry.cut(x, torch.full(x.shape[:2], np.inf)) for x in batches)
+        return np.concatenate([self.local(preprocessing(preprocessing.rescale(x))) for x in uncut])
 
     @property
     def vocabulary(self) -> Vocabulary:
         geometry, features = self.cuts.geometry, self.features
         restore = features.standardiser.restore
-        return Vocabulary(
-            features.statistics.labels, restore, geometry.symbol, geometry.unit, self.cuts.channels
-        )
+        scales, channels = (geometry.symbol, geometry.unit), self.cuts.channels
+        names = self.design.channel_names
+        return Vocabulary(features.statistics.labels, restore, *scales, channels, names)
 
     def diagnose(
         self, measured: Measured, verdict: Verdict, row: int, draws: np.ndarray
     ) -> Diagnosis:
         j, z, t = verdict.decisive_rung[row], measured.z[[row]], measured.summaries[[row]]
         test = self.tests[self.calibration.standard(self.scores(z, t))[0, j].argmax()]
-        found, anomaly = (
-            causes(self.goodness[j], z, self.centre(t, j), draws, self.vocabulary),
-            None,
-        )
+        tests, u = self.goodness[j], self.centre(t, j)
+        failing = [p for p, own in enumerate(verdict.probes.values()) if not own.passes[row]]
+        if self.probes and len(failing) == 1 and not verdict.passes[row]:
+            # Its fault drags the joint estimate, and would make the other probes look wrong.
+            tests, u = self.probes.goodness[failing[0]][j], self.alone(measured.projected[[row]])
+            u = u[:, failing[0], j]
+        found, anomaly = causes(tests, z, u, draws, self.vocabulary), None
         if self.local is not None:
             features = self.local_features(measured.fields, np.array([row]))
             anomaly = self.local.paint(self.anomaly[0](features, self.centre(t, -1))[0])

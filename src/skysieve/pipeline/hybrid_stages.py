@@ -1,5 +1,6 @@
 """The stages that train the default model."""
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,19 @@ import torch
 from torch import Tensor
 
 from skysieve.checks.anomaly import AnomalyMap
-from skysieve.checks.goodness import GoodnessOfFit, Training, shares
+from skysieve.checks.goodness import GoodnessOfFit, Training, Twin, shares
+from skysieve.checks.probes import ProbeTests
 from skysieve.checks.ranks import Calibration
 from skysieve.compression.leakage import with_extra_power
 from skysieve.data.fields import Fields
-from skysieve.geometry import Flat
 from skysieve.inference import vmim
 from skysieve.inference.evidence import train_evidence
 from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.hybrid import EXAMPLES, Catalogue, Hybrid, Tests
 from skysieve.pipeline.inputs import Inputs
+from skysieve.pipeline.observations import Twins
 from skysieve.pipeline.stages import Stages
+from skysieve.pipeline.trained import Measured
 from skysieve.progress import track
 from skysieve.storage import BLOCK, RowWriter, write_record, write_tensors
 from skysieve.streams import stream
@@ -69,7 +72,12 @@ class HybridStages(Stages):
 
     def judge(self, route: str) -> str:
         """The route's stage stands for the compressor, the parameters and the stated prior."""
-        return self.stage(self.verdict, route)
+        return self.stage(self.verdict, route, *(pair.digest() for pair in self._to_detect))
+
+    @property
+    def _to_detect(self) -> list[Twins]:
+        listed = self.inputs.config.contaminations
+        return [pair for name, pair in self.inputs.contaminations.items() if listed[name].detect]
 
     def statistics(self, path: Path) -> dict[str, Any]:
         """Fit the preprocessing on training fields, and cache every field's fixed statistics."""
@@ -91,7 +99,6 @@ class HybridStages(Stages):
     def _louder(self, rows: np.ndarray, k: float) -> Fields:
         """Pairs of the fields in `rows`, with more power above k."""
         geometry, rng = self.cuts.geometry, stream(self.seed, "extra power")
-        assert isinstance(geometry, Flat)
         x = with_extra_power(geometry, torch.from_numpy(self.fields.read(rows)), k, rng)
         return Fields.observed(x.numpy(), self.fields.shape, geometry.mask)
 
@@ -110,7 +117,7 @@ class HybridStages(Stages):
     def projection(self, path: Path) -> dict[str, Any]:
         rows, projection, z_of = self.fitting, self.features.projection, self.trained.cached_z
         z = z_of(rows) * self.features.standardiser.varies
-        leaks = None if self.cuts.geometry.mask is None else self.parent.leaks
+        leaks = self.parent.leaks if self.cuts.geometry.leaks else None
         u, weights = self.framed[rows], self.inputs.levelled[rows]
         cross_fitted = projection.fit(z, u, weights, self.ids[rows], leaks)
         write_record(path / "estimators.safetensors", projection.estimators)
@@ -183,10 +190,25 @@ class HybridStages(Stages):
         statistics, units = self.features.statistics, self.features.standardiser.std.numpy()
         training = Training(statistics.labels, units, z_of(rows), self.u[rows], self.ids[rows])
         needs = statistics.needs(self.cuts)
-        trained.goodness = [
-            GoodnessOfFit.fit(training, (needs <= rungs[j]).all(1), trained.centre(t, j))
-            for j in track(range(len(rungs)), "fitting the tests")
-        ]
+        pairs = [[trained.measure(x.fields) for x in vars(p).values()] for p in self._to_detect]
+
+        def twins(estimate: Callable[[Measured], np.ndarray]) -> list[Twin]:
+            each = ((np.array([m.z for m in p]), np.array([*map(estimate, p)])) for p in pairs)
+            halves = (pair.fitted for pair in self._to_detect)
+            return [(z[:, half], u[:, half]) for (z, u), half in zip(each, halves, strict=True)]
+
+        def fit(j: int) -> GoodnessOfFit:
+            known = twins(lambda measured: trained.centre(measured.summaries, j))
+            return GoodnessOfFit.fit(
+                training, (needs <= rungs[j]).all(1), trained.centre(t, j), known
+            )
+
+        trained.goodness = [fit(j) for j in track(range(len(rungs)), "fitting the tests")]
+        if len(self.cuts.probes) > 1:
+            u, unseen = (trained.alone(trained.cached_projection[r]) for r in (rows, validation))
+            own = statistics.alone(self.cuts), u, (z_of(validation), unseen)
+            known = twins(lambda measured: trained.alone(measured.projected))
+            trained.probes = ProbeTests.fit(training, *own, twins=known)
         calibration = Calibration.fit(
             trained.scores(z_of(validation), t_validation),
             trained.scores(z_of(held), t_held),
@@ -196,14 +218,14 @@ class HybridStages(Stages):
         )
         anomaly = self._anomaly_map((rows, t), (validation, t_validation))
         write_tensors(path / "evidence.safetensors", trained.evidence.state_dict())
-        tests = Tests(trained.goodness, calibration, self.held_out(t_held), anomaly)
+        tests = Tests(trained.goodness, calibration, self.held_out(t_held), anomaly, trained.probes)
         write_record(path / "tests.safetensors", tests)
         write_record(path / "catalogue.safetensors", self._catalogue())
-        shifts = None if self.cuts.geometry.mask is None else self._mask_shifts(held, t_held)
+        shifts = self._mask_shifts(held, t_held) if self.cuts.geometry.leaks else None
         return {"histories": {"evidence": history}, "mask_leak_sigmas": shifts}
 
     def _catalogue(self) -> Catalogue:
         source, split = self.inputs.source, self.split
-        others = np.hstack([source.theta[self.ids, self.u.shape[1] :], source.others])
+        others = np.hstack([source.parameters[:, self.u.shape[1] :], source.others])
         fitted = np.union1d(split.training, split.validation)
         return Catalogue(self.u, others, self.weights, self.ids, fitted[self.weights[fitted] > 0])

@@ -1,6 +1,8 @@
 """Everything that the user supplied, opened and checked before any training."""
 
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from skysieve.compression.compressor import check_size
 from skysieve.data.simulations import MIN_SIMULATIONS, Split, paper_split, split_by_simulation
 from skysieve.errors import InputError
 from skysieve.inference.des_paper import APART
+from skysieve.inference.priors import Prior
 from skysieve.inference.weights import (
     effective_size,
     follows_closely,
@@ -48,26 +51,35 @@ class Inputs:
     def open(cls, config: Config, base: Path, parts: Parts) -> "Inputs":
         """The quick checks come first, and the pass over every simulated value last."""
         source = open_source(config, base, parts.simulator)
-        design = _design(config, source, parts)
+        design = design_of(config, source, parts)
         theta, count = source.theta[:, : len(design.priors)], np.bincount(source.ids)
         if len(theta) < MIN_SIMULATIONS:
             raise InputError(
                 f"Too few simulations: {len(theta)} with different parameters, where training and "
                 f"a 5% test need {MIN_SIMULATIONS} or more. Fields of one simulation count once."
             )
-        stated = prior_weights(design.prior.joined(source.marginalised), source.theta)
+
+        def weigh(method: Callable[[Prior, np.ndarray], np.ndarray], prior: Prior) -> np.ndarray:
+            if not (names := (shared := prior.without(source.redrawn)).names):
+                return np.ones(len(theta))
+            return method(shared, source.theta[:, prior.index(names)])
+
+        stated = weigh(prior_weights, design.prior.joined(source.marginalised))
         split, nuisance = _split(source.ids, stated, config), np.ones(len(theta))
         if not design.camels_paper:
             design = replace(design, simulated={n: astuple(m) for n, m in source.frame().items()})
         if source.marginalised:
-            nuisance = stated / (prior_weights(design.prior, theta) + (stated == 0))
-        each = (stated, levelling_weights(design.frame, theta), nuisance)
+            nuisance = stated / (weigh(prior_weights, design.prior) + (stated == 0))
+        each = (stated, weigh(levelling_weights, design.frame), nuisance)
         weights, levelled, nuisance = ((w / count)[source.ids] for w in each)
         observations = {
             name: open_observation(design, entry, source, base)
             for name, entry in config.observations.items()
         }
-        twins = {name: Twins.listed(design, e, base) for name, e in config.contaminations.items()}
+        twins = {
+            name: Twins.listed(design, entry, source, base)
+            for name, entry in config.contaminations.items()
+        }
         inputs = cls(
             config, design, source, weights, levelled, nuisance, split, observations, twins, None
         )
@@ -78,10 +90,10 @@ class Inputs:
             )
         return replace(inputs, digest=source.verify())
 
-    @property
+    @cached_property
     def theta(self) -> np.ndarray:
         """The inferred parameters (n_fields, d) of every field."""
-        return self.source.theta[self.source.ids, : len(self.design.priors)]
+        return self.source.parameters[:, : len(self.design.priors)]
 
     @property
     def even(self) -> np.ndarray:
@@ -120,21 +132,21 @@ class Inputs:
         }
 
 
-def _design(config: Config, source: Source, parts: Parts) -> Design:
+def design_of(config: Config, source: Source, parts: Parts) -> Design:
     priors = {name: astuple(marginal) for name, marginal in source.inferred.items()}
     design = Design(
         kind=source.kind,
         geometry=source.geometry,
         channels=source.channels,
-        box_size=int(np.median(np.bincount(source.ids))),
-        probes=config.probes,
+        box_size=source.box_size,
+        probes={} if "beams" in source.geometry else config.probes or dict(source.probes),
         ladder=config.scales.ladder,
         priors=priors,
-        constraints=config.constraints,
-        derived=config.derived,
+        constraints=dict(source.constraints) | config.constraints,
+        derived=dict(source.derived) | config.derived,
         labels=config.labels,
         simulated=priors,
-        plane=config.validation.plane or list(priors),
+        plane=config.validation.plane or list(source.plane or priors),
         statistics=config.compression.statistics,
         network=config.compression.network,
         preset=config.preset,
@@ -143,7 +155,7 @@ def _design(config: Config, source: Source, parts: Parts) -> Design:
     )
     if design.camels_paper and (design.kind != "box" or design.geometry["dimensions"] != 2):
         raise InputError(f"{design.preset} is for 2-D boxes. Remove `preset`.")
-    if design.camels_paper and design.parts:
+    if (design.camels_paper or design.fixed_cut) and design.parts:
         raise InputError(f"{design.preset} has no place for your own {design.parts[0]}.")
     if "network" in design.parts and not design.network:
         raise InputError("A network was given, but [compression] has network = false.")

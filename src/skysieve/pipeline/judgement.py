@@ -48,7 +48,7 @@ class Judgement:
     @cached_property
     def cut(self) -> np.ndarray:
         """Each result's default cut (n, n_probes), which is all 0 where there is none."""
-        return self.trained.default_cut(self.verdict.trusted_scale)
+        return self.trained.default_cut(self.verdict.trusted_scales)
 
     def summaries(self, rows: np.ndarray, cut: np.ndarray) -> Tensor:
         """Of the fields in `rows` (n,), each at its own `cut` (n, n_probes)."""
@@ -84,11 +84,10 @@ class Judgement:
         return np.asarray(posterior.draw(size, stream(self.trained.seed, purpose))[0])
 
     def diagnose(self, row: int) -> Diagnosis:
-        prior, limit = self.trained.prior, self.verdict.trusted_scale[row]
+        prior, limit = self.trained.prior, self.verdict.trusted_scales[row]
         draws = prior.draw(500, stream(self.trained.seed, "diagnosis"))
-        if limit:
-            cut = np.full(len(self.trained.cuts.probes), limit)
-            allowed = self.draws(row, cut, len(draws), "diagnosis")
+        if limit.any():
+            allowed = self.draws(row, limit, len(draws), "diagnosis")
             draws = allowed if np.isfinite(allowed).all() else draws
         if self.observed.together:
             return self._many.diagnose(self.measured, self.observed.boxes, self.verdict, draws)

@@ -38,7 +38,7 @@ class LikelihoodStages(Stages):
         self.wanted = route if inputs.flow_is_valid else "likelihood"
         if not (design.two_point and self.wanted == "flow"):
             marginalised = [list(vars(m).values()) for m in inputs.source.marginalised.values()]
-            data = [inputs.nuisance_weights, inputs.source.theta, inputs.source.others]
+            data = [inputs.nuisance_weights, inputs.source.parameters, inputs.source.others]
             fitted = self.stage(self.likelihood, compressor, data, marginalised)
         return self.stage(self.route, compressor, fitted, self.wanted, inputs.stated)
 
@@ -50,7 +50,7 @@ class LikelihoodStages(Stages):
             rows = split.validation
         rows = rows[self.inputs.nuisance_weights[rows] > 0]
         order = rng.permutation(np.unique(ids[rows]))
-        chosen = order[: max(200, MAX_FIELDS // self.trained.design.box_size)]
+        chosen = order[: max(200, MAX_FIELDS // self.fields_each)]
         if self.trained.design.preset:
             validation = np.flatnonzero(np.isin(ids, chosen[: max(5, len(chosen) // 10)]))
         rows = rows[np.isin(ids[rows], chosen)]
@@ -92,7 +92,8 @@ class LikelihoodStages(Stages):
         """Each simulation's summaries, at several cuts of its own."""
         trained, rng = self.trained, stream(self.seed, "likelihood's cuts")
         slow = trained.model.compressor.needs_fields and not trained.keeps_entries
-        budget = min(PAIRS // (3 if slow else 1), 128 * (self.training.steps or PAIRS))
+        pairs = PAIRS // 3 if slow else PAIRS * len(trained.cuts.probes)
+        budget = min(pairs, 128 * (self.training.steps or PAIRS))
         count = int(np.clip(budget // len(rows), 2, MAX_CUTS))
         index = np.unique(self.ids[rows], return_inverse=True)[1]
         cuts = trained.cuts.draw(count * (index[-1] + 1), rng)

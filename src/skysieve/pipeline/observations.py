@@ -13,6 +13,9 @@ from skysieve.errors import InputError
 from skysieve.pipeline.config import Contaminated, Observation
 from skysieve.pipeline.design import Design
 from skysieve.pipeline.sources import CamelsSource, Source, open_table, resolve
+from skysieve.pipeline.survey_source import SurveySource
+
+TWINS = 32
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def observe(
     columns: list[str] | None = None,
 ) -> Observed:
     """`parameters` and `groups` are arrays or paths."""
-    opened = Fields.observed(fields, design.field_shape, design.cuts.geometry.mask)
+    opened = design.open(fields)
     together = together and len(opened) > 1
     if together and design.camels_paper:
         raise InputError(f"{design.preset} judges each field alone. Remove `preset` or `together`.")
@@ -100,9 +103,20 @@ class Twins:
         return cls(contaminated, clean)
 
     @classmethod
-    def listed(cls, design: Design, entry: Contaminated, base: Path) -> "Twins":
+    def listed(cls, design: Design, entry: Contaminated, source: Source, base: Path) -> "Twins":
+        if entry.mock:
+            assert isinstance(source, SurveySource)
+            return cls.open(design, *source.twins(entry.mock, entry.n or TWINS))
         places = (entry.fields, entry.reference, entry.groups)
-        return cls.open(design, *(resolve(base, place) if place else None for place in places))
+        twins = cls.open(design, *(resolve(base, place) if place else None for place in places))
+        if entry.detect and twins.fitted.all():
+            raise InputError(f"`detect` needs mocks of two or more boxes in {entry.fields}.")
+        return twins
+
+    @property
+    def fitted(self) -> np.ndarray:
+        """Which mocks a filter may be fitted on. The others measure what it detects."""
+        return np.asarray(np.unique(self.clean.boxes, return_inverse=True)[1] % 2 == 0)
 
     def digest(self) -> list[Any]:
         return [self.contaminated.fields.verify(), self.clean.fields.verify(), self.clean.boxes]
@@ -113,6 +127,9 @@ def _known(truth: np.ndarray | None) -> np.ndarray | None:
 
 
 def open_observation(design: Design, entry: Observation, source: Source, base: Path) -> Observed:
+    if entry.mock:
+        assert isinstance(source, SurveySource)
+        return observe(design, *source.mocks(entry.mock, entry.n or 1, entry.at), entry.together)
     if entry.suite is not None:
         assert isinstance(source, CamelsSource)
         fields, truth, boxes = source.suite(entry.suite, entry.set or "CV")

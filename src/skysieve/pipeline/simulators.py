@@ -14,11 +14,20 @@ from skysieve.data.simulations import refuse_copies
 from skysieve.errors import InputError, suggest
 from skysieve.geometry import Box
 from skysieve.inference.priors import Marginal, Prior
-from skysieve.pipeline.config import Arrays, BoxGeometry, Camels, Config, Function, LognormalBoxes
+from skysieve.pipeline.config import (
+    Arrays,
+    BoxGeometry,
+    Camels,
+    Config,
+    Function,
+    LognormalBoxes,
+    SphereGeometry,
+)
 from skysieve.pipeline.design import Simulator
 from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.sources import ArraySource, CamelsSource, Source
 from skysieve.pipeline.survey_config import SurveySimulations
+from skysieve.pipeline.survey_source import SurveySource
 from skysieve.progress import track
 from skysieve.storage import RowWriter
 from skysieve.streams import stream
@@ -54,7 +63,11 @@ class SimulatedSource(Source):
     def field(self, row: int) -> np.ndarray:
         """A simulation that fails is an error: dropping it would bias the posterior."""
         try:
-            fields = Fields.observed(self.simulate(row)[None], self.first.shape, self.first.mask)
+            x, first = self.simulate(row)[None], self.first
+            if self.kind == "sphere":
+                fields = self.layout.fields(x, "The field", self.pixels)
+            else:
+                fields = Fields.observed(x, first.shape, first.mask)
             fields.verify()
         except InputError as error:
             raise InputError(f"Simulation {row}, at {self.point(row)}: {error}") from error
@@ -80,7 +93,10 @@ class FunctionSource(SimulatedSource):
         self.state_priors(config)
         self.draw(n, config)
         first = self.simulate(0)
-        self.first = self.lay_out(config.geometry, base, first[None], "[simulator's field]")
+        if isinstance(config.geometry, SphereGeometry):
+            self.first = self.lay_out_sphere(config, base, first[None], "[simulator's field]")
+        else:
+            self.first = self.lay_out(config.geometry, base, first[None], "[simulator's field]")
         if not np.array_equal(first, self.simulate(0), equal_nan=True):
             raise InputError(
                 "`simulator` gave two different fields for the same arguments. It must draw its "
@@ -150,10 +166,7 @@ def open_source(config: Config, base: Path, simulator: Simulator | None = None) 
             "skysieve.run(config, out, simulator=my_simulator)."
         )
     if isinstance(settings, SurveySimulations):
-        raise InputError(
-            "skysieve cannot train on the sphere. For a survey, use `skysieve simulate`, "
-            "`skysieve mock` and `skysieve maps`."
-        )
+        return SurveySource(config, settings, base)
     if isinstance(settings, Arrays):
         return ArraySource(config, settings, base)
     if isinstance(settings, Camels):

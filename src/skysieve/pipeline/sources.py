@@ -1,7 +1,7 @@
 """Simulations in files, as the pipeline sees them: a geometry, priors, and then the fields."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,25 @@ from skysieve.data import camels
 from skysieve.data.arrays import open_array
 from skysieve.data.fields import Fields, is_packed, read_mask
 from skysieve.data.simulations import identify_simulations, refuse_copies, rows_of
+from skysieve.data.skies import open_skies
 from skysieve.data.tables import Table, read_labels, read_numbers, read_table
 from skysieve.data.views import merged, unpacked
 from skysieve.errors import InputError, suggest
 from skysieve.inference.priors import Marginal
 from skysieve.inference.weights import own_marginal
-from skysieve.pipeline.config import AnyGeometry, Arrays, BoxGeometry, Camels, Config, PatchGeometry
+from skysieve.pipeline.config import (
+    AnyGeometry,
+    Arrays,
+    BoxGeometry,
+    Camels,
+    Config,
+    PatchGeometry,
+    SphereGeometry,
+    VectorGeometry,
+)
 from skysieve.pipeline.design import pack_mask
 from skysieve.pipeline.folder import RunFolder
+from skysieve.pipeline.spheres import describe_sphere, lay_out_skies, mean_spectra, paper_cut
 
 
 class Source(ABC):
@@ -36,6 +47,24 @@ class Source(ABC):
     """(n_fields,) each field's row in `theta`."""
     others: np.ndarray
     """(n_fields, n_others) parameters that are known, but have no stated prior."""
+
+    redrawn: Sequence[str] = ()
+    """Inferred parameters that each field draws from their priors. `theta` has the first draw."""
+    probes: Mapping[str, list[int]] = {}
+    constraints: Mapping[str, str] = {}
+    derived: Mapping[str, str] = {}
+    plane: Sequence[str] = ()
+    """These four are the simulations' own, for where the configuration has none."""
+
+    @property
+    def parameters(self) -> np.ndarray:
+        """`theta` for each field."""
+        return np.asarray(self.theta[self.ids])
+
+    @property
+    def box_size(self) -> int:
+        """The number of fields that usually share all their parameters."""
+        return int(np.median(np.bincount(self.ids)))
 
     @abstractmethod
     def verify(self) -> Any:
@@ -59,6 +88,28 @@ class Source(ABC):
     def state_priors(self, config: Config) -> None:
         self.inferred = {name: entry.marginal() for name, entry in config.priors.items()}
         self.marginalised = {name: entry.marginal() for name, entry in config.marginalised.items()}
+
+    def lay_out_sphere(self, config: Config, base: Path, stored: Any, source: str) -> Fields:
+        """As `lay_out`, for what `open_skies` gives."""
+        geometry = config.geometry
+        assert isinstance(geometry, SphereGeometry)
+        mask = resolve(base, geometry.mask.file) if geometry.mask else None
+        self.pixels, self.layout, fields = lay_out_skies(geometry, mask, stored, source)
+        self.kind, self.channels, distances = (
+            "sphere",
+            self.layout.channels,
+            geometry.distances_mpc_h,
+        )
+
+        def signal() -> np.ndarray:
+            return mean_spectra(
+                self.pixels, fields.read(np.arange(len(fields))[:: -(-len(fields) // 16)])
+            )
+
+        probes = config.probes or {"all": list(range(self.channels))}
+        self.geometry = describe_sphere(config, self.pixels, self.layout, 0, distances)
+        self.geometry |= paper_cut(config, probes, self.pixels, self.channels, distances, signal)
+        return fields
 
     def lay_out(self, geometry: AnyGeometry, base: Path, array: Any, source: str) -> Fields:
         """Set the geometry's arguments to suit `array`, and return it as fields."""
@@ -85,6 +136,7 @@ class Source(ABC):
             fields.mask = np.ones(fields.shape[1:], bool) if mask is None else mask
             self.geometry = {"mask": pack_mask(fields.mask), "pixel_arcmin": geometry.pixel_arcmin}
         else:
+            assert isinstance(geometry, VectorGeometry)
             fields, listed = Fields.simulated(array, ["entries"], source), geometry.entry_scales
             scales = read_numbers(resolve(base, listed)).tolist() if listed else None
             self.geometry = {"entries": fields.shape[1], "entry_scales": scales}
@@ -127,12 +179,16 @@ class ArraySource(StoredSource):
         assert config.geometry is not None
         self.state_priors(config)
         path, names = resolve(base, arrays.fields), [*self.inferred, *self.marginalised]
-        array = open_array(path)
+        sphere = isinstance(config.geometry, SphereGeometry)
+        array = open_skies(path)[0] if sphere else open_array(path)
         table = open_table(resolve(base, arrays.parameters), names, arrays.columns)
-        shape = tuple(array.shape or ())
+        shape = tuple(getattr(array, "shape", ()) or ())
         if len(shape) > 2 and shape[1] > 1 and len(table.values) == shape[0] * shape[1]:
             array = merged(array)  # (cosmology, realisation, ...), with a row for each pair
-        self.stored = self.lay_out(config.geometry, base, array, str(path))
+        if sphere:
+            self.stored = self.lay_out_sphere(config, base, array, str(path))
+        else:
+            self.stored = self.lay_out(config.geometry, base, array, str(path))
         self.stored.noise, self.stored.seed = arrays.noise or 0.0, config.seed
         firsts, self.ids = identify_simulations(self.stored, table)
         self.theta, self.others = table.values[firsts], table.others[rows_of(self.stored, table)]

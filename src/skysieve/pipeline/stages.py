@@ -24,6 +24,11 @@ class Stages:
         self.held = self.split.calibration[self.weights[self.split.calibration] > 0]
         """The calibration fields that lie inside the prior."""
 
+    @property
+    def fields_each(self) -> int:
+        """How many fields a simulation usually has."""
+        return int(np.median(np.bincount(self.ids)))
+
     def stage(self, work: Callable[[Path], dict[str, Any]], *depends_on: Any) -> str:
         """Returns a name for later stages to depend on. Its notes, written last, mark it done."""
         prefix = BASELINE if self.trained.design.two_point else ""

@@ -18,9 +18,15 @@ Words = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
 PerBin = Annotated[list[Positive], BeforeValidator(_listed), Field(min_length=1)]
 
 
+Ordering = Annotated[
+    Literal["ring", "nested"],
+    BeforeValidator(lambda x: {"nest": "nested"}.get(y := str(x).lower(), y)),
+]
+
+
 class MapFile(Section):
     file: str
-    ordering: Literal["ring", "nested"] | None = None
+    ordering: Ordering | None = None
     nside: Annotated[int, Field(ge=1)] | None = None
     column: str | None = None
 
@@ -92,6 +98,8 @@ class SurveySimulations(Section):
     survey: Literal["des-y3"] | None = None
     nside: int
     skies: int = Field(1, ge=1, le=1000)
+    draws: int = Field(2, ge=1, le=100)
+    folder: str | None = None
     baryons: bool = True
     mask: MapFile | None = None
     rotation_rad: Pair | None = None

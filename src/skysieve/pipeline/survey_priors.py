@@ -1,7 +1,6 @@
 """A survey's parameters, and the design of its simulations (DES paper, III.1.1 and Table 1)."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from string import digits
 
@@ -159,14 +158,9 @@ class Parameters:
         The paper's constraints hold where its priors do, unless the user's have their names.
         """
         own = {k: text for k, (names, text) in CONSTRAINTS.items() if self._as_published(names)}
-        varied = {n: m for n, m in self.marginals.items() if n in COSMOLOGY + BARYONS}
-        Prior(self.marginals, config.constraints, config.derived)  # names what cannot be read
-        derived: dict[str, str] = {}
-        for name, text in config.derived.items():
-            with suppress(InputError):
-                derived = Prior(varied, {}, derived | {name: text}).derived
+        whole = Prior(self.marginals, own | config.constraints, config.derived)
         try:
-            return Prior(varied, own | config.constraints, derived)
+            return whole.without(self.marginals.keys() - {*COSMOLOGY, *BARYONS})
         except InputError:
             raise InputError(
                 "A survey's [constraints] may hold only the cosmology and baryons. Limit "

@@ -8,7 +8,8 @@ import numpy as np
 from skysieve.checks.diagnosis import Diagnosis, causes
 from skysieve.checks.goodness import TYPICAL, GoodnessOfFit, Training, names_of_tests, shares
 from skysieve.checks.predictive import Predictive, Predictor, Replicas
-from skysieve.checks.ranks import Calibration, Verdict
+from skysieve.checks.probes import ProbeTests
+from skysieve.checks.ranks import Calibration, Verdict, probe_tests
 from skysieve.checks.residuals import Expectation
 from skysieve.checks.universes import (
     Drawn,
@@ -36,6 +37,16 @@ class Tests:
     goodness: list[GoodnessOfFit]
     used: np.ndarray
     """Which of the tests count."""
+    alone: list[Expectation]
+    """As `inverses`, for each probe and rung, if there are several probes."""
+    probes: ProbeTests | None = None
+
+    def own(self, y: np.ndarray, edges: np.ndarray) -> np.ndarray:
+        """Each probe's own parameters (n, n_probes, n_scales, d)."""
+        rungs, d = len(self.inverses), len(edges)
+        estimates = y[:, -(len(self.alone) + rungs) * d :].reshape(len(y), -1, d).clip(-20, 20)
+        u = np.stack([f.mean(estimates[:, i]) for i, f in enumerate(self.alone)], 1)
+        return np.asarray(u.reshape(len(y), -1, rungs, d).clip(-edges, edges))
 
     def centre(self, y: np.ndarray, j: int, edges: np.ndarray) -> np.ndarray:
         """From universes' statistics y (n, ...), whose last are the estimates at each rung."""
@@ -45,14 +56,16 @@ class Tests:
 
     def scores(self, y: np.ndarray, edges: np.ndarray) -> np.ndarray:
         each = [tests.scores(y, self.centre(y, j, edges)) for j, tests in enumerate(self.goodness)]
-        return np.stack(each, axis=1)[..., self.used]
+        more = [self.probes.scores(y, self.own(y, edges))] if self.probes else []
+        return np.dstack([np.stack(each, axis=1)[..., self.used], *more])
 
 
 class Together:
     """Fitted when first asked, from the statistics that the run has cached.
 
-    A field's vector is its statistics, and then its estimates of the parameters at each rung. A
-    universe's is the fields' mean, with the log variance of those estimates in between.
+    A field's vector is its statistics, any probes' own estimates of the parameters, and the joint
+    ones at each rung. A universe's is the fields' mean, with the log variance of the joint
+    estimates after the statistics.
     """
 
     def __init__(self, trained: Hybrid) -> None:
@@ -67,8 +80,11 @@ class Together:
             for name in trained.prior.names
         ]
         self.names = np.array(names_of_tests(self.labels))
+        self.joint = -len(self.cuts.ladder) * len(self.edges)
         ids, fitted = self.catalogue.ids, self.catalogue.fitted
-        most = np.clip(MAX_VALUES // (self.p * trained.design.box_size), 200, MAX_SIMULATIONS)
+        most = np.clip(
+            MAX_VALUES // (self.p * int(np.median(np.bincount(ids)))), 200, MAX_SIMULATIONS
+        )
         chosen = stream(trained.seed, "together").permutation(np.unique(ids[fitted]))[:most]
         self.rows = fitted[np.isin(ids[fitted], chosen)]
         self.fit, self.predictor = lru_cache(4)(self._fit), lru_cache(4)(self._fit_predictor)
@@ -76,7 +92,9 @@ class Together:
     def _vectors(self, z: np.ndarray, projected: np.ndarray) -> np.ndarray:
         select, d, trained = self.features.projection.select, len(self.edges), self.trained
         rungs = range(len(self.cuts.ladder))
-        return np.hstack([z, *(select(projected, trained.rung(j, len(z)))[:, -d:] for j in rungs)])
+        own = [trained.alone(projected).reshape(len(z), -1)] if trained.probes else []
+        joint = (select(projected, trained.rung(j, len(z)))[:, -d:] for j in rungs)
+        return np.hstack([z, *own, *joint])
 
     @cached_property
     def _simulated(self) -> np.ndarray:
@@ -100,8 +118,8 @@ class Together:
         return self._universes(self._simulated)
 
     def _joined(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-        floor = 0.01 * self._at_rungs.emulator.scatter(self._phi[:200]).mean(0)[self.p :] ** 2
-        scatter = np.log(variance[:, self.p :].clip(0) + floor)
+        floor = 0.01 * self._at_rungs.emulator.scatter(self._phi[:200]).mean(0)[self.joint :] ** 2
+        scatter = np.log(variance[:, self.joint :].clip(0) + floor)
         return np.hstack([mean[:, : self.p], scatter, mean[:, self.p :]])
 
     def _of_boxes(self, y: np.ndarray, ids: np.ndarray, size: float = np.inf) -> np.ndarray:
@@ -114,7 +132,11 @@ class Together:
         ids = np.unique(self.catalogue.ids[self.rows], return_inverse=True)[1]
         shared = np.allclose(box_means(nuisances, ids)[ids], nuisances)
         counts = np.unique(held.ids, return_counts=True)[1]
-        if len(sizes) > 1 or counts.min() < sizes[0] or not shared:
+        if (
+            len(sizes) > 1
+            or min(counts.min(), self.trained.design.box_size) < sizes[0]
+            or not shared
+        ):
             return None
         y = self._of_boxes(self._vectors(*self.trained.cached(held.rows)), held.ids, sizes[0])
         return y, box_means(held.weights[:, None], held.ids)[:, 0] * counts
@@ -136,7 +158,8 @@ class Together:
         if sizes[-1] > self.trained.design.box_size:  # no simulation shows how such a box scatters
             unfair.append(Family.AGREEMENT)
         inverses = [Expectation.fit(truth, e, len(np.unique(ids))) for e in estimates]
-        tests = Tests(inverses, [], ~np.isin(self.names, unfair))
+        rungs = len(self.cuts.ladder)
+        tests = Tests(inverses[-rungs:], [], ~np.isin(self.names, unfair), inverses[:-rungs])
         units = np.append(self.features.standardiser.std, np.ones(len(self.labels) - self.p))
         training = Training(self.labels, units, y, truth, ids, 0.03 * self.p / len(np.unique(ids)))
         scales = np.array([np.nan if s.family in unfair else s.scale for s in self.labels])
@@ -145,10 +168,15 @@ class Together:
                 GoodnessOfFit.fit(training, scales <= k, tests.centre(y, j, self.edges))
             )
         null, weights = exact or (draw(NULL, 1)[0], np.ones(NULL))
-        validation, null = (tests.scores(y, self.edges) for y in (draw(NULL, 1)[0], null))
-        calibration = Calibration.fit(
-            validation, null, weights, np.arange(len(null)), shares(self.names.tolist())[tests.used]
-        )
+        validation, more = draw(NULL, 1)[0], probe_tests(self.cuts.probes)
+        if more:
+            allowed = self.features.statistics.alone(self.cuts)
+            sets = tests.own(y, self.edges), (validation, tests.own(validation, self.edges))
+            found = ProbeTests.fit(training, allowed, *sets, tests.used)
+            tests = replace(tests, probes=found)
+        validation, null = (tests.scores(y, self.edges) for y in (validation, null))
+        each_share = shares([*self.names, *more])[[*tests.used, *[True] * len(more)]]
+        calibration = Calibration.fit(validation, null, weights, np.arange(len(null)), each_share)
         return tests, calibration, exact is None
 
     def _observed(self, measured: Measured) -> np.ndarray:
@@ -158,8 +186,10 @@ class Together:
     def verdict(self, measured: Measured, boxes: np.ndarray) -> Verdict:
         tests, calibration, approximate = self.fit(_sizes(boxes))
         scores = tests.scores(self._observed(measured), self.edges)
-        verdict = calibration.verdict(scores, self.cuts.ladder, self.names[tests.used].tolist())
-        return replace(verdict, approximate=approximate)
+        names = self.names[tests.used].tolist() + probe_tests(self.cuts.probes)
+        verdict = calibration.verdict(scores, self.cuts.ladder, names)
+        probes = {name: replace(v, approximate=approximate) for name, v in verdict.probes.items()}
+        return replace(verdict, approximate=approximate, probes=probes)
 
     def diagnose(
         self, measured: Measured, boxes: np.ndarray, verdict: Verdict, draws: np.ndarray

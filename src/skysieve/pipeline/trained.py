@@ -142,12 +142,10 @@ class Trained(ABC):
         rungs = enumerate(summaries.unbind(1))
         return [self.posterior(t, self.rung(j, len(t))) for j, t in rungs]
 
-    def default_cut(self, trusted_scale: np.ndarray) -> np.ndarray:
-        """For each trusted scale (n,), the cut (n, n_probes) that is also robust. All 0 if none."""
+    def default_cut(self, trusted: np.ndarray) -> np.ndarray:
+        """The `trusted` scales (n, n_probes), or a cut below them that is robust. All 0 if none."""
         robustness = self.safeguards.robustness
-        limits = self.cuts.rungs if robustness is None else robustness.limits
-        rung = np.searchsorted(self.cuts.ladder, trusted_scale)
-        return np.where(trusted_scale[:, None] > 0, limits[rung], 0.0)
+        return trusted if robustness is None else robustness.best_below(trusted, self.cuts.ladder)
 
     @property
     def mocks(self) -> Mocks:

@@ -23,7 +23,7 @@ def _hybrid(inputs: Inputs, folder: RunFolder, trained: Hybrid, fields: Fields) 
     compressor = stages.compress(statistics)
     route: str = inputs.config.inference.route
     names = [LikelihoodStages(inputs, folder, trained, fields).update(compressor, route)]
-    names.append(stages.judge(names[0]))
+    stages.judge(names[0])
     if baseline := trained.baseline:
         baseline.folders["statistics"] = trained.folders["statistics"]
         compressor = HybridStages(inputs, folder, baseline, fields, stages).compress(statistics)

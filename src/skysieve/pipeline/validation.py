@@ -155,8 +155,17 @@ class Sufficiency:
 
 
 @dataclass(frozen=True)
+class Alone:
+    """One probe of several, at the finest rung."""
+
+    coverage: Coverage
+    gains: Gains | None
+
+
+@dataclass(frozen=True)
 class Validation:
     coverage: Coverage
     predictions: Predictions
     gains: Gains | None
     sufficiency: Sufficiency | None
+    probes: list[Alone]

@@ -47,13 +47,14 @@ def where_it_is_wrong(finding: Finding) -> Figure:
     for ax, cause in zip(axes[::-1], causes[::-1], strict=False):
         _draw_cause(ax, cause, finding.unit)
     if anomaly is not None:
-        flat = anomaly if anomaly.ndim == 2 else anomaly.max(0)
+        flat = finding.anomaly
+        assert flat is not None
         draw_map(axes[0], finding.pictures[-1][0])
         image = draw_map(axes[1], flat, cmap="Reds", vmin=0.3, vmax=max(1.5, np.nanmax(flat)))
         figure.colorbar(image, ax=axes[1], shrink=0.85)
         if np.nanmin(flat) < 1 < np.nanmax(flat):
             outline = np.nan_to_num(flat.T if image.get_size() != flat.shape else flat)
             axes[1].contour(outline, [1], colors="black", linewidths=0.8)
-        axes[0].set_title("the field" if anomaly.ndim == 2 else "the field's middle slice")
-        axes[1].set_title("anomaly" if anomaly.ndim == 2 else "largest anomaly along axis 0")
+        axes[0].set_title("the field" if anomaly.ndim < 3 else "the field's middle slice")
+        axes[1].set_title("anomaly" if anomaly.ndim < 3 else "largest anomaly along axis 0")
     return figure

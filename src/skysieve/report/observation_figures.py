@@ -27,7 +27,7 @@ from skysieve.report.style import (
     styled,
 )
 
-MAX_CHANNELS, MAX_CORNER, MAX_PICTURES = 4, 8, 8
+MAX_CHANNELS, MAX_CORNER, MAX_PICTURES = 8, 11, 8
 
 
 def draw_map(ax: Axes, picture: np.ndarray, cmap: str = "magma", **limits: Any) -> AxesImage:
@@ -42,13 +42,16 @@ def three_rungs(n: int) -> list[int]:
     return sorted({0, n // 3 if n > 6 else n // 2, n - 1})
 
 
-def pictures(shown: Sequence[np.ndarray], scales: np.ndarray, unit: str) -> Figure:
+def pictures(
+    shown: Sequence[np.ndarray], scales: np.ndarray, unit: str, names: Sequence[str]
+) -> Figure:
     """`shown` has, for each rung, images (channels, ny, nx) or curves (channels, entries)."""
     rungs = np.unique(np.linspace(0, len(scales) - 1, MAX_PICTURES).round().astype(int))
     channels = min(len(shown[0]), MAX_CHANNELS)
     sides = shown[0].shape[1:]
     strip = min(sides) / max(sides) if max(sides) > 2 * min(sides) else None
-    layout = (1, 9.0, 0.35 + 9 * strip) if strip else (len(rungs), 2.0, 2.15)
+    aspect = min(1.0, sides[0] / sides[-1])
+    layout = (1, 9.0, 0.35 + 9 * strip) if strip else (len(rungs), 2.0, 0.15 + 2.0 * aspect)
     figure, axes = panels(channels * len(rungs), *layout)
     for ax, (channel, column) in zip(axes, np.ndindex(channels, len(rungs)), strict=True):
         picture, finest = shown[rungs[column]][channel], shown[-1][channel]
@@ -63,7 +66,7 @@ def pictures(shown: Sequence[np.ndarray], scales: np.ndarray, unit: str) -> Figu
         if channel == 0:
             ax.set_title(rung_title(scales[rungs[column]], unit))
         if column == 0 and len(shown[0]) > 1:
-            ax.set_ylabel(f"channel {channel}")
+            ax.set_ylabel(short(names[channel], 14))
     return figure
 
 
@@ -124,39 +127,41 @@ def draw_contours(ax: Axes, x: np.ndarray, y: np.ndarray, colour: str, filled: b
 
 
 def corner(
-    sets: Sequence[tuple[str, np.ndarray, bool]], names: Sequence[str], truth: np.ndarray | None
+    sets: Sequence[tuple[str, np.ndarray, str, bool]],
+    names: Sequence[str],
+    truth: np.ndarray | None,
 ) -> Figure:
-    """`sets` holds a label, samples (m, d), and whether their scale is trusted."""
+    """`sets` holds a label, samples (m, d), a colour, and whether to fill the contours."""
+    sets = [entry for entry in sets if np.isfinite(entry[1]).all()]
     d = min(len(names), MAX_CORNER)
-    size = min(10.0, 2.0 + 1.7 * d)
+    size = min(max(10.0, 1.15 * d), 2.0 + 1.7 * d)
     figure = Figure(figsize=(max(size, 5), size), layout="constrained")
     axes = figure.subplots(d, d, squeeze=False, sharex="col")
     for (i, j), ax in np.ndenumerate(axes):
         if j > i:
             ax.set_axis_off()
             continue
-        for _, samples, trusted in sets:
-            colour = BLUE if trusted else RED
+        for _, samples, colour, filled in sets:
             if i == j:
                 counts, edges = np.histogram(samples[:, i], 40)
                 curve = gaussian_filter(counts.astype(float), 1.2, mode="reflect")
                 centres = (edges[1:] + edges[:-1]) / 2
-                ax.plot(centres, curve / curve.max(), "-" if trusted else "--", color=colour)
+                ax.plot(centres, curve / curve.max(), "-" if filled else "--", color=colour)
             else:
-                draw_contours(ax, samples[:, j], samples[:, i], colour, trusted)
+                draw_contours(ax, samples[:, j], samples[:, i], colour, filled)
         if truth is not None:
             ax.axvline(truth[j], color="black", linewidth=0.8)
             if i > j:
                 ax.axhline(truth[i], color="black", linewidth=0.8)
         ax.xaxis.set_major_locator(MaxNLocator(4 if d < 5 else 3))
         ax.yaxis.set_major_locator(NullLocator() if i == j else MaxNLocator(4))
-        ax.tick_params(labelleft=j == 0, labelsize=8)
+        ax.tick_params(labelleft=j == 0, labelsize=8 if d < 8 else 7)
         ax.set(xlabel=short(names[j]) * (i == d - 1), ylabel=short(names[i]) * (j == 0 < i))
     for i in range(d):
         axes[i, i].set_ylim(0, 1.08)
         for ax in axes[i, :i]:
             ax.set_ylim(axes[i, i].get_xlim())
-    lines = [Line2D([], [], color=BLUE if t else RED, ls="-" if t else "--") for *_, t in sets]
+    lines = [Line2D([], [], color=c, ls="-" if filled else "--") for *_, c, filled in sets]
     where: Any = "upper right" if d > 1 else "outside upper right"
     figure.legend(lines, [label for label, *_ in sets], loc=where)
     return figure

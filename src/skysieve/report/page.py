@@ -11,12 +11,21 @@ from matplotlib.figure import Figure
 
 from skysieve.geometry import Cuts
 from skysieve.pipeline.assessment import Finding
+from skysieve.pipeline.sky_notes import SkyNotes
 from skysieve.pipeline.trained import Trained
 from skysieve.report import observation_figures as figures
-from skysieve.report import run_figures, suite_figures, validation_figures, words
+from skysieve.report import (
+    probe_figures,
+    run_figures,
+    suite_figures,
+    survey_figures,
+    validation_figures,
+    words,
+)
 from skysieve.report.diagnosis_figure import where_it_is_wrong
-from skysieve.report.style import data_uri, house_style, rung_title
-from skysieve.storage import plain, read_json
+from skysieve.report.style import BLUE, RED, data_uri, house_style, rung_title
+from skysieve.storage import plain, read_json, read_record
+from skysieve.survey.survey import Survey
 
 
 def _is_clean(finding: Finding) -> bool:
@@ -28,24 +37,52 @@ def _is_clean(finding: Finding) -> bool:
     return bool(finding.verdict.passes.mean() > 0.5)
 
 
-def _corner_sets(finding: Finding, cuts: Cuts) -> list[tuple[str, np.ndarray, bool]]:
+def _corner_sets(finding: Finding, cuts: Cuts) -> list[tuple[str, np.ndarray, str, bool]]:
     """The result, and the finest rung if that is another."""
     cut, finest = finding.cut[finding.shown], cuts.ladder[-1]
     title = rung_title(cut[0], finding.unit) if len(set(cut)) == 1 else "each probe's own cut"
-    sets = [(f"{title}: trusted", finding.quoted, True)]
+    sets = [(f"{title}: trusted", finding.quoted, BLUE, True)]
     if (cut != finest).any():
         sets.append(
-            (f"{rung_title(finest, finding.unit)}: not trusted", finding.samples[-1], False)
+            (f"{rung_title(finest, finding.unit)}: not trusted", finding.samples[-1], RED, False)
         )
     return [entry for entry in sets if np.isfinite(entry[1]).all()]
 
 
-def _observation_figures(finding: Finding, cuts: Cuts) -> dict[str, Any]:
+def _breakdown_figures(finding: Finding, survey: Survey | None) -> dict[str, Figure]:
+    drawn, found = {}, finding.breakdown
+    if found is not None and np.isfinite(found.samples).all():
+        drawn["intervals"] = probe_figures.credible_intervals(finding)
+        for i in range(len(found.probes)) if "spectra" in found.models else ():
+            drawn[f"gain {i}"] = probe_figures.maps_against_spectra(finding, i, 5)
+        for model in found.models if len(found.probes) > 1 else ():
+            drawn[f"apart {model}"] = probe_figures.probes_apart(finding, model)
+    if survey and {"A_IA", "eta_IA"} <= {*finding.names} and np.isfinite(finding.quoted).all():
+        drawn["alignment"] = probe_figures.alignment_by_bin(finding, survey)
+    return drawn
+
+
+def _sky_figures(trained: Trained, notes: SkyNotes) -> dict[str, Figure]:
+    cuts, design = trained.cuts, trained.design
+    rungs = [rung_title(k, cuts.geometry.unit) for k in cuts.ladder]
+    rungs = ["the paper's cut"] if design.fixed_cut else rungs
+    channels = design.channel_names or [f"channel {c}" for c in range(cuts.channels)]
+    drawn = {
+        "cut_spectra": survey_figures.spectra_under_cuts(notes.spectra, rungs, channels),
+        "design": survey_figures.parameter_design(notes.design, trained.prior.names),
+    }
+    if notes.survey is not None:
+        drawn["redshifts"] = survey_figures.redshift_distributions(notes.survey)
+        drawn["footprint"] = survey_figures.footprint_and_cutouts(notes.survey)
+    return drawn
+
+
+def _observation_figures(finding: Finding, cuts: Cuts, survey: Survey | None) -> dict[str, Any]:
     scales, unit, truth = finding.verdict.scales, finding.unit, finding.truth
     names, diagnosis = finding.names + finding.derived, finding.diagnosis
     drawn = {"p_values": figures.p_values(finding.verdict, unit)}
     if np.isfinite(finding.pictures[-1]).any():
-        drawn["pictures"] = figures.pictures(finding.pictures, scales, unit)
+        drawn["pictures"] = figures.pictures(finding.pictures, scales, unit, finding.channels)
     if sets := _corner_sets(finding, cuts):
         drawn["corner"] = figures.corner(sets, names, truth)
     if len(scales) > 1 and np.isfinite(finding.samples).all():
@@ -60,6 +97,7 @@ def _observation_figures(finding: Finding, cuts: Cuts) -> dict[str, Any]:
         drawn["recovery"] = validation_figures.recovery_of_truth(finding.recovery)
     if finding.predictions is not None and np.isfinite(finding.predictions.truth).all(0).any():
         drawn["predictions"] = run_figures.predicted_against_true(finding.predictions, names)
+    drawn |= _breakdown_figures(finding, survey)
     return {key: data_uri(figure) for key, figure in drawn.items()}
 
 
@@ -99,6 +137,8 @@ def render(
     findings: Mapping[str, Finding],
     manifest: Mapping[str, Any],
 ) -> str:
+    folder = trained.folders.get("sky")
+    notes = read_record(folder / "sky.safetensors", SkyNotes) if folder else None
     with house_style():
         observations = [
             {
@@ -116,11 +156,14 @@ def render(
                 "remarks": words.remarks(name, results),
                 "sampling": words.sampling_sentence(name, finding.shown, results),
                 "predictive": finding.predictive and f"{finding.predictive.p_value:.2g}",
-                "figures": _observation_figures(finding, trained.cuts),
+                "figures": _observation_figures(
+                    finding, trained.cuts, notes.survey if notes else None
+                ),
             }
             for name, finding in findings.items()
         ]
         drawn = _run_figures(trained) | _suite_figures(findings)
+        drawn |= _sky_figures(trained, notes) if notes else {}
         images = {key: data_uri(figure) for key, figure in drawn.items()}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("skysieve.report", "."),
@@ -143,7 +186,7 @@ def render(
         },
         priors=trained.prior.marginals,
         limits={"channels": figures.MAX_CHANNELS, "corner": figures.MAX_CORNER},
-        preset=trained.design.camels_paper,
+        preset=trained.design.camels_paper or trained.design.fixed_cut,
         channels=trained.cuts.channels,
         configuration=json.dumps(plain(stated), indent=2, ensure_ascii=False),
         versions=manifest["versions"],

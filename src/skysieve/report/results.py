@@ -10,7 +10,7 @@ from skysieve.checks.coverage import FALSE_ALARM, LEVELS, Coverage
 from skysieve.checks.ranks import ALPHA
 from skysieve.checks.robustness import MAX_OFFSET, MAX_SHIFT, Contamination, Recovery, Robustness
 from skysieve.checks.suites import Suite
-from skysieve.geometry import Cuts
+from skysieve.geometry import Cuts, Geometry, SmoothedSphere, Sphere
 from skysieve.inference.chains import safe_names
 from skysieve.pipeline.assessment import Finding, Recovered
 from skysieve.pipeline.folder import FORMAT_VERSION
@@ -83,6 +83,11 @@ def _observation(finding: Finding, cuts: Cuts, roots: dict[int, str]) -> Results
         "p_values": verdict.p_values[pick],
         "passes": verdict.passes[pick],
         "trusted_scale": verdict.trusted_scale[pick],
+        "probes": {
+            name: {key: getattr(own, key)[pick] for key in ("p_value", "p_values", "passes")}
+            | {"trusted_scale": verdict.trusted_scales[pick, i]}
+            for i, (name, own) in enumerate(verdict.probes.items())
+        },
         "tests": {test: verdict.test_p_values[pick, :, i] for i, test in enumerate(verdict.tests)},
         "cut": named[pick],
         "cut_name": words[pick],
@@ -136,6 +141,19 @@ def _gains(gains: Gains, names: list[str]) -> Results:
     return {"baseline": model(0), "maps": model(1), "gain": gain, "baseline_coverage": coverage}
 
 
+def _sphere(sphere: Geometry) -> Results | None:
+    if not isinstance(sphere, Sphere):
+        return None
+    found: Results = {
+        "nside": sphere.nside,
+        "sky_fraction": sphere.pixels.share,
+        "l_min": sphere.lmin,
+    }
+    if isinstance(sphere, SmoothedSphere):
+        found |= {"beams_arcmin": 60 * np.degrees(sphere.beams), "white_noise": sphere.noise}
+    return found | {"distances_mpc_h": sphere.distances if sphere.is_comoving else None}
+
+
 def describe(
     trained: Trained, counts: Mapping[str, Any], findings: Mapping[str, Finding]
 ) -> Results:
@@ -165,6 +183,14 @@ def describe(
         },
         "robustness": safeguards.robustness and _robustness(safeguards.robustness, cuts),
         "two_point": validation.gains and _gains(validation.gains, prior.all_names),
+        "probes": {
+            name: {
+                "coverage": _coverage(alone.coverage),
+                "two_point": alone.gains and _gains(alone.gains, prior.all_names),
+            }
+            for name, alone in zip(cuts.probes, validation.probes, strict=False)
+        },
+        "sphere": _sphere(cuts.geometry),
         "more_simulations": more and asdict(more) | {"would_help": more.more_would_help},
         "mask_leak_sigmas": notes.get("mask_leak_sigmas"),
         "observations": {

@@ -7,31 +7,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from skysieve.geometry.harmonics import degrees, healpix
+from skysieve.geometry.pixels import Pixels
+from skysieve.geometry.sphere import beam
 from skysieve.report.style import GREY, panels, styled
-from skysieve.survey.footprint import Footprint, coordinates
+from skysieve.survey.footprint import coordinates
 from skysieve.survey.survey import Survey
 
 SMOOTHING_ARCMIN, WIDTH = 20.0, 640
-
-
-def _plane(footprint: Footprint) -> tuple[np.ndarray, list[float]]:
-    """The equatorial directions (rows, columns, 3) of an equal-area picture, and its extent.
-
-    It is Lambert's, about the footprint's middle, with north up and east to the left.
-    """
-    v = healpix(footprint.nside, "NEST").pix2vec(footprint.pixels) @ footprint.rotation
-    ra, dec = np.radians(coordinates(v.mean(0) + 1e-6 * np.array([1, 0, 0])))
-    middle = np.array([np.cos(dec) * np.cos(ra), np.cos(dec) * np.sin(ra), np.sin(dec)])
-    west = np.array([np.sin(ra), -np.cos(ra), 0])
-    axes = np.array([west, np.cross(west, middle)])
-    xy = v @ axes.T * np.sqrt(2 / (1 + v @ middle).clip(1e-9))[:, None]
-    low, high = xy.min(0) - 1.5 / footprint.nside, xy.max(0) + 1.5 / footprint.nside
-    step = (high - low).max() / WIDTH
-    grid = np.stack(np.meshgrid(*map(np.arange, low, high, [step] * 2)), -1)
-    r2 = (grid**2).sum(-1, keepdims=True)
-    directions = grid @ axes * np.sqrt((1 - r2 / 4).clip(0)) + middle * (1 - r2 / 2)
-    return np.where(r2 < 4, directions, np.nan), [low[0], high[0], low[1], high[1]]
 
 
 def _graticule(ax: Axes, directions: np.ndarray, extent: list[float]) -> None:
@@ -42,24 +24,17 @@ def _graticule(ax: Axes, directions: np.ndarray, extent: list[float]) -> None:
     ax.contour(meridians, [0], extent=extent, **style)
 
 
-def _smoothed(x: np.ndarray, footprint: Footprint) -> np.ndarray:
-    rings = footprint.rings
-    lmax = min(rings.lmax, 600)
-    beam = np.exp(-((degrees(lmax) * np.radians(SMOOTHING_ARCMIN / 60)) ** 2) / 2).astype("f4")
-    return np.asarray(rings.synthesise(rings.analyse(x[None], lmax) * beam, lmax=lmax)[0])
-
-
 @styled
 def sky_maps(survey: Survey, maps: np.ndarray) -> Figure:
     """A mock's or a catalogue's maps (n_sources + n_lenses, n_pixels), as they lie on the sky."""
-    footprint, (directions, extent) = survey.footprint, _plane(survey.footprint)
-    places = np.where(
-        np.isnan(directions[..., 0]), -1, footprint.locate(np.nan_to_num(directions, nan=1))
-    )
+    footprint = survey.footprint
+    smoothing = beam(np.radians(SMOOTHING_ARCMIN / 60), min(footprint.rings.lmax, 600))
+    pixels = Pixels(footprint.nside, footprint.pixels)
+    places, directions, extent = pixels.plane(footprint.rotation, WIDTH)
     figure, axes = panels(len(maps), 4, 4.0, 0.6 + 3.3 * np.clip(np.divide(*places.shape), 0.4, 1))
     for ax, name, x in zip(axes, survey.columns, maps, strict=True):
         is_kappa = name.startswith("kappa")
-        x = _smoothed(x, footprint) if is_kappa else x
+        x = footprint.rings.filtered(x[None], smoothing)[0] if is_kappa else x
         low, high = np.quantile(x, [0.005, 0.995])
         colours = (
             ("RdBu_r", -max(-low, high), max(-low, high)) if is_kappa else ("viridis", low, high)

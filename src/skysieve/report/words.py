@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from skysieve.checks.goodness import TYPICAL
+from skysieve.checks.ranks import PROBES_AGREE
 
 Results = Mapping[str, Any]
 
@@ -28,6 +29,17 @@ def _rung(results: Results, scale: float | str) -> int:
     return int(np.searchsorted(np.array(results["scales"], dtype=float), float(scale), "right")) - 1
 
 
+def _reach(results: Results, scale: float | str) -> str:
+    if (rung := _rung(results, scale)) == len(results["scales"]) - 1:
+        return "at every scale tested"
+    return f"down to {results['scale_names'][rung]}" if rung >= 0 else "at no scale"
+
+
+def _trusted(found: Results) -> list[float | str]:
+    """For each probe."""
+    return [one["trusted_scale"] for one in found["probes"].values() or [found]]
+
+
 def verdict_sentence(name: str, results: Results) -> str:
     found, names = results["observations"][name], results["scale_names"]
     if found["n_fields"] > 1 and isinstance(found["passes"], list):
@@ -36,6 +48,10 @@ def verdict_sentence(name: str, results: Results) -> str:
     if found["passes"]:
         reach = "" if results["scales"][-1] == "inf" else f", down to {names[-1]}"
         return f"The simulations describe “{name}” at every scale tested{reach} ({p})."
+    if len({one["trusted_scale"] for one in found["probes"].values()}) > 1:
+        each = [_reach(results, one["trusted_scale"]) for one in found["probes"].values()]
+        parts = ", and ".join(f"{n} {r}" for n, r in zip(found["probes"], each, strict=True))
+        return f"Of “{name}”, the simulations describe {parts} ({p})."
     if rung < 0:
         return f"The simulations do not describe “{name}” at any scale tested ({p})."
     return (
@@ -99,7 +115,7 @@ def constraint_lines(name: str, results: Results) -> list[str]:
     if isinstance(found["passes"], list):
         case = f"As a suite, at the finest scale: {found['suite']['cases'][-1]}."
         return [case, hidden if found["blind"] else "Each field's constraints are in results.json."]
-    if found["trusted_scale"] == 0:
+    if not any(_trusted(found)):
         return ["No scale is trusted, so no constraints are given."]
     if found["cut"] is None:
         return ["No trusted scale passes every contamination, so no constraints are given."]
@@ -114,10 +130,18 @@ def remarks(name: str, results: Results) -> list[str]:
     """Where the cut is not the trusted scale, and what the other checks find."""
     found, lines = results["observations"][name], []
     if isinstance(found["passes"], bool) and found["cut"]:
-        if set(found["cut"].values()) != {found["trusted_scale"]}:
+        if list(found["cut"].values()) != [k or "off" for k in _trusted(found)]:
             lines.append(f"The contaminations limit the posterior to {found['cut_name']}.")
         if (p := (found["predictive"] or {}).get("p_value")) is not None and p <= 0.01:
             lines.append(f"The posterior predictive check FAILS (p = {p:.2g}).")
+    if isinstance(found["passes"], bool) and found["probes"]:
+        own = ", ".join(f"{n} {one['p_value']:.2g}" for n, one in found["probes"].items())
+        p = found["tests"][PROBES_AGREE][-1]
+        agree = "agree" if p > results["threshold"] else "DISAGREE"
+        lines.append(f"Each probe's own p: {own}. On the parameters they {agree} (p = {p:.2g}).")
+    elif found["probes"]:
+        failed = (f"{n} in {one['passes'].count(False)}" for n, one in found["probes"].items())
+        lines.append(f"Alone, the probes fail: {', '.join(failed)} of {found['n_fields']} fields.")
     if recovery := found["recovery"]:
         outcome = {True: "passes", False: "FAILS", None: "needs more fields"}[recovery["passes"]]
         lines.append(
@@ -213,7 +237,11 @@ def coverage_sentence(results: Results) -> str:
         test = f"for {', '.join(coverage['names'])} {test}"
     gain = f"{coverage['information_bits'][-1]:.1f} bits"
     if coverage["passes"]:
-        return f"Coverage passes {test}. The finest scale gains {gain} over the prior."
+        text = f"Coverage passes {test}. The finest scale gains {gain} over the prior."
+        alone = [(name, one["coverage"]) for name, one in results["probes"].items()]
+        if failing := [f"{n} (p = {c['p_value']:.2g})" for n, c in alone if not c["passes"]]:
+            return f"{text} It FAILS for {', '.join(failing)} alone."
+        return text + " It passes for each probe alone too." * bool(alone)
     if coverage["n_failed"]:
         test += f", and the sampler failed for {coverage['n_failed']} fields"
     return f"Coverage FAILS {test}: do not rely on these error bars. More simulations usually help."
@@ -223,7 +251,11 @@ def leak_sentence(results: Results) -> str:
     if results["mask_leak_sigmas"] is None:
         return ""
     worst = max(results["mask_leak_sigmas"])
-    text = f"Through the mask, 20% more power above a cut moves the posterior {worst:.2f} sigma"
+    whole = results["sphere"] and results["sphere"]["sky_fraction"] == 1
+    through = "pixels" if whole else "mask"
+    text = (
+        f"Through the {through}, 20% more power above a cut moves the posterior {worst:.2f} sigma"
+    )
     return text + ("." if worst < 0.1 else ": cut a rung below a fault of that size.")
 
 

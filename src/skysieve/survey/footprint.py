@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from skysieve.data.healpix import Sparse
 from skysieve.errors import InputError
 from skysieve.geometry.harmonics import Rings, healpix, pixel_area, symmetric
+from skysieve.geometry.pixels import rotation_matrix
 
 SYMMETRIES = ((0, False), (2, False), (0, True), (2, True))
 """Each cut-out's quarter turns, and whether it is mirrored in the equator."""
@@ -31,11 +31,6 @@ def coordinates(v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """RA, from 0 to 360, and Dec, in degrees."""
     x, y, z = np.moveaxis(v, -1, 0)
     return np.degrees(np.arctan2(y, x)) % 360, np.degrees(np.arctan2(z, np.hypot(x, y)))
-
-
-def rotation_matrix(angles: Sequence[float] | np.ndarray) -> np.ndarray:
-    """From equatorial vectors to the maps', whose axes are turned about y and then z [radians]."""
-    return np.asarray(Rotation.from_euler("yz", -np.asarray(angles, float)).as_matrix())
 
 
 def spin_phase(rotation: np.ndarray, v: np.ndarray) -> np.ndarray:

@@ -33,8 +33,5 @@ def mass_map(gamma: np.ndarray, rings: Rings) -> np.ndarray:
 
 def high_pass(maps: np.ndarray, rings: Rings, lmin: int = L_MIN) -> np.ndarray:
     """`maps` (n, n_pixels) without their mean, and without the masked sky's modes below `lmin`."""
-    out = np.array(maps, np.float32)
-    for x in out:
-        x -= np.float32(x.mean(dtype=float))
-        x -= rings.synthesise(rings.analyse(x[None], lmin - 1), lmax=lmin - 1)[0]
-    return out
+    x = (maps - maps.mean(1, keepdims=True, dtype=float)).astype(np.float32)
+    return np.asarray(x - rings.filtered(x, np.ones(lmin, np.float32)))

@@ -1,5 +1,6 @@
 """The one interface to where skies come from, and the built-in origin."""
 
+import atexit
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -66,6 +67,11 @@ def _lognormal(
     cosmology: Cosmology, z: bytes, nside: int, baryons: tuple[float, float] | None
 ) -> Lognormal:
     return Lognormal(cosmology, np.frombuffer(z).reshape(-1, 2), nside, baryons)
+
+
+# pyccl's objects complain if they outlive its module.
+atexit.register(_cosmology.cache_clear)
+atexit.register(_lognormal.cache_clear)
 
 
 @dataclass

@@ -47,6 +47,15 @@ CONTAMINATIONS: dict[str, tuple[str, Any]] = {
 STRONGEST = {"quadratic_bias": 20.0, "depth": 0.5, "additive_shear": 0.1}
 
 
+def parse_contamination(text: str) -> tuple[str, float | None]:
+    """From NAME or NAME=STRENGTH."""
+    name, equals, value = text.partition("=")
+    try:
+        return name.strip(), float(value) if equals else None
+    except ValueError:
+        raise InputError(f"A contamination is NAME or NAME=NUMBER, not {text!r}.") from None
+
+
 def twins(name: str, strength: float | None = None) -> tuple[Systematics, Systematics]:
     """A contamination's systematics, and those of its clean twin."""
     if name not in CONTAMINATIONS:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -70,7 +70,7 @@ class Epochs(Schedule):
 @torch.random.fork_rng(devices=[])
 def fit(
     model: M,
-    loss: Callable[[M, np.random.Generator, int], Tensor],
+    loss: Callable[[M, np.random.Generator, int], Tensor | Iterator[Tensor]],
     validate: Callable[[M], float],
     schedule: Schedule,
     *,
@@ -82,7 +82,8 @@ def fit(
     """Minimise `loss`, and leave in `model` the averaged weights that validated best.
 
     Step i calls loss(model, stream(seed, stage, i), i), so the step count in `checkpoint` is all
-    the random state there is. `rate_of` scales the learning rate of a parameter, by its name.
+    the random state there is. It may yield the loss in parts, which then share their memory.
+    `rate_of` scales the learning rate of a parameter, by its name.
     Returns the history (checks, 3): step, training loss, validation loss.
     """
     average, best = copy.deepcopy(model).eval(), copy.deepcopy(model)
@@ -106,11 +107,13 @@ def fit(
         optimiser.zero_grad()
         rng = stream(seed, stage, step)
         torch.default_generator.manual_seed(int(rng.spawn(1)[0].integers(2**63)))  # for dropout
-        value = loss(model, rng, step)
-        value.backward()
+        parts, value = loss(model, rng, step), 0.0
+        for part in [parts] if isinstance(parts, Tensor) else parts:
+            part.backward()
+            value += part.item()
         if nn.utils.clip_grad_norm_(weights, schedule.max_gradient, foreach=True).isfinite():
             optimiser.step()
-            losses.append(value.item())
+            losses.append(value)
         with torch.no_grad():
             memory = min(interval, 1 + step / 8) if schedule.averaging else 1
             torch._foreach_lerp_(averaged, weights, 1 / memory)

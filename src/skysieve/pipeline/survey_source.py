@@ -1,0 +1,199 @@
+"""A survey's mocks as a run's simulations, observations and contaminations."""
+
+import tempfile
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from skysieve.data.arrays import open_array
+from skysieve.data.fields import Fields
+from skysieve.data.skies import Layout
+from skysieve.data.views import View
+from skysieve.errors import InputError
+from skysieve.geometry.harmonics import Rings, spectra
+from skysieve.geometry.pixels import Pixels
+from skysieve.inference.priors import Marginal
+from skysieve.inference.weights import own_marginal
+from skysieve.pipeline.config import Config
+from skysieve.pipeline.folder import RunFolder
+from skysieve.pipeline.forward_model import STANDARD, ForwardModel, check_disk
+from skysieve.pipeline.shards import Mock, Shards
+from skysieve.pipeline.sources import Source, resolve
+from skysieve.pipeline.spheres import describe_sphere, paper_cut
+from skysieve.pipeline.survey_config import LognormalShells, SurveySimulations
+from skysieve.pipeline.survey_priors import ASTROPHYSICS, CONSTRAINTS, SHEAR_BIAS
+from skysieve.progress import track
+from skysieve.storage import RowWriter
+from skysieve.streams import stream
+from skysieve.survey import des_y3
+from skysieve.survey.cosmology import BARYONS, COSMOLOGY, Cosmology, per_bin
+from skysieve.survey.mass_mapping import L_MIN
+from skysieve.survey.redshifts import mean_redshift
+from skysieve.survey.systematics import parse_contamination
+
+INFERRED = ("Omega_m", "sigma_8", "w", *ASTROPHYSICS)
+"""The DES paper's ten, where there are four lens bins."""
+
+S_8 = "sigma_8 * sqrt(Omega_m / 0.3)"
+MAX_KEPT = 2**35
+"""Mocks that take more bytes than this are drawn again whenever they are read."""
+
+
+class SurveySource(Source):
+    """A simulation is a cosmology. Each of its mocks has its own alignment, bias and noise."""
+
+    kind = "sphere"
+
+    def __init__(self, config: Config, settings: SurveySimulations, base: Path) -> None:
+        self.config, self.settings, self.base = config, settings, base
+        self.model = ForwardModel(config, base)
+        self.survey, footprint = self.model.survey, self.model.survey.footprint
+        self.pixels, columns = Pixels(footprint.nside, footprint.pixels), self.survey.columns
+        self.channels, sources = len(columns), len(self.survey.sources)
+        groups = {"lensing": range(sources), "clustering": range(sources, self.channels)}
+        self.probes = config.probes or {name: list(g) for name, g in groups.items() if g}
+        layout = Layout(self.channels, "ring", "nested", columns, "C", footprint.angles.tolist())
+        lmin, distances = L_MIN * (footprint.nside >= 32), self._distances()
+        self.geometry = describe_sphere(config, self.pixels, layout, lmin, distances)
+        self.geometry |= paper_cut(
+            config, self.probes, self.pixels, self.channels, distances, self._signal
+        )
+        self._choose_parameters()
+        self._draw_parameters()
+
+    def _distances(self) -> list[float]:
+        """To each bin's mean redshift, in the paper's fiducial cosmology."""
+        if self.settings.survey:
+            return [round(R / np.radians(x / 60), 1) for R, row in des_y3.FWHM.items() for x in row]
+        z = mean_redshift(np.vstack([self.survey.sources.nz, self.survey.lenses.nz]))
+        return list(Cosmology(STANDARD, "eisenstein_hu").distance(z).round(1).tolist())
+
+    def _signal(self) -> np.ndarray:
+        """The noise-free spectra of the fiducial sky, in the mocks' units."""
+        sky, point, survey = self.model.sky(), self.model.fiducial, self.survey
+        bias = per_bin(point, "b_g", len(survey.lenses))
+        counts = survey.lenses.per_arcmin2 * survey.footprint.arcmin2.mean() * bias
+        kappa = sky.lensing + point.get("A_IA", 0.0) * sky.alignment
+        rings = Rings(survey.footprint.nside)
+        return spectra(rings.analyse_each(np.vstack([kappa, counts[:, None] * sky.lens_delta])))
+
+    def _choose_parameters(self) -> None:
+        """What a constraint names is inferred too: it could not be marginalised by itself."""
+        config, marginals = self.config, self.model.parameters.marginals
+        on = np.array(self.geometry.get("beams") or np.ones(self.channels)) > 0
+        lensing, lenses = np.split(on, [len(self.survey.sources)])
+        unseen = [f"b_g{i + 1}" for i in np.flatnonzero(~lenses)]
+        unseen += () if lensing.any() else ASTROPHYSICS[:3]
+        usual = [n for n in marginals if n.startswith(INFERRED) and n not in unseen]
+        names = list(config.priors) or [n for n in usual if n not in config.marginalised]
+        self.constraints = self.model.parameters.prior(config).constraints
+        for name in (
+            n for key in self.constraints.keys() - config.constraints for n in CONSTRAINTS[key][0]
+        ):
+            names += [name] * (name not in names)
+        if not names:
+            raise InputError("Every parameter is fixed or marginalised. List one under [priors].")
+        self.inferred = {name: marginals[name] for name in names}
+        rest = [name for name in marginals if name not in names]
+        self.marginalised = {n: marginals[n] for n in rest if n in COSMOLOGY + BARYONS}
+        self._nuisances = [name for name in rest if name not in self.marginalised]
+        self.redrawn = [name for name in names if name not in COSMOLOGY + BARYONS]
+        self.derived = dict(config.derived)
+        if {"Omega_m", "sigma_8"} <= self.inferred.keys():
+            self.derived, self.plane = {"S_8": S_8} | self.derived, ["Omega_m", "S_8"]
+
+    def _draw_parameters(self) -> None:
+        """Those that a shard leaves free follow a Latin hypercube over each cosmology's mocks."""
+        settings, marginals = self.settings, self.model.parameters.marginals
+        each = len(self.survey.footprint.symmetries) * settings.draws
+        points, count = self.model.points(), settings.skies * each
+        self.ids = np.arange(len(points) // settings.skies).repeat(count)
+        self._free = [name for name in marginals if name.startswith(ASTROPHYSICS + SHEAR_BIAS)]
+        stored = (name for name in marginals if name not in self._free)
+        self._values = {name: np.repeat([p[name] for p in points], each) for name in stored}
+        for name in self._free:
+            rng = stream(self.config.seed, f"draw {name}")
+            strata = rng.permuted(np.tile(np.arange(count), (self.ids[-1] + 1, 1)), axis=1).ravel()
+            levels = (strata + rng.random(len(strata))) / count
+            self._values[name] = marginals[name].quantile(levels.clip(1e-12, 1 - 1e-12))
+        self.theta = self.parameters[::count]
+        self.others = np.reshape([self._values[n] for n in self._nuisances], (-1, len(self.ids))).T
+
+    @property
+    def box_size(self) -> int:
+        return 1
+
+    @property
+    def parameters(self) -> np.ndarray:
+        return np.column_stack([self._values[name] for name in self.inferred | self.marginalised])
+
+    def frame(self) -> dict[str, Marginal]:
+        if isinstance(self.settings.shells, LognormalShells):
+            return self.inferred
+        stored = (name for name in self.inferred if name not in self.redrawn)
+        return self.inferred | {name: own_marginal(self._values[name]) for name in stored}
+
+    def verify(self) -> Any:
+        values = [self._values[name] for name in sorted(self._values)]
+        return [self.model.signature(), self.model.noise_signature(), self.settings.draws, values]
+
+    def field(self, row: int) -> np.ndarray:
+        """Of the fiducial mocks, which need no stored simulation."""
+        return np.asarray(list(self.model.mocks(row + 1))[-1].maps, float)
+
+    def _view(self, shards: Shards) -> View:
+        def draw(row: int) -> np.ndarray:
+            rng = stream(self.config.seed, "survey's noise", row)
+            point = {name: self._values[name][row] for name in self._free}
+            return shards.draw(row // self.settings.draws, rng, changes=point).maps
+
+        def read(rows: np.ndarray) -> np.ndarray:
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                return np.array(list(pool.map(draw, rows.tolist())))
+
+        return View((len(self.ids), self.channels, len(self.pixels)), np.dtype("<f4"), read)
+
+    def fields(self, folder: RunFolder) -> Fields:
+        if self.settings.folder:
+            shards = resolve(self.base, self.settings.folder)
+        else:
+            shards = folder.kept("shards", self.model.signature())
+        view, size = self._view(self.model.simulate(shards)), 4 * self.channels * len(self.pixels)
+        if size * len(self.ids) <= MAX_KEPT:
+            path = folder.stage("simulations", self.verify()) / "fields.npy"
+            if not path.exists():
+                with RowWriter(path, view.shape, "<f4") as writer:
+                    check_disk(path, size * (len(self.ids) - writer.done))
+                    for start in track(range(writer.done, len(self.ids), 16), "drawing mocks"):
+                        writer.append(view[np.arange(start, min(start + 16, len(self.ids)))])
+            view = open_array(path)
+        return Fields(view, len(self.ids), view.shape[1:], "the survey's mocks")
+
+    def _kept(self, each: Iterable[Iterable[Mock]], sets: int, n: int, name: str) -> list[Fields]:
+        """In a scratch file, since they may be larger than memory."""
+        shape = (self.channels, len(self.pixels))
+        with tempfile.TemporaryFile() as scratch:
+            maps = np.memmap(scratch, "<f4", "w+", shape=(sets, n, *shape))
+        for i, mocks in zip(track(range(n), f"drawing {name}", n < 9), each, strict=True):
+            maps[:, i] = [mock.maps for mock in mocks]
+        return [Fields(x, n, shape, f"The mocks of {name}") for x in maps]
+
+    def _seed(self, purpose: str) -> int:
+        return int(stream(self.config.seed, purpose).integers(2**32))
+
+    def twins(self, contamination: str, n: int) -> list[Fields]:
+        """Contaminated and clean mocks at the fiducial point. No observation shares their skies."""
+        pairs = self.model.twins(*parse_contamination(contamination), n, seed=self._seed("twins"))
+        return self._kept(pairs, 2, n, contamination)
+
+    def mocks(self, kind: str, n: int, changes: Mapping[str, float]) -> tuple[Fields, np.ndarray]:
+        """Mock observations, "clean" or with a contamination, and their inferred parameters."""
+        seed, point = self._seed("observations"), self.model.fiducial | dict(changes)
+        mocks: Iterable[Mock] = self.model.mocks(n, changes, seed)
+        if kind != "clean":
+            mocks = (m for m, _ in self.model.twins(*parse_contamination(kind), n, changes, seed))
+        return self._kept(zip(mocks), 1, n, kind)[0], np.array([point[n] for n in self.inferred])
