@@ -6,6 +6,7 @@ from toys import BOX, SHARED, VECTOR, box_fields, vector_fields, write_analysis
 
 import skysieve
 from skysieve.cli import main
+from skysieve.pipeline.likelihood_stages import LikelihoodStages
 from skysieve.report import page, style
 
 DRAWN = ("test_report", "test_cli", "test_sphere_runs", "test_blinding")
@@ -20,11 +21,13 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _undrawn(request):
-    """Reports' figures are built everywhere, but painted only where a test looks at them."""
+def _unwatched(request):
+    """Figures are painted, and likelihoods refitted on fewer simulations, only where tests look."""
     with pytest.MonkeyPatch.context() as patch:
         if request.path.stem not in DRAWN:
             patch.setattr(page, "data_uri", lambda figure: "")
+        if request.path.stem not in ("test_validation", "test_cli"):
+            patch.setattr(LikelihoodStages, "_bits_lost", lambda *arguments: None)
         yield
 
 

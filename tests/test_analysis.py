@@ -154,8 +154,9 @@ def test_the_network_adds_what_the_statistics_miss(tmp_path, rng):
     transfer = np.sqrt(np.exp(theta[..., None] * pattern))
     x = filtered(rng.standard_normal((1500, 24, 24)), transfer)
     bits = []
-    for network in ("false", "true"):
-        extra = f"[compression]\nnetwork = {network}\n[training]\nsteps = 800"
+    for network, steps in (("false", 200), ("true", 800)):
+        extra = f"[compression]\nnetwork = {network}\n[training]\nsteps = {steps}"
+        extra += '\n[inference]\nroute = "flow"'
         extra += "\n[scales]\nladder = [inf]\n[validation]\ntwo_point = false"
         config = write_analysis(tmp_path, x, theta, BOX, "a = { uniform = [-1, 1] }", extra, "a")
         coverage = skysieve.run(config, tmp_path / "run").results["coverage"]

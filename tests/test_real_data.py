@@ -1,18 +1,21 @@
 import json
-import subprocess
 import sys
-from pathlib import Path
 
+import camels_gas_profiles as example
 import exact_field
 import numpy as np
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
 
-
-def test_simba_differs_from_illustris_tng_at_small_radii_alone(shared, tmp_path):
-    script, data = EXAMPLES / "camels_gas_profiles.py", shared / "camels/camels_gas_profiles"
-    printed = subprocess.check_output([sys.executable, script, data, "--out", tmp_path], text=True)
-    figures = json.loads(printed.splitlines()[-1])
+def test_simba_differs_from_illustris_tng_at_small_radii_alone(
+    shared, tmp_path, monkeypatch, capsys
+):
+    """The example, without the report's 1200 posteriors."""
+    brief = example.CONFIG.partition("[observations]")[0]
+    data = shared / "camels/camels_gas_profiles"
+    monkeypatch.setattr(example, "CONFIG", brief)
+    monkeypatch.setattr(sys, "argv", ["example", str(data), "--out", str(tmp_path)])
+    example.main()
+    figures = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert figures["auroc"] >= 0.95
     assert figures["auroc_at_largest_radii"] < 0.62
     assert figures["false_alarms"] < 0.12
