@@ -92,7 +92,10 @@ class SurveySource(Source):
         names = list(config.priors) or [n for n in usual if n not in config.marginalised]
         self.constraints = self.model.parameters.prior(config).constraints
         for name in (
-            n for key in self.constraints.keys() - config.constraints for n in CONSTRAINTS[key][0]
+            n
+            for key in self.constraints
+            if key not in config.constraints
+            for n in CONSTRAINTS[key][0]
         ):
             names += [name] * (name not in names)
         if not names:
