@@ -11,6 +11,7 @@ from skysieve.data.tables import read_text
 from skysieve.errors import InputError, suggest
 from skysieve.geometry.cuts import length_in
 from skysieve.inference.priors import Marginal
+from skysieve.pipeline.cluster_config import Cluster
 from skysieve.pipeline.sections import Finite, Name, Pair, Positive, Section
 from skysieve.pipeline.survey_config import AnyCatalogue, MapFile, Ordering, SurveySimulations
 
@@ -143,6 +144,8 @@ class Compression(Section):
 class Training(Section):
     steps: Annotated[int, Field(ge=1, le=10**8)] | None = None
     batch: Annotated[int, Field(ge=2, le=4096)] | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
 
 class CoverageTest(Section):
@@ -233,6 +236,7 @@ class Config(Section):
     scales: Scales = Scales()
     compression: Compression = Compression()
     training: Training = Training()
+    cluster: Cluster = Cluster()
     coverage: CoverageTest = CoverageTest()
     inference: Inference = Inference()
     validation: ValidationTests = ValidationTests()

@@ -20,6 +20,7 @@ from skysieve.inference.evidence import train_evidence
 from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.hybrid import EXAMPLES, Catalogue, Hybrid, Tests
 from skysieve.pipeline.inputs import Inputs
+from skysieve.pipeline.measuring import cache_statistics
 from skysieve.pipeline.observations import Twins
 from skysieve.pipeline.stages import Stages
 from skysieve.pipeline.trained import Measured
@@ -67,7 +68,8 @@ class HybridStages(Stages):
         design, own = self.trained.design, self.trained.fingerprint("network").astype("f4")
         data = [self.framed, design.frame.edges, self.inputs.levelled, self.ids]
         projection = self.stage(self.projection, statistics, data, design.cuts.probe_of_channel)
-        model = [design.statistics, design.network, design.preset, own, dict(self.training)]
+        training = self.training.model_dump(exclude={"device"})
+        model = [design.statistics, design.network, design.preset, own, training]
         return self.stage(self.compressor, projection, model, self.split.validation)
 
     def judge(self, route: str) -> str:
@@ -84,17 +86,14 @@ class HybridStages(Stages):
         statistics, rng = self.features.statistics, stream(self.seed, "preprocessing")
         rows = rng.permutation(self.split.training)[: statistics.fitting_fields]
         statistics.fit(self.fields, rows, rng)
-        shape = (len(self.fields), len(statistics.labels))
-        with RowWriter(path / "statistics.npy", shape, "<f8") as writer:
-            left = np.arange(writer.done, shape[0])
-            for rows in self.fields.batches("measuring statistics", left):
-                writer.append(statistics(torch.from_numpy(self.fields.read(rows))).numpy())
+        cluster = self.inputs.config.cluster
+        cache_statistics(path / "statistics.npy", statistics, self.fields, cluster)
         cached = np.load(path / "statistics.npy", mmap_mode="r")
         self.features.standardiser.fit(cached[self.fitting], float(statistics.preprocessing.eps))
         write_tensors(path / "scaling.safetensors", self.features.scaling.state_dict())
         write_record(path / "part.safetensors", self.trained.fingerprint("statistics"))
         write_record(path / EXAMPLES, self.trained.examples)
-        return {"n_statistics": shape[1]}
+        return {"n_statistics": len(statistics.labels)}
 
     def _louder(self, rows: np.ndarray, k: float) -> Fields:
         """Pairs of the fields in `rows`, with more power above k."""

@@ -1,0 +1,7 @@
+"""Where simulations and fixed statistics are computed."""
+
+from skysieve.pipeline.sections import Section
+
+
+class Cluster(Section):
+    pass
