@@ -36,7 +36,11 @@ class Cause:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Why one observation fails at `scale`, the rung that decides it, or else the finest."""
+    """Why one observation fails at `scale`. One that passes is examined at the finest rung.
+
+    That is the rung that decides the verdict or, if no statistic stands out there, the next at
+    which one does.
+    """
 
     scale: float
     passes: bool
@@ -143,3 +147,8 @@ def causes(
         candidates = [_cause(tests, tests.scans[i], z, draws, vocabulary) for i in strongest]
         found += sorted(filter(None, candidates), key=lambda cause: cause.statistic != "power")
     return found
+
+
+def first_causes(causes_at: Callable[[int], list[Cause]], rungs: range) -> tuple[int, list[Cause]]:
+    """The first of `rungs` to show any. A coarse rung's narrow failure must not hide a plain one."""
+    return next(((j, found) for j in rungs if (found := causes_at(j))), (rungs[0], []))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from skysieve.checks.anomaly import AnomalyMap
-from skysieve.checks.diagnosis import Diagnosis, Vocabulary, causes
+from skysieve.checks.diagnosis import Cause, Diagnosis, Vocabulary, causes, first_causes
 from skysieve.checks.goodness import EVIDENCE, GoodnessOfFit, names_of_tests
 from skysieve.checks.probes import ProbeTests
 from skysieve.checks.ranks import Calibration, Verdict, probe_tests
@@ -282,15 +282,20 @@ class Hybrid(Trained):
     def diagnose(
         self, measured: Measured, verdict: Verdict, row: int, draws: np.ndarray
     ) -> Diagnosis:
-        j, z, t = verdict.decisive_rung[row], measured.z[[row]], measured.summaries[[row]]
-        test = self.tests[self.calibration.standard(self.scores(z, t))[0, j].argmax()]
-        tests, u = self.goodness[j], self.centre(t, j)
+        z, t = measured.z[[row]], measured.summaries[[row]]
         failing = [p for p, own in enumerate(verdict.probes.values()) if not own.passes[row]]
-        if self.probes and len(failing) == 1 and not verdict.passes[row]:
-            # Its fault drags the joint estimate, and would make the other probes look wrong.
-            tests, u = self.probes.goodness[failing[0]][j], self.alone(measured.projected[[row]])
-            u = u[:, failing[0], j]
-        found, anomaly = causes(tests, z, u, draws, self.vocabulary), None
+
+        def causes_at(j: int) -> list[Cause]:
+            tests, u = self.goodness[j], self.centre(t, j)
+            if self.probes and len(failing) == 1 and not verdict.passes[row]:
+                # Its fault drags the joint estimate, and would make the other probes look wrong.
+                tests = self.probes.goodness[failing[0]][j]
+                u = self.alone(measured.projected[[row]])[:, failing[0], j]
+            return causes(tests, z, u, draws, self.vocabulary)
+
+        j, found = first_causes(causes_at, range(verdict.decisive_rung[row], len(self.goodness)))
+        test = self.tests[self.calibration.standard(self.scores(z, t))[0, j].argmax()]
+        anomaly = None
         if self.local is not None:
             features = self.local_features(measured.fields, np.array([row]))
             anomaly = self.local.paint(self.anomaly[0](features, self.centre(t, -1))[0])

@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
-from skysieve.checks.diagnosis import Diagnosis, causes
+from skysieve.checks.diagnosis import Diagnosis, causes, first_causes
 from skysieve.checks.goodness import TYPICAL, GoodnessOfFit, Training, names_of_tests, shares
 from skysieve.checks.predictive import Predictive, Predictor, Replicas
 from skysieve.checks.probes import ProbeTests
@@ -194,14 +194,19 @@ class Together:
     def diagnose(
         self, measured: Measured, boxes: np.ndarray, verdict: Verdict, draws: np.ndarray
     ) -> Diagnosis:
-        (tests, calibration, _), j = self.fit(_sizes(boxes)), verdict.decisive_rung[0]
+        tests, calibration, _ = self.fit(_sizes(boxes))
         y, single = self._observed(measured), self.trained.vocabulary
 
         def restore(z: np.ndarray, columns: np.ndarray) -> np.ndarray:
             return single.restore(z, columns) if columns[0] < self.p else z
 
         vocabulary = replace(single, labels=self.labels, restore=restore)
-        found = causes(tests.goodness[j], y, tests.centre(y, j, self.edges), draws, vocabulary)
+        j, found = first_causes(
+            lambda j: causes(
+                tests.goodness[j], y, tests.centre(y, j, self.edges), draws, vocabulary
+            ),
+            range(verdict.decisive_rung[0], len(tests.goodness)),
+        )
         test = verdict.tests[calibration.standard(tests.scores(y, self.edges))[0, j].argmax()]
         return Diagnosis(float(self.cuts.ladder[j]), bool(verdict.passes[0]), test, found, None)
 
