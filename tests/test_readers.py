@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from skysieve import InputError
+from skysieve.data import camels
 from skysieve.data.arrays import open_array
 from skysieve.data.fields import Fields
 from skysieve.data.simulations import identify_simulations, split_by_simulation
@@ -111,6 +112,9 @@ TABLES = {
     "title": "Latin hypercube\nOmega_m sigma_8\n0.3 0.8\n0.25 1\n",
     "units": "Omega_m sigma_8\n[-] [-]\n3.0D-1 +.8\n0.25 1.\n",
     "joined": "Omega_m sigma_8\n0.3 0.8\nOmega_m sigma_8\n0.25 1\n",
+    "words and units": "Omega M [-],Sigma 8 (z = 0)\n0.3,0.8\n0.25,1\n",
+    "empty first column": ";Omega_m;sigma_8\n;0,3;0,8\n;0,25;1\n",
+    "decimal commas in another column": "Omega_m;sigma_8\n0,300;0,8\n0,250;1,000\n",
     "empty last cell": "Omega_m,sigma_8,note\n0.3,0.8,\n0.25,1,\n",
 }
 
@@ -135,6 +139,9 @@ def test_tables_as_people_save_them(tmp_path, name):
         ("a,b\n#N/A,2\n3,4\n", "line 2, column 'a'"),
         ("a b\nx y\n3 4\n", "line 2, column 'a'"),
         ("a;b\n1,234;1\n2,345;2\n", "thousands"),
+        ("a;b\n0,5;1.234\n0,25;2.500\n", "line 2, column 'b'.*thousands"),
+        ("# a b\n0 1 2\n1 3 4\n", "line 2: 3 values under 2"),
+        ("run,a,b\nx,1,2\ny,3,4\nTotal,4,6\n", "line 4: 'Total' is no simulation"),
         ("# a b\n# b a\n1 2\n", "lines 1 and 2 could each be the header"),
         ("a b\n1 2\nb a\n3 4\n", "line 3: a second header"),
         ("a a b\n1 2 3\n", "2 columns called 'a'"),
@@ -147,6 +154,55 @@ def test_doubtful_tables_are_refused(tmp_path, text, message):
         read_table(tmp_path / "t.txt", ["a", "b"])
 
 
+def test_three_decimals_after_a_comma_follow_the_rest_of_the_table(tmp_path):
+    (tmp_path / "t.txt").write_text("a;b;c\n0,5;1,234;1,500\n0,25;2,345;2,500\n")
+    table = read_table(tmp_path / "t.txt", ["a", "b"])
+    assert table.values[:, 1].tolist() == [1.234, 2.345] and table.others.tolist() == [[1.5], [2.5]]
+
+
+@pytest.mark.parametrize("gap", ["", "nan", "#N/A", '"1,250.5"'])
+def test_a_nuisance_with_one_bad_cell_is_not_dropped(tmp_path, gap):
+    rows = [f"{i},run{i},{gap if i == 7 else i / 7}" for i in range(30)]
+    (tmp_path / "t.csv").write_text("a,name,A_SN\n" + "\n".join(rows))
+    table = read_table(tmp_path / "t.csv", ["a"])
+    assert table.values[:, 0].tolist() == list(range(30))
+    with pytest.raises(InputError, match=r"line 9, column 'A_SN'.*Mend the column"):
+        _ = table.others
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0,3 0,8\n0,2 0,9\n",
+        "0,3;0,8\r\n;\r\n0,2;0,9\r\n",
+        "0.3,0.8,\n0.2,0.9,\n",
+        "0.3 0.8 # fiducial\n0.2 0.9\n",
+        ",Omega_m,sigma_8\n0,0.3,0.8\n1,0.2,0.9\n",
+        "SIGMA_8 OMEGA_M\n0.8 0.3\n0.9 0.2\n",
+        '"sigma_8","Omega_m"\n0.8,0.3\n0.9,0.2\n',
+        "# sigma8 Omega_m seed\n# my own runs\n0.8 0.3 12\n0.9 0.2 13\n",
+    ],
+)
+def test_camels_tables_as_people_save_them(tmp_path, text):
+    (path := tmp_path / "params_LH_SIMBA.txt").write_bytes(text.encode())
+    table = {name: x.tolist() for name, x in camels.read_parameters(path).items()}
+    assert table == {"Omega_m": [0.3, 0.2], "sigma_8": [0.8, 0.9]}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("0 0.3 0.8\n1 0.2 0.9\n", "Omega_m in .* is not from 0 to 1"),
+        ("s8 Omega_m\n0.8 0.3\n", "Call them"),
+        ("0.3 0.8\n0.2 n/a\n", "line 2: 'n/a'"),
+    ],
+)
+def test_doubtful_camels_tables_are_refused(tmp_path, text, message):
+    (path := tmp_path / "params_LH_SIMBA.txt").write_text(text)
+    with pytest.raises(InputError, match=message):
+        camels.read_parameters(path)
+
+
 def test_a_real_camels_table(shared):
     folder = shared / "camels/camels_params"
     path = folder / "official/CosmoAstroSeed_IllustrisTNG_L25n256_LH.txt"
@@ -156,11 +212,37 @@ def test_a_real_camels_table(shared):
 
 @pytest.mark.parametrize(
     "text",
-    ["0.5\n1\n2\n", "# k\n0.5 1 2", "k [h/Mpc]\n0,5\n1\n2", "0.5,1,2\n", "0,5;1;2", "0.5, 1, 2"],
+    [
+        *("0.5\n1\n2\n", "# k\n0.5 1 2", "k [h/Mpc]\n0,5\n1\n2", "0.5,1,2\n", "0,5;1;2"),
+        *("0.5, 1, 2", ",0\n0,0.5\n1,1\n2,2\n", '"","x"\n"1",0.5\n"2",1\n"3",2\n'),
+        *(";k\n;0,5\n;1\n;2\n", "Scales\n,0.5\n,1\n,2\n"),
+    ],
 )
 def test_lists_of_scales(tmp_path, text):
     (tmp_path / "k.txt").write_text(text)
     assert read_numbers(tmp_path / "k.txt").tolist() == [0.5, 1, 2]
+
+
+def test_a_pandas_series_of_whole_numbers_has_no_decimal_commas(tmp_path):
+    (tmp_path / "groups.csv").write_text(",box\n0,1\n1,1\n2,2\n")
+    assert read_numbers(tmp_path / "groups.csv").tolist() == [1, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("0,1\n1,1\n2,2\n", "two columns, or decimal commas"),
+        ("box,field\n7,1\n7,2\n", "two columns, or decimal commas"),
+        ("pixel\nn/a\n12\n", "line 2: 'n/a'"),
+        ("#DIV/0!\n12\n", "line 1"),
+        ("LH_0\nLH_1\n", "has none"),
+        ("", "has none"),
+    ],
+)
+def test_doubtful_lists_are_refused(tmp_path, text, message):
+    (tmp_path / "k.txt").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_numbers(tmp_path / "k.txt")
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,16 @@ def test_a_whole_mask_in_any_ordering_precision_and_filling(tmp_path, hidden, ki
         assert (mask.nside, mask.pixels.tolist(), set(mask.values)) == (16, NESTED.tolist(), {1})
 
 
+def test_masks_in_text_as_people_save_them(tmp_path):
+    path = tmp_path / "mask.csv"
+    for text in (
+        "\n".join(np.where(hp.reorder(MASK, r2n=True), "1", "nan")),
+        "\ufeff,pixel\r\n" + "".join(f"{i},{p}\r\n" for i, p in enumerate(NESTED)),
+    ):
+        path.write_bytes(text.encode())
+        assert read_sparse(path, "nested", 16).pixels.tolist() == NESTED.tolist()
+
+
 def test_lists_of_good_pixels(tmp_path):
     hp.write_map(tmp_path / "partial.fits", np.where(MASK, 1, hp.UNSEEN), partial=True)
     Table({"hpix": np.flatnonzero(MASK)[::-1]}).write(tmp_path / "list.fits")
@@ -68,6 +78,10 @@ def rows(columns, separator=" "):
         "z_min z_max a b\n" + rows([REDSHIFTS - 0.05, REDSHIFTS + 0.05, *N]),
         ",z,a,b\n" + rows([np.arange(20), REDSHIFTS, *N], ","),
         rows([REDSHIFTS[::-1], *N[:, ::-1]]),
+        rows([REDSHIFTS, *N]).replace("\n", ",\n"),
+        "# z bin2 bin1\n# made in May\n" + rows([REDSHIFTS, *N[::-1]]),
+        "Z Lower,Z Upper,Bin 1,Bin 2\n" + rows([REDSHIFTS - 0.05, REDSHIFTS + 0.05, *N], ","),
+        ";bin2;bin1;z\n;" + rows([*N[::-1], REDSHIFTS], ";").replace("\n", "\n;"),
     ],
 )
 def test_redshift_tables_as_people_save_them(tmp_path, text):
@@ -86,6 +100,10 @@ def test_redshift_tables_as_people_save_them(tmp_path, text):
         (rows([10 * REDSHIFTS, *N]), "the limit is 6"),
         (rows([REDSHIFTS, *N]) + "\n2.05 0.1", "line 21: 2 values"),
         ("0.01 #N/A 0\n" + rows([REDSHIFTS, *N]), "line 1.*not a finite number"),
+        ("0.01,\n" + rows([REDSHIFTS, N[0]], ","), "line 2: 2 values, where line 1 has 1"),
+        (rows([N[0] + 0.01 * REDSHIFTS, REDSHIFTS]), "Column 1 .* is not in order"),
+        ("z bin1 err1\n" + rows([REDSHIFTS, *N]), "'err1', which is no bin"),
+        ("# z_low z_high\n" + rows([REDSHIFTS, *N]), "2 names over 3 columns"),
         (rows([REDSHIFTS]), "two or more columns"),
     ],
 )

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from skysieve.data.arrays import open_array
+from skysieve.data.cells import as_numbers, folded, read_rows
 from skysieve.data.fields import Fields
-from skysieve.data.tables import read_text
 from skysieve.data.views import as_channels
 from skysieve.errors import InputError, suggest
 
@@ -40,31 +40,39 @@ def priors(suite: str, names: Sequence[str]) -> dict[str, tuple[Any, float, floa
     return {name: known[name] for name in names if name in known}
 
 
+def _names(path: Path, header: Sequence[str], width: int) -> list[str]:
+    """The usual ones, unless the header gives another order."""
+    usual = COLUMNS[:width] if width <= 7 else [*COSMOLOGY, *(f"p{i + 1}" for i in range(2, width))]
+    known = {folded(name): name for name in (COLUMNS if width <= 7 else usual)}
+    stated = [known.get(folded(cell), "") for cell in header]
+    if all(stated) and len(set(stated)) == width:
+        return stated
+    if any(name not in ("", there) for name, there in zip(stated, usual, strict=False)):
+        raise InputError(f"{path} has the columns {list(header)}. Call them {usual}.")
+    return usual
+
+
 def read_parameters(path: Path) -> dict[str, np.ndarray]:
     """The columns of `params_*.txt`, or of `CosmoAstroSeed_*.txt`, which adds a name and a seed.
 
     Sets of 28 parameters use other units, so after the first two those are called p3 to p28.
     """
-    lines = [re.split(r"[\s,;]+", line.strip()) for line in read_text(path).splitlines()]
-    rows = [
-        cells for cells in lines if re.fullmatch(r"[-+.\d]\S*", cells[-1]) and cells[0][:1] != "#"
-    ]
+    header, rows = read_rows(path, COLUMNS)
+    width = len(rows[0][1])
+    spare = {i for i, cell in enumerate(header) if folded(cell) in ("", "name", "seed")}
     if path.name.casefold().startswith("cosmoastroseed"):
-        if all(re.fullmatch(r"[A-Z0-9]+_\d+", cells[0]) for cells in rows):
-            rows.sort(key=lambda cells: int(cells[0].rpartition("_")[2]))
-        rows = [cells[1:-1] for cells in rows]
-    try:
-        values = np.array(rows, dtype=float).reshape(len(rows), -1)
-    except ValueError:
-        raise InputError(f"{path} is not a CAMELS table of numbers in equal rows.") from None
-    width = values.shape[1]
-    if width < 2 or not np.isfinite(values).all():
-        raise InputError(f"{path} must have two or more columns of finite numbers.")
-    names = COLUMNS[:width] if width <= 7 else [*COSMOLOGY, *(f"p{i + 1}" for i in range(2, width))]
-    for cells in lines:
-        stated = [name for cell in cells if (name := cell.lstrip("#")) in names]
-        names = stated if sorted(stated) == sorted(names) else names
-    return dict(zip(names, values.T, strict=True))
+        named = {i for i, cell in enumerate(header) if folded(cell) in map(folded, COLUMNS)}
+        spare |= {0, width - 1} - named
+    kept = [i for i in range(width) if i not in spare]
+    if all(re.fullmatch(r"[A-Z0-9]+_\d+", cells[0]) for _, cells in rows):
+        rows.sort(key=lambda row: int(row[1][0].rpartition("_")[2]))
+    names = _names(path, [header[i] for i in kept] if header else [], len(kept))
+    if not {*COSMOLOGY} <= {*names}:
+        raise InputError(f"{path} must have columns for Omega_m and sigma_8.")
+    table = dict(zip(names, as_numbers(path, rows, kept).T, strict=True))
+    if not 0 < table["Omega_m"].min() <= table["Omega_m"].max() < 1:
+        raise InputError(f"Omega_m in {path} is not from 0 to 1. Name the columns, as {names}.")
+    return table
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,7 @@ def read_sparse(
         pixels, values, header = _read_fits(path, column)
     else:
         binary = path.suffix.lower() in (".npy", ".npz", ".h5", ".hdf5") or _MEMBER.match(str(path))
-        array = np.array(open_array(path)).squeeze() if binary else read_numbers(path)
+        array = np.array(open_array(path)).squeeze() if binary else read_numbers(path, nan=True)
         if array.ndim != 1 or array.dtype.kind not in "fiub":
             raise InputError(f"{path} must hold one map, or a list of pixels, not {array.shape}.")
         listed = nside and len(array) != 12 * nside**2

@@ -6,13 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
+from skysieve.data.cells import folded, read_matrix
 from skysieve.data.healpix import FITS, fits_tables, open_fits
-from skysieve.data.tables import read_matrix
 from skysieve.errors import InputError, suggest
 
 MAX_REDSHIFT, MAX_NEGATIVE = 6.0, 0.05
-MIDDLES = ("z_mid", "zmid", "z", "redshift")
-EDGES = ("z_low", "z_high", "zlow", "zhigh", "z_min", "z_max", "zmin", "zmax", "z_lo", "z_hi")
+MIDDLES = ("zmid", "zcenter", "zcentre", "z", "redshift")
+EDGES = (
+    *("zlow", "zlo", "zlower", "zmin", "zleft"),
+    *("zhigh", "zhi", "zupper", "zmax", "zright"),
+)
+NO_BIN = re.compile(r".*(err|sigma|std).*|total|sum|all")
 
 
 def _extension(path: Path, name: str | None, kind: str) -> tuple[list[str], np.ndarray]:
@@ -36,7 +40,7 @@ def _extension(path: Path, name: str | None, kind: str) -> tuple[list[str], np.n
 
 def _columns(path: Path, header: Sequence[str], x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """z (m,) and n (bins, m)."""
-    names = [name.casefold() for name in header]
+    names = [folded(name) for name in header]
     middle = [names.index(name) for name in MIDDLES if name in names]
     edges = [i for i, name in enumerate(names) if name in EDGES]
     if not middle and len(edges) == 1:
@@ -45,11 +49,19 @@ def _columns(path: Path, header: Sequence[str], x: np.ndarray) -> tuple[np.ndarr
     # A column with no name is a spreadsheet's row numbers.
     spare = [*z_columns, *middle, *edges, *(i for i, name in enumerate(names) if not name)]
     z, n = x[:, z_columns].mean(1), np.delete(x, spare, 1).T
+    for i, name in enumerate(names):
+        if NO_BIN.fullmatch(name) and len(n) > 1:
+            raise InputError(f"{path} has a column {header[i]!r}, which is no bin. Remove it.")
     bins = [re.fullmatch(r"(\D*)(\d+)", name) for i, name in enumerate(names) if i not in spare]
     if all(bins) and len({found[1] for found in bins if found}) == 1:
         n = n[np.argsort([int(found[2]) for found in bins if found], kind="stable")]
     if len(z) < 5 or not len(n):
         raise InputError(f"{path} needs a column of redshifts, one for each bin, and 5 rows.")
+    if (np.diff(z) > 0).any() and (np.diff(z) < 0).any():
+        raise InputError(
+            f"Column {z_columns[0] + 1} of {path} is taken for the redshift, but is not in order. "
+            "Sort the rows, or name the columns in a header, such as 'z bin1 bin2'."
+        )
     if any((np.diff(row[z.argsort()]) > 0).all() for row in n):
         raise InputError(
             f"{path} has a column that only rises, as a redshift or a row number does. Name the "
@@ -67,7 +79,8 @@ def read_redshifts(location: Path, kind: str) -> list[tuple[np.ndarray, np.ndarr
     if not path.exists() and ":" in path.name:
         file, name = path.name.rsplit(":", 1)
         path = path.with_name(file)
-    table = _extension(path, name, kind) if path.suffix.lower() in FITS else read_matrix(path)
+    is_fits = path.suffix.lower() in FITS
+    table = _extension(path, name, kind) if is_fits else read_matrix(path, MIDDLES + EDGES)
     z, n = _columns(path, *table)
     z, n = np.sort(z), n[:, z.argsort()]
     if not (np.isfinite(n).all() and np.isfinite(z).all()) or z[0] < 0 or not np.diff(z).all():

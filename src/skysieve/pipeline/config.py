@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from skysieve.data.tables import read_text
+from skysieve.data.cells import read_text
 from skysieve.errors import InputError, suggest
 from skysieve.geometry.cuts import length_in
 from skysieve.inference.priors import Marginal

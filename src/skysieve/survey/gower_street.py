@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from skysieve.data.arrays import open_array
-from skysieve.data.tables import read_matrix, read_table, read_text
+from skysieve.data.cells import read_matrix, read_text
+from skysieve.data.tables import read_table
 from skysieve.errors import InputError
 from skysieve.survey.cosmology import BARYONS, Cosmology, Point
 from skysieve.survey.shells import Shells
