@@ -73,6 +73,11 @@ def test_anything_else_is_refused(text):
         Expression(text, "ab", "f", False)
 
 
+def test_inequalities_may_be_copied_from_a_paper():
+    allowed = Expression("0.2 ≤ a and 0.5 ≥ a", "a", "f", True)({"a": np.array([0.1, 0.2, 0.6])})
+    assert allowed.tolist() == [False, True, False]
+
+
 def test_cosmogrids_constraints_keep_the_published_share(rng):
     assert COSMOGRID.volume == pytest.approx(0.384, abs=0.003)
     theta = COSMOGRID.physical(COSMOGRID.draw(2000, rng))

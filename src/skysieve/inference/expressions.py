@@ -14,7 +14,7 @@ from skysieve.errors import InputError, suggest
 MAX_LENGTH, MAX_DEPTH = 1000, 100
 
 # A # would silently comment the rest out, so it becomes a syntax error.
-SPELLINGS = str.maketrans({"^": "**", "\N{MINUS SIGN}": "-", "#": "$"})
+SPELLINGS = str.maketrans({"^": "**", "\N{MINUS SIGN}": "-", "#": "$", "≤": "<=", "≥": ">="})
 
 Values = Mapping[str, np.ndarray]
 Term = Callable[[Values], Any]

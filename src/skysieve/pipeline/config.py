@@ -1,6 +1,7 @@
 """The configuration: one typed tree, read from TOML. Paths in it are relative to its file."""
 
 import math
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -27,7 +28,7 @@ def _scale(k: Any) -> Any:
         return math.inf if k == "inf" else k
     if isinstance(k, bool) or not isinstance(k, int | float):
         length_in(k if isinstance(k, str) else repr(k))
-    return k if isinstance(k, str) else float(k)
+    return k if isinstance(k, str) else float(str(k))  # too large an integer becomes inf
 
 
 def _cut(cut: Any) -> Any:
@@ -328,6 +329,8 @@ def _explain(error: Any) -> str:
             message = f"this must be a table, such as {{ {example} }}"
         case "string_pattern_mismatch":
             message = "GetDist cannot take a label with #, ! or a line break; for \\, use 'quotes'"
+        case "int_type" | "float_type" | "bool_type" if isinstance(error["input"], str):
+            message = f"{error['msg']}, not the text {error['input'][:60]!r}. Leave out the quotes"
         case _:
             message = f"{error['msg']}, not {str(error['input'])[:60]!r}"
     return f"{'.'.join(where)}: {message}" if where else message
@@ -345,8 +348,27 @@ def parse(kind: type[S], data: dict[str, Any], source: Path | str) -> S:
         raise InputError("\n".join(f"{source}: {fault}" for fault in faults)) from None
 
 
+_SLIPS = {
+    r'"[^"]*\\': "Write a path with /, and other text that has a \\ in 'single quotes'.",
+    r"[\u2018-\u201e]": "Use straight quotes.",
+    r"[\xa0\u202f\u200b\ufeff]": "It holds a no-break or invisible space: retype it.",
+    r"=\s*[+-]?\d+,\d": "Use a decimal point.",
+    r"\b(True|TRUE|False|FALSE|Inf|INF)\b": "true, false and inf are in lower case.",
+}
+"""What word processors, Windows and Python lead people to write, and the remedy."""
+
+
+def _slip(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """The line at fault, which tomllib only numbers, and what is likely wrong with it."""
+    found = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(found[1]) - 1] if found else text.rstrip().rpartition("\n")[2]
+    remedy = next((remedy for slip, remedy in _SLIPS.items() if re.search(slip, line)), "")
+    return f"\n    {line.strip()[:100]}\n{remedy}".rstrip()
+
+
 def read_config(path: Path) -> Config:
+    text = read_text(path)
     try:
-        return parse_config(tomllib.loads(read_text(path)), path)
+        return parse_config(tomllib.loads(text), path)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+        raise InputError(f"{path} is not valid TOML: {error}{_slip(text, error)}") from None

@@ -145,6 +145,8 @@ class Source(ABC):
 
 
 def resolve(base: Path, location: str) -> Path:
+    if any(letter < " " for letter in location):  # TOML reads "data\new.npy" with a line break
+        raise InputError(f"The path {location!r} has a \\ in double quotes. Write it with /.")
     return base / Path(location).expanduser()
 
 
