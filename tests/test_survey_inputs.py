@@ -156,6 +156,13 @@ def test_a_survey_of_ones_own_with_any_number_of_bins(tmp_path, rng):
     assert len(shards.draw(0, rng).maps) == 2
 
 
+def test_bins_in_files_named_by_decimals_are_not_put_in_the_wrong_order(tmp_path):
+    for name, n in zip(("z0.25.txt", "z0.5.txt"), N, strict=True):
+        np.savetxt(tmp_path / name, np.c_[REDSHIFTS, n])
+    with pytest.raises(InputError, match="decimal numbers"):
+        own_survey(tmp_path, '[simulations.lenses]\nnz = "z*.txt"\nper_arcmin2 = [0.1, 0.2]')
+
+
 def columns(design):
     return {name: np.array([point[name] for point in design.values()]) for name in design[0]}
 

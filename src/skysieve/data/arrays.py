@@ -60,16 +60,19 @@ def _ordered(paths: Sequence[Path], number: str) -> list[Path]:
     return sorted(sorted(paths), key=key)
 
 
-def files_of(pattern: Path) -> list[Path]:
-    """The file, or those that a * in its name matches: map9 comes before map10."""
+def files_of(pattern: Path, any_order: bool = False) -> list[Path]:
+    """The file, or those that a * in its name matches: map9 comes before map10.
+
+    Names such as z0.5 and z0.25 have two orders, and are refused unless `any_order` will do.
+    """
     if pattern.exists() or "*" not in pattern.name:
         return [pattern]
     found = [path for path in pattern.parent.glob(pattern.name) if not path.name.startswith(".")]
     paths, as_decimals = (_ordered(found, number) for number in (r"\d+", r"-?\d+\.\d+|\d+"))
-    if paths != as_decimals:
+    if paths != as_decimals and not any_order:
         raise InputError(
             f"The order of {pattern} depends on whether its names hold decimal numbers. Number the "
-            "files 0, 1, 2, ... in the order of the table's rows."
+            "files 0, 1, 2, ... in the order of the table's rows, or of the bins."
         )
     if not paths:
         raise InputError(f"No file matches {pattern}.")

@@ -8,6 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from skysieve.data.arrays import files_of
 from skysieve.data.hdf5 import open_hdf5
 from skysieve.data.healpix import FITS, fits_tables, open_fits
 from skysieve.errors import InputError, suggest
@@ -15,16 +16,6 @@ from skysieve.errors import InputError, suggest
 CHUNK = 2**20
 
 Columns = dict[str, np.ndarray]
-
-
-def matching(pattern: Path) -> list[Path]:
-    """The file, or those that a * in its name matches, with numbers in their order."""
-    if pattern.exists() or "*" not in pattern.name:
-        return [pattern]
-    paths = [path for path in pattern.parent.glob(pattern.name) if not path.name.startswith(".")]
-    if not paths:
-        raise InputError(f"No file matches {pattern}.")
-    return sorted(paths, key=lambda p: re.sub(r"\d+", lambda m: m[0].zfill(20), p.name))
 
 
 def _find(path: Path, name: str, known: Iterable[str]) -> str:
@@ -106,7 +97,7 @@ def read_chunks(pattern: Path, **columns: str) -> Iterator[Columns]:
     parsed = [re.fullmatch(r"(.*?)(?:\[(\d+)\])?", name, re.S) for name in columns.values()]
     wanted = [(match[1], match[2]) for match in parsed if match]
     names = list(dict.fromkeys(name for name, _ in wanted))
-    for path in matching(pattern):
+    for path in files_of(pattern, any_order=True):
         if path.suffix.lower() not in READERS:
             raise InputError(f"Cannot read {path}: a catalogue is a FITS, HDF5 or Parquet file.")
         for arrays in READERS[path.suffix.lower()](path, names):

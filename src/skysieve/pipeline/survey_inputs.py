@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from skysieve.data.catalogues import matching, read_chunks, read_whole
+from skysieve.data.arrays import files_of
+from skysieve.data.catalogues import read_chunks, read_whole
 from skysieve.data.healpix import FITS, Sparse, read_sparse
 from skysieve.data.redshifts import read_redshifts
 from skysieve.errors import InputError
@@ -47,7 +48,7 @@ def _redshifts(sample: config.Sample, kind: str, des: bool, base: Path) -> np.nd
         raise InputError(f"The {kind} sample needs `nz`.")
     nz = des_y3.redshifts(kind)
     if sample.nz is not None:
-        paths = [path for name in sample.nz for path in matching(resolve(base, name))]
+        paths = [path for name in sample.nz for path in files_of(resolve(base, name))]
         nz = np.array([on_grid(*one) for path in paths for one in read_redshifts(path, kind)])
     if sample.bins and (max(sample.bins) > len(nz) or len(set(sample.bins)) < len(sample.bins)):
         raise InputError(
@@ -120,7 +121,7 @@ def _lenses(
     n = _per_bin("lenses.per_arcmin2", sample.per_arcmin2, default, len(nz))
     if sample.weights is None:
         return Lenses(nz, n, None, _numbers(sample, nz))
-    files = [(e, path) for e in sample.weights for path in matching(resolve(base, e.file))]
+    files = [(e, path) for e in sample.weights for path in files_of(resolve(base, e.file))]
     if len(files) != len(nz):
         raise InputError(f"lenses.weights names {len(files)} maps, for {len(nz)} bins.")
     weights = np.array([footprint.mean_weight(_map(*file), mask) for file in files])
