@@ -27,8 +27,25 @@ from skysieve.geometry.pixels import Pixels
 UNNAMED = re.compile(r"(COLUMN|COL|UNKNOWN)\d*|[TIQU]|TEMPERATURE|[QU]POLARISATION")
 """What healpy and astropy call columns by default."""
 
-Place = tuple[Path, int]
-"""A FITS file, and one of its tables."""
+
+@dataclass(frozen=True)
+class Place:
+    """One table of a FITS file, by its bytes: astropy would find it by reading all before it."""
+
+    path: Path
+    kind: Any
+    start: int
+    end: int
+
+    @classmethod
+    def of(cls, path: Path, table: Any) -> "Place":
+        info = table.fileinfo()
+        return cls(path, type(table), info["hdrLoc"], info["datLoc"] + info["datSpan"])
+
+    def read(self, file: Any) -> Any:
+        stream = file[0].fileinfo()["file"]
+        stream.seek(self.start)
+        return self.kind.fromstring(stream.read(self.end - self.start), uint=True)
 
 
 def _maps(table: Any) -> list[str]:
@@ -74,7 +91,7 @@ class Tables:
                     values = first.data[columns[0]]
                     nside = first.header.get("NSIDE") or nside_of(values.size, path)
                     layout = nside, columns, *frame_of(file, first), values.dtype
-                places += [(path, i) for i, t in enumerate(tables) if _kind(t) == _kind(first)]
+                places += [Place.of(path, t) for t in tables if _kind(t) == _kind(first)]
         return cls(places, *layout)
 
 
@@ -167,9 +184,9 @@ class Layout:
         return found
 
     def _table(self, place: Place, pixels: Pixels) -> np.ndarray:
-        path, index = place
+        path = place.path
         with open_fits(path) as file:
-            table = fits_tables(file)[index]
+            table = place.read(file)
             names, (coordinates, angles) = self._names(path, _maps(table)), frame_of(file, table)
             listed = next((n for n in table.columns.names if n.upper() in PIXEL_COLUMNS), None)
             ordering = ordering_of({**file[0].header, **table.header}, listed) or self.ordering

@@ -1,0 +1,59 @@
+"""Ensembles of HEALPix maps in FITS files."""
+
+import healpy as hp
+import numpy as np
+import pytest
+import torch
+from astropy.io import fits
+
+from skysieve import InputError
+from skysieve.data.healpix import read_sparse
+from skysieve.data.skies import Layout, open_skies
+from skysieve.geometry.pixels import Pixels
+from skysieve.geometry.sphere import Sphere
+
+SKY = Pixels(4, np.arange(192))
+
+
+def opened(source, pixels=SKY, ordering=None):
+    layout = Layout(1, ordering, ordering, [], "", [0.0, 0.0])
+    return layout.fields(*open_skies(source), pixels)
+
+
+def write_ensemble(path, x):
+    header = fits.Header({"ORDERING": "NESTED"})
+    tables = [fits.BinTableHDU(np.rec.fromarrays([row], names="kappa"), header) for row in x]
+    fits.HDUList([fits.PrimaryHDU(), *tables]).writeto(path)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("a.fits", "f4"), ("a.fits.gz", "u2")])
+def test_a_field_is_read_without_the_tables_before_it(tmp_path, rng, monkeypatch, name, dtype):
+    write_ensemble(tmp_path / name, x := rng.integers(60000, size=(20, 192)).astype(dtype))
+    fields, built, build = opened(tmp_path / name), [], fits.BinTableHDU.__init__
+    monkeypatch.setattr(
+        fits.BinTableHDU, "__init__", lambda *a, **k: built.append(1) or build(*a, **k)
+    )
+    np.testing.assert_array_equal(fields.read(np.array([19, 3]))[:, 0], x[[19, 3]])
+    assert 2 <= len(built) <= 4
+
+
+def test_an_ensemble_that_is_cut_short_is_named(tmp_path, rng):
+    write_ensemble(path := tmp_path / "a.fits", rng.random((3, 192)))
+    path.write_bytes(path.read_bytes()[:-2000])
+    with pytest.raises(InputError, match="cut short"):
+        opened(path).verify()
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">f8", "<f4"])
+def test_a_map_and_mask_in_any_byte_order_and_stride_give_one_cut(tmp_path, dtype):
+    x, _, z = np.float32(hp.pix2vec(4, np.arange(192)))
+    np.save(tmp_path / "mask.npy", (z > -0.4).astype(dtype))
+    pixels = Pixels(4, read_sparse(tmp_path / "mask.npy", "ring").pixels)
+    awkward = np.where(z > -0.4, x, hp.UNSEEN)[::-1].astype(dtype)[::-1]
+    awkward.flags.writeable = False
+    field = opened(awkward, pixels, "ring").read(np.array([0]))
+    plain = x[hp.nest2ring(4, pixels.pixels)].astype(float)[None, None]
+    ours, expected = (
+        Sphere(pixels).cut(torch.from_numpy(a), torch.tensor([[8.0]])) for a in (field, plain)
+    )
+    assert expected.std() > 0.1 and torch.equal(ours, expected)
