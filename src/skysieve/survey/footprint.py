@@ -9,7 +9,7 @@ import numpy as np
 from skysieve.data.healpix import Sparse
 from skysieve.errors import InputError
 from skysieve.geometry.harmonics import Rings, healpix, pixel_area, symmetric
-from skysieve.geometry.pixels import rotation_matrix
+from skysieve.geometry.pixels import Pixels, rotation_matrix
 
 SYMMETRIES = ((0, False), (2, False), (0, True), (2, True))
 """Each cut-out's quarter turns, and whether it is mirrored in the equator."""
@@ -113,8 +113,7 @@ class Footprint:
         for _ in range(2):
             near = np.union1d(near, base.neighbors(near))
             near = near[near >= 0]
-        children = (nside // coarse) ** 2
-        pixels = (near[:, None] * children + np.arange(children)).ravel()
+        pixels = Pixels(coarse, near).children(nside).pixels
         parts = _subpixels(nside, pixels, _factor(nside, mask))
         coverage = np.concatenate([mask.at(v @ rotation).mean(1) for v in parts])
         best = np.argsort(-coverage, kind="stable")[: max(1, round(coverage.sum(dtype=float)))]
@@ -182,8 +181,7 @@ class Footprint:
 
     def padded(self, maps: np.ndarray, nside: int = 16) -> tuple[np.ndarray, np.ndarray]:
         """`maps` filled out with zeros to whole pixels of `nside`, and their NEST pixels."""
-        children = (self.nside // nside) ** 2
-        pixels = (np.unique(self.pixels // children)[:, None] * children + range(children)).ravel()
-        out = np.zeros((*maps.shape[:-1], len(pixels)), maps.dtype)
-        out[..., np.searchsorted(pixels, self.pixels)] = maps
-        return out, pixels
+        whole = Pixels(self.nside, self.pixels).parents(nside)[0].children(self.nside)
+        out = np.zeros((*maps.shape[:-1], len(whole)), maps.dtype)
+        out[..., whole.places(self.pixels)] = maps
+        return out, whole.pixels
