@@ -203,6 +203,9 @@ def test_des_y3s_index_file_with_its_selections_and_responses(tmp_path, tables, 
         for i in range(4):
             file[f"index/select_bin{i + 1}"] = rows[:n][s["tomo"] == i]
     config = configure(tmp_path, SETTINGS + '[catalogue]\nkind = "des-y3"\nindex = "index.h5"\n')
+    with pytest.raises(InputError, match="Without Maglim's weight maps"):
+        skysieve.ForwardModel(config).catalogue_maps()
+    edit(config, "index =", "unweighted_lenses = true\nindex =")
     with pytest.raises(InputError, match="state `selection_response`"):
         skysieve.ForwardModel(config).catalogue_maps()
     expected = []
@@ -229,7 +232,8 @@ def test_des_y3s_index_file_with_its_selections_and_responses(tmp_path, tables, 
             f'mask = {{ file = "mask.npy", ordering = "ring" }}\n{QUICK}'
             f'[simulations.sources]\nnz = "source.txt"\n{choice}per_arcmin2 = [1, 1]\n'
             f'sigma_e = [0.3, 0.3]\n[simulations.lenses]\nnz = "lens.txt"\n{choice}'
-            'per_arcmin2 = [1, 1]\n[catalogue]\nkind = "des-y3"\nindex = "index.h5"',
+            'per_arcmin2 = [1, 1]\n[catalogue]\nkind = "des-y3"\nindex = "index.h5"\n'
+            "unweighted_lenses = true",
         ).catalogue_maps()
 
     some = of_some_bins("bins = [3, 4]\n")
@@ -270,6 +274,9 @@ def test_holes_and_lens_weights_are_the_same_in_mocks_and_catalogues(tmp_path, r
     with pytest.raises(InputError, match="weighted twice"):
         skysieve.ForwardModel(config).catalogue_maps()
     np.savetxt(tmp_path / "nz.txt", np.c_[np.linspace(0, 0.6, 50), np.hanning(50)])
+    config.write_text(plain + 'kind = "des-y3"\nindex = "a.h5"\nunweighted_lenses = true')
+    with pytest.raises(InputError, match=r"Remove catalogue\.unweighted_lenses"):
+        skysieve.ForwardModel(config).catalogue_maps()
     with h5py.File(tmp_path / "buzzard.h5", "w") as file:
         file["maglim/galaxy_counts_bin1"] = np.full(12 * 32**2, 1000.0)
     config.write_text(plain + 'kind = "buzzard-maps"\nfile = "buzzard.h5"')

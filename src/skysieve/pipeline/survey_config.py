@@ -171,6 +171,7 @@ class DesCatalogue(Section):
     kind: Literal["des-y3"]
     index: str
     selection_response: list[Finite] | None = None
+    unweighted_lenses: bool = False
 
 
 class BuzzardColumns(Section):

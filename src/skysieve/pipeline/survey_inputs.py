@@ -179,6 +179,16 @@ def _rows(entry: config.Galaxies, bins: int, base: Path) -> Iterator[Galaxies]:
             yield one if one.response is None else replace(one, response=one.response * R[i])
 
 
+def _check_weights(entry: config.DesCatalogue, lenses: Lenses) -> None:
+    if entry.unweighted_lenses and lenses.weights is not None:
+        raise InputError("Remove catalogue.unweighted_lenses, or simulations.lenses.weights.")
+    if len(lenses) and lenses.weights is None and not entry.unweighted_lenses:
+        raise InputError(
+            "Without Maglim's weight maps, observing conditions would pass for clustering. Give "
+            "them as simulations.lenses.weights, or set unweighted_lenses = true under [catalogue]."
+        )
+
+
 def catalogue_maps(
     entry: config.AnyCatalogue,
     survey: Survey,
@@ -206,6 +216,7 @@ def catalogue_maps(
         )
         galaxies: Iterator[Galaxies] = chain(*parts)
     elif isinstance(entry, config.DesCatalogue):
+        _check_weights(entry, survey.lenses)
         index = resolve(base, entry.index)
         more = entry.selection_response or selection_response(index, survey.sources.numbers)
         if len(more) != sources:
