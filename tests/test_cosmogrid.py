@@ -3,6 +3,8 @@
 import h5py
 import healpy as hp
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 from surveys import (
     DES,
@@ -144,6 +146,26 @@ def test_gower_streets_steps_run_towards_the_observer(tmp_path, rng):
     (tmp_path / "gs/sim00002/run.00012.lightcone.npy").unlink()
     with pytest.raises(InputError, match=r"lacks run\.00012"):
         model_of(tmp_path, GOWER + "fiducial = 2", 16).mocks()
+
+
+@pytest.mark.parametrize("columns", [1, 4])
+def test_gower_streets_parquet_files_are_its_arrays_but_for_the_farthest(tmp_path, rng, columns):
+    write_gower_street(root := tmp_path / "gs", 16)
+    for path in [*(root / "sim00001").glob("*.npy")]:
+        rows = np.load(path).reshape(-1, columns)
+        table = {"pixel": np.arange(len(rows))} | {str(i): x for i, x in enumerate(rows.T)}
+        pyarrow.parquet.write_table(
+            pyarrow.table(table, metadata={"pandas": '{"index_columns": ["pixel"]}'}),
+            path.with_name(f"particles_{int(path.name.split('.')[1])}_16.parquet"),
+        )
+        path.unlink()
+    skies = GowerStreet(root, root / "runs.csv", None)
+    tables, arrays = (skies.shells(Request(i, 0, skies.grid[i]), 16, rng) for i in (1, 2))
+    np.testing.assert_array_equal(tables.z, arrays.z[:-1])
+    np.testing.assert_array_equal(streamed(tables), streamed(arrays)[:-1])
+    (root / "sim00001/particles_12_16.parquet").unlink()
+    with pytest.raises(InputError, match="lacks particles_12_"):
+        skies.check(1, 1, Systematics())
 
 
 def test_a_light_cone_too_shallow_for_the_survey_is_refused(tmp_path):

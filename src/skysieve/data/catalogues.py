@@ -85,6 +85,20 @@ def _parquet(path: Path, names: Sequence[str]) -> Iterator[list[np.ndarray]]:
         raise InputError(f"Cannot read {path}: {error}") from error
 
 
+def read_flat(path: Path) -> np.ndarray:
+    """Every value of a Parquet table, row by row, without the index that pandas may store."""
+    import pyarrow.parquet  # slow to import
+
+    try:
+        table = pyarrow.parquet.read_table(path)
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"Cannot read {path}: {error}") from error
+    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    if not (columns := [table[n].to_numpy() for n in table.column_names if n not in index]):
+        raise InputError(f"{path} has no columns.")
+    return np.column_stack(columns).ravel()
+
+
 READERS = (
     dict.fromkeys(FITS, _fits)
     | dict.fromkeys((".h5", ".hdf5", ".hdf"), _hdf5)

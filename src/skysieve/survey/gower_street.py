@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from skysieve.data.arrays import open_array
+from skysieve.data.catalogues import read_flat
 from skysieve.data.cells import read_matrix, read_text
 from skysieve.data.tables import read_table
 from skysieve.errors import InputError
@@ -24,6 +25,25 @@ def _setting(path: Path, name: str) -> float:
         return float(found[-1])
     except (IndexError, ValueError):
         raise InputError(f"{path} does not set {name} to a plain number.") from None
+
+
+def _shell_files(folder: Path) -> dict[int, Path]:
+    """The whole shells, by step: .npy files, or else the finest Parquet ones."""
+
+    def named(pattern: str) -> list[tuple[re.Match[str], Path]]:
+        return [(m, p) for p in folder.glob("*") if (m := re.fullmatch(pattern, p.name))]
+
+    if arrays := named(r"run\.(\d+)\.lightcone\.npy"):
+        return {int(m[1]): path for m, path in arrays}
+    tables = named(r"particles_(\d+)_(\d+)\.parquet")
+    nside = max((int(m[2]) for m, _ in tables), default=0)
+    files = {int(m[1]): path for m, path in tables if int(m[2]) == nside}
+    # Their names do not say whether the farthest reaches beyond the replicated box.
+    return {step: files[step] for step in sorted(files)[1:]}
+
+
+def _counts(path: Path) -> np.ndarray:
+    return read_flat(path) if path.suffix == ".parquet" else open_array(path)
 
 
 class GowerStreet(ShellSkies):
@@ -56,12 +76,16 @@ class GowerStreet(ShellSkies):
         """The whole shells, nearest first, and their redshifts (n_shells, 2)."""
         table = read_matrix(folder / "z_values.txt")[1]
         z = {int(row[0]): row[[2, 1]] for row in table} if table.shape[1] == 12 else {}
-        files = {int(p.name.split(".")[1]): p for p in folder.glob("run.[0-9]*.lightcone.npy")}
-        if not files or not files.keys() <= z.keys():
-            raise InputError(f"{folder} needs run.NNNNN.lightcone.npy, and 12 columns of z_values.")
+        if not (files := _shell_files(folder)) or not files.keys() <= z.keys():
+            raise InputError(
+                f"{folder} needs run.NNNNN.lightcone.npy or particles_STEP_NSIDE.parquet, and 12 "
+                "columns of z_values."
+            )
         steps = range(max(z), min(files) - 1, -1)
         if missing := [step for step in steps if step not in files]:
-            raise InputError(f"{folder} lacks run.{missing[0]:05d}.lightcone.npy.")
+            step, arrays = missing[0], files[min(files)].suffix == ".npy"
+            name = f"run.{step:05d}.lightcone.npy" if arrays else f"particles_{step}_NSIDE.parquet"
+            raise InputError(f"{folder} lacks {name}.")
         return [files[step] for step in steps], np.array([z[step] for step in steps]).clip(0)
 
     def check(self, number: int | None, skies: int, systematics: Systematics) -> None:
@@ -76,5 +100,5 @@ class GowerStreet(ShellSkies):
         side, box = (_setting(folder / "control.par", name) for name in ("nGrid", "dBoxSize"))
         # The distances in z_values.txt are those of w = -1.
         chi = cosmology.distance(z.ravel()).reshape(-1, 2)
-        counts = ((i, open_array(path), path) for i, path in enumerate(files))
+        counts = ((i, _counts(path), path) for i, path in enumerate(files))
         return Shells(cosmology, z, contrasts(counts, chi, (side / box) ** 3, nside))
