@@ -1,12 +1,13 @@
 """Formulas, constraints and derived parameters."""
 
+import getdist
 import numpy as np
 import pytest
 from scipy import stats
 
 from skysieve import InputError
 from skysieve.data.tables import read_table
-from skysieve.inference.chains import latex
+from skysieve.inference.chains import Chain, chain_files, latex
 from skysieve.inference.expressions import Expression
 from skysieve.inference.nuisances import independent
 from skysieve.inference.priors import Marginal, Prior
@@ -147,6 +148,17 @@ def test_names_become_latex():
         "H0": r"\mathrm{H0}",
     }
     assert {name: latex(name) for name in names} == names
+
+
+def test_getdist_finds_parameters_under_names_that_files_could_not_have(tmp_path, rng):
+    names = ["Omega_b", "omega_b", "w", "w_0"]
+    prior = Prior({name: Marginal("uniform", 1e-9, 3e-9) for name in names})
+    theta = prior.physical(prior.draw(200, rng))
+    for name, data in chain_files("sky", Chain(theta, np.zeros(200)), prior).items():
+        (tmp_path / name).write_bytes(data)
+    chain = getdist.loadMCSamples(str(tmp_path / "sky"), no_cache=True)
+    assert chain.getParamNames().list() == names and chain.ranges.getUpper("w_0") == 3e-9
+    np.testing.assert_allclose(chain.mean(names), theta.mean(0), rtol=1e-9)
 
 
 def test_a_mismatch_too_small_to_reweight_for_still_rules_out_the_flow():

@@ -25,7 +25,7 @@ class Chain:
 
 
 def safe_names(names: Iterable[str]) -> dict[str, str]:
-    """Users' names as words that any file system, and GetDist, can take. Most are unchanged."""
+    """Users' names as roots of files that any system, and GetDist, can take. Most are unchanged."""
     names = list(names)
     folded = [name.casefold() for name in names]
     words = {}
@@ -37,6 +37,11 @@ def safe_names(names: Iterable[str]) -> dict[str, str]:
             word += "-" + hashlib.sha256(name.encode()).hexdigest()[:6]
         words[name] = word
     return words
+
+
+def parameter_names(names: Iterable[str]) -> dict[str, str]:
+    """As `safe_names`, but GetDist tells Omega_b from omega_b, and w from w_0."""
+    return {name: safe_names([name])[name] for name in names}
 
 
 def latex(word: str) -> str:
@@ -69,7 +74,7 @@ def chain_files(root: str, chain: Chain, prior: Prior) -> dict[str, bytes]:
     columns = [np.ones(len(chain.samples)), -chain.log_posterior, chain.samples]
     np.savetxt(table, np.column_stack(columns), fmt="%.12g")
     names, ranges = "", ""
-    for i, (name, word) in enumerate(safe_names(prior.all_names).items()):
+    for i, (name, word) in enumerate(parameter_names(prior.all_names).items()):
         marginal = prior.marginals.get(name)
         names += f"{word}{'' if marginal else '*'}\t{prior.labels.get(name, latex(word))}\n"
         if marginal:
