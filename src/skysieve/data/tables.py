@@ -223,7 +223,7 @@ def _listed(path: Path) -> list[Line]:
     every = [(n, line.strip().rstrip(",;")) for n, line in read_lines(path)]
     lines = [(n, line) for n, line in every if not COMMENT.match(line)]
     if lines and lines[-1][1][:1] in (",", ";"):  # the list is in a spreadsheet's later column
-        lines = [(n, line.lstrip(",;")) for n, line in lines]
+        lines = [(n, line.lstrip(",; ")) for n, line in lines]
     start = next((i for i, (_, line) in enumerate(lines) if starts(line)), None)
     if start is None:
         raise InputError(f"{path} must hold one column or one row of numbers, but has none.")
