@@ -1,4 +1,4 @@
-"""Ensembles of HEALPix maps in FITS files."""
+"""HEALPix maps, from their files to their first cut."""
 
 import healpy as hp
 import numpy as np
@@ -9,8 +9,9 @@ from astropy.io import fits
 from skysieve import InputError
 from skysieve.data.healpix import read_sparse
 from skysieve.data.skies import Layout, open_skies
+from skysieve.geometry.beams import SmoothedSphere
 from skysieve.geometry.pixels import Pixels
-from skysieve.geometry.sphere import Sphere
+from skysieve.geometry.sphere import FWHM, Sphere
 
 SKY = Pixels(4, np.arange(192))
 
@@ -57,3 +58,10 @@ def test_a_map_and_mask_in_any_byte_order_and_stride_give_one_cut(tmp_path, dtyp
         Sphere(pixels).cut(torch.from_numpy(a), torch.tensor([[8.0]])) for a in (field, plain)
     )
     assert expected.std() > 0.1 and torch.equal(ours, expected)
+
+
+@pytest.mark.parametrize("nside", [16, 64])
+def test_the_presets_beam_does_not_pull_a_caps_edge_towards_zero(nside):
+    cap = Pixels(nside, np.sort(hp.query_disc(nside, [0, 0.6, 0.8], 0.5, nest=True)))
+    sphere = SmoothedSphere(cap, [np.radians(7) / FWHM], [0.0])
+    np.testing.assert_allclose(sphere.smoothed(np.ones((1, 1, len(cap)))), 1, rtol=1e-6)

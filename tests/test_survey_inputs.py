@@ -163,6 +163,13 @@ def test_bins_in_files_named_by_decimals_are_not_put_in_the_wrong_order(tmp_path
         own_survey(tmp_path, '[simulations.lenses]\nnz = "z*.txt"\nper_arcmin2 = [0.1, 0.2]')
 
 
+def test_no_two_simulations_share_their_random_numbers(tmp_path):
+    """Under two cosmologies, one stream would give skies that differ, yet are nearly alike."""
+    shards = model_of(tmp_path, DES + "skies = 2\n" + QUICK, 16).simulate(tmp_path / "out", 1)
+    r = np.corrcoef([shards.signal(i)[0].lensing.ravel() for i in range(len(shards))])
+    assert np.abs(r - np.eye(24)).max() < 0.5
+
+
 def columns(design):
     return {name: np.array([point[name] for point in design.values()]) for name in design[0]}
 
