@@ -79,6 +79,7 @@ def rows(columns, separator=" "):
         ",z,a,b\n" + rows([np.arange(20), REDSHIFTS, *N], ","),
         rows([REDSHIFTS[::-1], *N[:, ::-1]]),
         rows([REDSHIFTS, *N]).replace("\n", ",\n"),
+        "# all source bins\n" + rows([REDSHIFTS, *N]),
         "# z bin2 bin1\n# made in May\n" + rows([REDSHIFTS, *N[::-1]]),
         "Z Lower,Z Upper,Bin 1,Bin 2\n" + rows([REDSHIFTS - 0.05, REDSHIFTS + 0.05, *N], ","),
         ";bin2;bin1;z\n;" + rows([*N[::-1], REDSHIFTS], ";").replace("\n", "\n;"),

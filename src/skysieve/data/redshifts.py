@@ -49,7 +49,7 @@ def _columns(path: Path, header: Sequence[str], x: np.ndarray) -> tuple[np.ndarr
     # A column with no name is a spreadsheet's row numbers.
     spare = [*z_columns, *middle, *edges, *(i for i, name in enumerate(names) if not name)]
     z, n = x[:, z_columns].mean(1), np.delete(x, spare, 1).T
-    for i, name in enumerate(names):
+    for i, name in enumerate(names if middle or edges else ()):  # or it may be a title
         if NO_BIN.fullmatch(name) and len(n) > 1:
             raise InputError(f"{path} has a column {header[i]!r}, which is no bin. Remove it.")
     bins = [re.fullmatch(r"(\D*)(\d+)", name) for i, name in enumerate(names) if i not in spare]
