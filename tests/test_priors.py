@@ -131,6 +131,15 @@ def test_the_simulations_own_distribution_is_recognised(true, rng):
     assert (levelling_weights(Prior({"a": found}), values[:, None]) == 1).all()
 
 
+def test_an_even_design_with_empty_corners_is_not_levelled_but_a_crowd_in_it_is(rng):
+    theta = COSMOGRID.reference[rng.permutation(20000)[:3000]]
+    assert (levelling_weights(Prior(BOX), theta[:1000]) == 1).all()
+    crowd = np.abs(theta[:, 2] + 1) < 0.2
+    chosen = crowd | (np.arange(3000) < 750)
+    w = levelling_weights(Prior(BOX), theta[chosen])
+    assert np.average(crowd[chosen], weights=w) == pytest.approx(crowd.mean(), abs=0.08)
+
+
 def test_a_column_that_the_parameters_determine_is_no_nuisance(rng):
     theta = COSMOGRID.reference[rng.permutation(20000)[:1000]]
     free = rng.random(1000)

@@ -6,6 +6,7 @@ from math import comb
 
 import numpy as np
 from scipy import stats
+from scipy.spatial import ConvexHull
 from scipy.special import rel_entr
 
 from skysieve.errors import InputError
@@ -17,7 +18,7 @@ FALSE_ALARM = 1e-3
 MAX_UNCOVERED = 0.03
 MAX_DISTANCE = 0.1
 MIN_CELL, SPLIT_COST = 8, 5.0
-MAX_LEVELLING = 3.0
+MAX_LEVELLING, MIN_REACHED = 3.0, 0.01
 
 
 def effective_size(weights: np.ndarray) -> float:
@@ -37,7 +38,7 @@ def prior_weights(prior: Prior, theta: np.ndarray) -> np.ndarray:
         return inside.astype(float)  # the caller refuses so few
     p, reference = prior.ranks(theta[inside]), prior.ranks(prior.reference)
     w = _matched(p, reference)
-    if pair := _worst_pair(p, w, reference) or _empty_pair(p, reference):
+    if pair := _worst_pair(p, w, reference) or next(_empty_pairs(p, reference), None):
         a, b = (prior.names[i] for i in pair)
         raise InputError(
             f"The prior reaches well beyond the simulations: they leave part of the plane of "
@@ -84,9 +85,25 @@ def own_marginal(values: np.ndarray) -> Marginal:
 
 
 def levelling_weights(frame: Prior, theta: np.ndarray) -> np.ndarray:
-    """Weights (n,) that thin out crowds of simulations, with no regard to the stated prior."""
-    w = _matched(frame.ranks(theta), frame.ranks(frame.reference))
+    """Weights (n,) that thin out crowds of simulations, with no regard to the stated prior.
+
+    Corners that the design leaves empty are cut off first: their neighbours must not fill them.
+    """
+    p, reference = frame.ranks(theta), frame.ranks(frame.reference)
+    reached = np.ones(len(reference), bool)
+    for pair in map(list, _empty_pairs(p, reference)):
+        sides = ConvexHull(p[:, pair], qhull_options="QJ").equations
+        reached &= (reference[:, pair] @ sides[:, :2].T + sides[:, 2]).max(1) < 1 / len(p)
+    if MIN_REACHED < reached.mean() < 1:
+        ordered = np.sort(reference[reached], axis=0)
+        p, reference = (_ranks(x, ordered) for x in (p, reference[reached]))
+    w = _matched(p, reference)
     return np.asarray(np.minimum(w / w.mean(), MAX_LEVELLING))
+
+
+def _ranks(x: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """The share of each column of `ordered` (m, d) that lies below x (n, d)."""
+    return np.column_stack([*map(np.searchsorted, ordered.T, x.T)]) / len(ordered)
 
 
 def _refuse_uncovered(prior: Prior, theta: np.ndarray) -> None:
@@ -149,12 +166,11 @@ def _worst_pair(p: np.ndarray, w: np.ndarray, reference: np.ndarray) -> tuple[in
     return None
 
 
-def _empty_pair(p: np.ndarray, reference: np.ndarray) -> tuple[int, int] | None:
-    """A pair whose plane has cells with no simulation, where the prior expects a dozen or more."""
+def _empty_pairs(p: np.ndarray, reference: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Those whose plane has cells with no simulation, where the prior expects a dozen or more."""
     for pair, share, mass in _planes(p, np.ones(len(p)), reference, 16):
         if mass[(share == 0) & (mass * len(p) >= 12)].sum() > 2 * MAX_UNCOVERED:
-            return pair
-    return None
+            yield pair
 
 
 def _rake(p: np.ndarray, w: np.ndarray) -> np.ndarray:
