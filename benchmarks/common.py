@@ -20,7 +20,9 @@ VECTOR = 'kind = "vector"'
 warnings.simplefilter("ignore", skysieve.UntrustedScaleWarning)
 
 
-def train(folder, fields, theta, priors, geometry=BOX, settings="", seed=0, kind="uniform"):
+def train(
+    folder, fields, theta, priors, geometry=BOX, settings="", seed=0, kind="uniform", preset=None
+):
     """Run in `folder` with `priors` of one `kind`. Returns the analysis and the seconds taken."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -28,7 +30,8 @@ def train(folder, fields, theta, priors, geometry=BOX, settings="", seed=0, kind
     np.savetxt(folder / "theta.txt", theta, header=" ".join(priors))
     stated = "\n".join(f"{name} = {{ {kind} = {list(ends)} }}" for name, ends in priors.items())
     (folder / "analysis.toml").write_text(
-        f'seed = {seed}\n[simulations]\nkind = "arrays"\nfields = "fields.npy"\n'
+        (f'preset = "{preset}"\n' if preset else "")
+        + f'seed = {seed}\n[simulations]\nkind = "arrays"\nfields = "fields.npy"\n'
         f'parameters = "theta.txt"\n[geometry]\n{geometry}\n[priors]\n{stated}\n{settings}\n'
     )
     start = time.perf_counter()

@@ -23,7 +23,7 @@ from skysieve.inference.summary import covariance, figure_of_merit
 from skysieve.pipeline.hybrid import Hybrid
 from skysieve.survey.systematics import Systematics
 
-INF, SKIES = np.inf, 10
+INF, SKIES = np.inf, 25
 PROBES = {
     "lensing": {"lensing": INF, "clustering": "off"},
     "clustering": {"lensing": "off", "clustering": INF},
@@ -136,10 +136,10 @@ def main(folder, nside):
     for row in bias.values():
         row["detected"] = detection(analysis, mocks(row["b2"]))
     print(bias, flush=True)
-    known = f'[contaminations]\nb2 = {{ mock = "nonlinear_bias={bias[3]["b2"]}", detect = true }}'
+    known = f'[contaminations]\nb2 = {{ mock = "nonlinear_bias={bias[3]["b2"]}" }}'
     analysis = skysieve.run(configure(folder, nside, known), folder / "run")
     for row in bias.values():
-        row["detected_if_known"] = detection(analysis, mocks(row["b2"]))
+        row["detected_if_listed"] = detection(analysis, mocks(row["b2"]))
     finish(
         ratio=min(min(row["gain"]) for row in tested.values()),
         real_files=DES.is_dir(),

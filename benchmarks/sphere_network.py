@@ -99,7 +99,11 @@ def main(batch):
         rng.standard_normal((batch, 8, len(pixels)), "f4"),
         PaperNetwork(pixels, sphere.on, 20),
     )
-    times = {"ours": timed_step(network, lambda x: sphere.noisy(x, rng), x, network.chunk)}
+    times = {
+        "ours": timed_step(
+            network, lambda x: sphere.noisy(torch.from_numpy(x), rng), x, network.chunk
+        )
+    }
     repeats = np.ceil(BEAMS**2 / pixel_area(NSIDE)).astype(int)
     kernels = [as_tensor(k) for k in gaussian_kernels(pixels, BEAMS / np.sqrt(repeats))]
     for name, layout in {"csr": lambda m: m, "coo": lambda m: m.to_sparse_coo().coalesce()}.items():
@@ -114,7 +118,7 @@ def main(batch):
         times[name] = timed_step(plain, noisy, x, batch)
         print(name, times, flush=True)
     sphere.lmin, inside = 0, sphere.taper(40) > 0.99  # a repeated kernel loses more at the edges
-    ours, theirs = torch.from_numpy(sphere.smoothed(x[:1])), smooth(x[:1])
+    ours, theirs = sphere.smoothed(torch.from_numpy(x[:1])), smooth(x[:1])
     outputs = [model.eval()(ours, None).detach() for model in (network, plain)]
     finish(
         ratio=times["coo"].sum() / times["ours"].sum(),

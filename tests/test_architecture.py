@@ -6,6 +6,7 @@ import skysieve
 LAYERS = [
     *(
         "errors",
+        "devices",
         "streams",
         "progress",
         "storage",

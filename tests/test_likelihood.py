@@ -9,7 +9,7 @@ from toys import BOX, box_fields, write_analysis
 
 import skysieve
 from skysieve import InputError
-from skysieve.inference import likelihood, mcmc
+from skysieve.inference import likelihood, mcmc, tempering
 from skysieve.inference.density import Batch, Ensemble
 from skysieve.inference.des_paper import SigmoidFlow
 from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood
@@ -45,6 +45,27 @@ def test_a_density_is_normalised_and_matches_its_samples(kind, kept, rng):
     np.testing.assert_allclose(x[:, 0].mean(1), p @ grid, atol=0.08)
     np.testing.assert_allclose((x[:, 0] ** 2).mean(1), p @ grid**2, rtol=0.12)
     np.testing.assert_allclose(log_q[0, 0], again, atol=2e-3)
+
+
+def test_a_parameter_whose_estimate_is_absent_has_no_effect(rng):
+    with seeded_torch(0, "test"), torch.no_grad():
+        density = Ensemble(2, 2, 1, 2, 3, 8, paired=True)
+        density.start(batch(x := rng.standard_normal((500, 2)), x + rng.standard_normal(x.shape)))
+        density.enter("mixture")
+        for weight in density.parameters():
+            weight += 0.1 * torch.randn_like(weight)
+        log_p = density.log_prob(batch(np.ones((3, 2)), [[0, 0], [0, 1], [1, 0]], [1.0, 0.0]))[0]
+    assert log_p[0] == log_p[1] != log_p[2]
+
+
+def test_tempering_undoes_each_cuts_error_in_the_width(rng):
+    """Posteriors are N(s, 1), but one probe alone is 15% too wide, and the other too narrow."""
+    cuts = np.array([[1.0, 1.0], [1.0, 0.0], [0.0, 1.0]])
+    kind, widths = rng.integers(3, size=6000), np.array([1.0, 1.15, 0.87])
+    offsets = rng.standard_normal((6000, 41, 4)) * np.append(1, np.full(40, 1.3))[:, None]
+    squares, terms = (offsets**2).sum(-1) / 2, tempering.terms_of(cuts, np.tile(cuts - 0.5, 4))
+    fitted = tempering.fit(-squares / widths[kind, None] ** 2, squares / 1.3**2, terms[kind], 6000)
+    np.testing.assert_allclose(tempering.power(fitted, terms), widths**2, rtol=0.05)
 
 
 def pairs(s, u):

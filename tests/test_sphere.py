@@ -262,7 +262,7 @@ def test_the_presets_network_is_table_3(shared):
 @pytest.mark.parametrize("sigma", [0.02, 0.05, 0.12, 0.2])
 def test_a_beam_is_healpys_in_real_or_harmonic_space(rng, sigma):
     x = band(rng, 1, 33)
-    ours = SmoothedSphere(WHOLE, [sigma], [0.0]).smoothed(nested(x).numpy()[None])[0]
+    ours = SmoothedSphere(WHOLE, [sigma], [0.0]).smoothed(nested(x)[None])[0].numpy()
     theirs = nested([hp.smoothing(x[0], sigma=sigma, iter=0 if sigma < 0.04 else 3)]).numpy()
     assert (ours - theirs).std() < 0.025 * theirs.std()
 
@@ -276,7 +276,7 @@ def test_the_papers_beams_multipoles_and_noise(rng):
     noise = white_noise(raw, sigma, 0.01, NSIDE)
     sphere = SmoothedSphere(WHOLE, [sigma, 0.0], [noise, 0.0])
     fields = nested(np.stack([x, x], 1))
-    smooth = sphere.smoothed(fields.numpy())
+    smooth = sphere.smoothed(fields).numpy()
     noisy = sphere.cut(fields, None)
     assert torch.equal(noisy[:2], sphere.cut(fields[:2] * torch.tensor([[1], [7]]), None))
     assert not noisy[:, 1].any()

@@ -156,6 +156,7 @@ def test_the_small_example_infers_ten_parameters_from_even_weights(tmp_path):
     assert not inputs.counts()["reweighted"] and not {*ids[split.training]} & {
         *ids[split.calibration]
     }
+    assert np.ptp(inputs.levelled) == 0 and design.confined["b_g2"] == [5]
     first = inputs.theta[ids == 0]
     assert not np.ptp(first[:, :3], axis=0).any()
     assert sorted((8 * design.prior.cdf(first)[:, 3]).astype(int)) == list(range(8))

@@ -2,10 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from skysieve.checks.coverage import Coverage
@@ -15,6 +18,7 @@ from skysieve.checks.ranks import Verdict
 from skysieve.checks.robustness import Robustness
 from skysieve.compression.own import Measure
 from skysieve.data.simulations import MIN_SIMULATIONS
+from skysieve.devices import choose
 from skysieve.errors import InputError, SamplingError, UntrustedScaleWarning
 from skysieve.geometry import Scale
 from skysieve.inference.posterior import Posterior
@@ -34,10 +38,15 @@ from skysieve.pipeline.training import train
 from skysieve.pipeline.validation import Validation
 from skysieve.report.outputs import REPORT, RESULTS, publish, reveal
 from skysieve.storage import plain, read_json, read_record
+from skysieve.training.team import joined
 
 
-def _untrained(design: Design, seed: int, parts: Parts, examples: np.ndarray) -> Hybrid | Paper:
-    return Paper(design, seed) if design.camels_paper else Hybrid(design, seed, parts, examples)
+def _untrained(
+    design: Design, seed: int, parts: Parts, examples: np.ndarray, device: torch.device
+) -> Hybrid | Paper:
+    if design.camels_paper:
+        return Paper(design, seed, device)
+    return Hybrid(design, seed, parts, examples, device)
 
 
 class Analysis:
@@ -49,7 +58,7 @@ class Analysis:
     each field's box.
     """
 
-    def __init__(self, folder: RunFolder, parts: Parts) -> None:
+    def __init__(self, folder: RunFolder, parts: Parts, device: torch.device) -> None:
         self._folder, self.path = folder, folder.path
         design = Design(**folder.manifest["design"])
         if design.parts != parts.trained_with:
@@ -61,7 +70,7 @@ class Analysis:
         examples = np.empty(0)
         if parts.statistics:
             examples = read_record(folder.finished("statistics") / EXAMPLES, np.ndarray)
-        self._trained = _untrained(design, folder.manifest["seed"], parts, examples)
+        self._trained = _untrained(design, folder.manifest["seed"], parts, examples, device)
         for stage in folder.manifest["stages"]:
             self._trained.load(stage, folder.finished(stage))
 
@@ -318,14 +327,19 @@ def run(
     settings, folder = read_config(Path(config)), RunFolder(Path(out))
     folder.check_free([REPORT, RESULTS])
     parts = Parts(statistics, network, simulator)
-    inputs = Inputs.open(settings, Path(config).parent, parts)
+    team = joined(settings.training.device)
+    inputs = replace(Inputs.open(settings, Path(config).parent, parts), team=team)
     examples = inputs.source.examples() if statistics else np.empty(0)
-    trained = _untrained(inputs.design, settings.seed, parts, examples)
-    with folder.locked():
-        blinding.register(folder, inputs)
+    trained = _untrained(inputs.design, settings.seed, parts, examples, team.device)
+    team.barrier()  # all have looked at the folder before the leader changes it
+    with folder.locked() if team.leads else nullcontext():
+        if team.leads:
+            blinding.register(folder, inputs)
         train(inputs, folder, trained)
-        publish(trained, folder, inputs.observations, settings.comparison.reference, folder)
-        return load(out, statistics=statistics, network=network)
+        if team.leads:
+            publish(trained, folder, inputs.observations, settings.comparison.reference, folder)
+        team.barrier()
+        return Analysis(_finished(out), Parts(statistics, network), team.device)
 
 
 def load(
@@ -333,9 +347,13 @@ def load(
     *,
     statistics: Measure | None = None,
     network: nn.Module | Callable[[], nn.Module] | None = None,
+    device: str = "auto",
 ) -> Analysis:
-    """Open a finished run. One that was trained with your own parts needs them again."""
-    return Analysis(_finished(path), Parts(statistics, network))
+    """Open a finished run. One that was trained with your own parts needs them again.
+
+    `device` is "auto", "cpu" or "cuda", whichever it was trained on.
+    """
+    return Analysis(_finished(path), Parts(statistics, network), choose(device))
 
 
 def unblind(path: str | Path) -> dict[str, Any]:

@@ -48,7 +48,11 @@ def demo(out: RunOut, seed: Annotated[int, typer.Option(min=0)] = 0) -> None:
 @app.command()
 def run(config: ConfigFile, out: RunOut) -> None:
     """Train, judge the observations and write the report. A rerun resumes."""
-    _conclude(skysieve.run(config, out).results, out)
+    from skysieve.progress import console
+
+    results = skysieve.run(config, out).results
+    if not console.quiet:  # of several processes, the first speaks
+        _conclude(results, out)
 
 
 @app.command()

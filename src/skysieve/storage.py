@@ -119,7 +119,7 @@ def read_json(path: Path) -> Any:
 def write_tensors(path: Path, tensors: Mapping[str, Tensor | np.ndarray]) -> None:
     # Copies, because safetensors refuses views and tensors that share memory.
     copies = {
-        name: torch.as_tensor(value).detach().clone(memory_format=torch.contiguous_format)
+        name: torch.as_tensor(value).detach().cpu().clone(memory_format=torch.contiguous_format)
         for name, value in tensors.items()
     }
     write_bytes(path, safetensors.torch.save(copies))

@@ -150,5 +150,5 @@ def causes(
 
 
 def first_causes(causes_at: Callable[[int], list[Cause]], rungs: range) -> tuple[int, list[Cause]]:
-    """The first of `rungs` to show any. A coarse rung's narrow failure must not hide a plain one."""
+    """The first of `rungs` to show any. A narrow, coarse failure must not hide a plain one."""
     return next(((j, found) for j in rungs if (found := causes_at(j))), (rungs[0], []))

@@ -15,6 +15,8 @@ from skysieve.compression.preprocessing import Standardiser
 from skysieve.compression.projection import Projection
 from skysieve.compression.sphere_statistics import SphereStatistics
 from skysieve.compression.statistics import FixedStatistics, VectorStatistics
+from skysieve.data.fields import Fields
+from skysieve.devices import beside
 from skysieve.errors import InputError
 from skysieve.geometry import Cuts, Flat, SmoothedSphere, Sphere, Vector
 from skysieve.geometry.vector import MAX_ENTRIES
@@ -58,10 +60,13 @@ class Features:
         """The projected summaries at every level, from standardised statistics z."""
         return self.projection(z * self.standardiser.varies)
 
+    def read(self, fields: Fields, rows: np.ndarray) -> Tensor:
+        return fields.tensor(rows, self.cuts.geometry.device)
+
     def network_input(self, x: Tensor, cut: np.ndarray) -> Tensor:
         """Raw fields, cut first and transformed after. What the cut removes whole is zero."""
-        k = torch.from_numpy(cut[:, self.cuts.probe_of_channel])
         geometry = self.cuts.geometry
+        k = geometry.tensor(cut[:, self.cuts.probe_of_channel])
         g = self.preprocessing(geometry.cut(self.preprocessing.rescale(x), k))
         return torch.where(geometry.kept(k), g.clamp(-1e3, 1e3), 0).float()
 
@@ -134,6 +139,7 @@ class Compressor(nn.Module):
 
     def forward(self, fixed: Tensor, g: Tensor | None, code: Tensor) -> Tensor:
         """Summaries (n, summaries). Without the cut fields `g`, from the statistics alone."""
+        fixed, code = beside(self, fixed, code)
         if not self.uses_statistics:
             fixed = torch.zeros_like(fixed)
         hidden = self.fixed(torch.cat([fixed, code], dim=1))

@@ -23,6 +23,10 @@ class Graph:
     def __init__(self, matrix: sparse.csr_array) -> None:
         self.matrix = as_tensor(matrix)
 
+    def beside(self, x: Tensor) -> Tensor:
+        self.matrix = self.matrix.to(x.device)
+        return self.matrix
+
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 
@@ -32,7 +36,7 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, graph: Graph) -> Tensor:
-        L, y = graph.matrix, x.new_empty(*x.shape[:2], weight.shape[2])
+        L, y = graph.beside(x), x.new_empty(*x.shape[:2], weight.shape[2])
         ctx.matrix, ctx.terms = L, []
         for field, out in zip(x.contiguous(), y, strict=True):
             t = [field, L @ field]
@@ -61,6 +65,29 @@ class _Convolution(torch.autograd.Function):
         return torch.stack(fields), of_weight, None
 
 
+class _Product(torch.autograd.Function):
+    """L x. Autograd would transpose L, which is symmetric."""
+
+    @staticmethod
+    def forward(ctx: Any, L: Tensor, x: Tensor) -> Tensor:
+        ctx.matrix = L
+        return L @ x
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.matrix @ gradient.contiguous()
+
+
+def _convolve_batch(x: Tensor, weight: Tensor, graph: Graph) -> Tensor:
+    """As `_Convolution`, in a few large products, which a GPU needs."""
+    L, t = graph.beside(x), [x.swapaxes(0, 1).reshape(x.shape[1], -1)]
+    while len(t) < len(weight):
+        product = _Product.apply(L, t[-1])
+        t.append(2 * product - t[-2] if len(t) > 1 else product)
+    terms = torch.cat([term.view(x.shape[1], len(x), -1) for term in t], 2)
+    return (terms @ weight.flatten(0, 1)).swapaxes(0, 1)
+
+
 class Chebyshev(nn.Module):
     """sum_k T_k(L) x W_k over `terms` polynomials of the graph's Laplacian."""
 
@@ -72,7 +99,8 @@ class Chebyshev(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = _Convolution.apply(x, self.weight, self.graph)
+        convolve = _Convolution.apply if x.is_cpu else _convolve_batch
+        y: Tensor = convolve(x, self.weight, self.graph)
         return y if self.bias is None else y + self.bias
 
 

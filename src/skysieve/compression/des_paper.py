@@ -10,6 +10,7 @@ from skysieve.compression.compressor import Compressor, Features
 from skysieve.compression.deepsphere import Chebyshev, Graph, Padding, PseudoConvolution
 from skysieve.compression.networks import Network
 from skysieve.compression.projection import Projection
+from skysieve.devices import beside
 from skysieve.errors import InputError
 from skysieve.geometry import SmoothedSphere
 from skysieve.geometry.graph import laplacian
@@ -42,9 +43,6 @@ class PaperNetwork(Network):
         if not (nside := pixels.nside >> POOLINGS):
             raise InputError(f"des-paper needs nside {2**POOLINGS} or more, not {pixels.nside}.")
         self.on, self.features, self.padding = on, summaries, Padding(pixels, nside)
-        self.chunk = max(
-            1, 2**19 // self.padding.nodes
-        )  # fresh memory costs more than small products
         coarse = Pixels(nside, self.padding.coarse)
         graphs = [Graph(laplacian(coarse.children(nside * step))) for step in (4, 2, 1)]
         layers: list[nn.Module] = []
@@ -57,6 +55,11 @@ class PaperNetwork(Network):
         size = WIDTH * len(coarse)
         layers += [nn.Flatten(), nn.LayerNorm(size, EPSILON), nn.Dropout(0.01)]
         self.layers = nn.Sequential(*layers, nn.Linear(size, summaries))
+
+    @property
+    def chunk(self) -> int:
+        """On the host, fresh memory costs more than small products."""
+        return max(1, (2**19 if self.padding.places.is_cpu else 2**23) // self.padding.nodes)
 
     def forward(self, g: Tensor, code: Tensor) -> Tensor:
         t: Tensor = self.layers(self.padding(g if len(self.on) == g.shape[1] else g[:, self.on]))
@@ -81,6 +84,7 @@ class PaperCompressor(Compressor):
         return self.network is not None
 
     def forward(self, fixed: Tensor, g: Tensor | None, code: Tensor) -> Tensor:
+        (fixed,) = beside(self, fixed)
         t: Tensor = self.head(fixed) if self.network is None else self.network(g, code)
         return t
 
@@ -116,7 +120,7 @@ class PaperFeatures(Features):
     def training_input(self, x: Tensor, cut: np.ndarray, rng: np.random.Generator) -> Tensor:
         """With fresh white noise."""
         assert isinstance(self.cuts.geometry, SmoothedSphere)
-        return self._scaled(self.cuts.geometry.noisy(x.numpy(), rng))
+        return self._scaled(self.cuts.geometry.noisy(x, rng))
 
     def network(self) -> Network:
         sphere = self.cuts.geometry

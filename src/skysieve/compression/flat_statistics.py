@@ -18,6 +18,7 @@ from skysieve.compression.levels import (
 )
 from skysieve.compression.preprocessing import Preprocessing
 from skysieve.compression.statistics import Band, Family, FixedStatistics, Statistic
+from skysieve.devices import sort
 from skysieve.geometry import Flat
 
 QUANTILES = (0.005, 0.03, 0.1, 0.27, 0.5, 0.73, 0.9, 0.97, 0.995)
@@ -136,7 +137,7 @@ class FlatStatistics(FixedStatistics):
             yield "correlation", Family.CHANNELS, band, r[..., j]
 
     def _one_point(self, level: Level, g: Tensor, of: str, k: float) -> Iterator[Term]:
-        ordered = torch.from_numpy(np.sort(level.pixels(g).numpy()))  # ten times torch's speed
+        ordered = sort(level.pixels(g))
         mean, std = ordered.mean(-1), ordered.var(-1).clamp(min=self.floor).sqrt()
         yield f"mean of {of}", ONE_POINT, (0.0, k), mean
         yield f"spread of {of}", ONE_POINT, (0.0, k), std.log()

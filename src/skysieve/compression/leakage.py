@@ -18,14 +18,14 @@ def with_extra_power(geometry: Geometry, x: Tensor, k: float, rng: np.random.Gen
     The noise is added before the mask. A pair's mean leaves the systematic part of its effect.
     """
     if isinstance(geometry, Sphere):
-        noise = _on_the_sphere(geometry, x.numpy(), k, rng)
+        noise = geometry.tensor(_on_the_sphere(geometry, x.numpy(force=True), k, rng))
     else:
         assert isinstance(geometry, Flat)
         noise = _on_a_patch(geometry, x, k, rng)
     return torch.cat([x + noise, x - noise])
 
 
-def _on_the_sphere(sphere: Sphere, x: np.ndarray, k: float, rng: np.random.Generator) -> Tensor:
+def _on_the_sphere(sphere: Sphere, x: np.ndarray, k: float, rng: np.random.Generator) -> np.ndarray:
     """Each field's own modes, under new phases that its channels share: cross-spectra rise too."""
     rings, ell, noise = sphere.pixels.rings, degrees(sphere.lmax), np.zeros(x.shape)
     above = (ell >= sphere.multipoles(k)[:, None]) * math.sqrt(EXTRA_POWER / sphere.pixels.share)
@@ -35,7 +35,7 @@ def _on_the_sphere(sphere: Sphere, x: np.ndarray, k: float, rng: np.random.Gener
         phases[: sphere.lmax + 1] = np.sign(phases[: sphere.lmax + 1].real)  # m = 0
         alm = rings.analyse_each(field / size) * phases * above
         out[:] = size * rings.synthesise_each(alm, sphere.lmax)
-    return torch.from_numpy(noise)
+    return noise
 
 
 def _on_a_patch(geometry: Flat, x: Tensor, k: float, rng: np.random.Generator) -> Tensor:
@@ -44,7 +44,7 @@ def _on_a_patch(geometry: Flat, x: Tensor, k: float, rng: np.random.Generator) -
     assert observed is not None
     amplitude = grid.modes(geometry.embed(x, uncut)).abs() * ~grid.below(k)
     # The channels share their phases, as strongly correlated ones would.
-    phases = grid.modes(torch.from_numpy(rng.standard_normal((len(x), 1, *grid.shape)))).sgn()
+    phases = grid.modes(geometry.tensor(rng.standard_normal((len(x), 1, *grid.shape)))).sgn()
     noise = (
         grid.field(amplitude * phases)
         * observed

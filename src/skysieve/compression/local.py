@@ -35,7 +35,7 @@ class LocalStatistics:
         geometry, grid = self.geometry, self.geometry.grid
 
         def near(modes: Tensor) -> np.ndarray:
-            smooth = geometry.extract(grid.field(modes * self.smoothing)).numpy()
+            smooth = geometry.extract(grid.field(modes * self.smoothing)).numpy(force=True)
             cells: np.ndarray = smooth[:, :, *self.lattice][..., self.cells]
             return cells
 
@@ -74,7 +74,7 @@ class SkyCells:
         self.means = sparse.csc_array(shares)[:, kept]
 
     def __call__(self, g: Tensor) -> np.ndarray:
-        x = g.flatten(0, 1).numpy()
+        x = g.flatten(0, 1).numpy(force=True)
         fine = x - sum(x.take(near, 1) for near in self.pixels.neighbours) / 8
         mean, square, power = (values @ self.means for values in (x, x * x, fine * fine))
         features = [mean, np.log((square - mean**2).clip(0) + 1e-6), np.log(power + 1e-6)]

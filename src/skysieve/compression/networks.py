@@ -17,12 +17,15 @@ class Network(nn.Module):
     features: int
     batch: int
     """Fields in a training step."""
-    chunk = 4096
-    """How many of them it takes at a time."""
     interval = 800
     """The most steps between validations, of which four without a gain end the training."""
     least_gain = -math.inf
     """The nats by which it must beat the fixed statistics to be kept."""
+
+    @property
+    def chunk(self) -> int:
+        """How many fields of a batch it takes at a time."""
+        return 4096
 
 
 class Renormalisation(nn.Module):
@@ -43,7 +46,7 @@ class Renormalisation(nn.Module):
             return (x - self.mean) / (self.variance + 1e-6).sqrt()
         variance, mean = torch.var_mean(x, dim=0)
         with torch.no_grad():
-            step = 0.05 if self.mean.any() else 1.0
+            step = torch.where(self.mean.any(), 0.05, 1.0)
             self.mean.lerp_(mean, step)
             self.variance.lerp_(variance, step)
         batch, running = (variance + 1e-6).sqrt(), (self.variance + 1e-6).sqrt()
@@ -92,12 +95,12 @@ class FlatNetwork(Network):
         if not self.periodic:
             return F.pad(h, (0, spans[1] - self.shape[1], 0, spans[0] - self.shape[0]))
         for axis, n, span in zip(self.axes, self.shape, spans, strict=True):
-            h = h.index_select(axis, torch.arange(span) % n)
+            h = h.index_select(axis, torch.arange(span, device=h.device) % n)
         return h
 
     def forward(self, g: Tensor, code: Tensor) -> Tensor:
         steps = [(step, axis) for axis in self.axes for step in (1, -1)]
-        inside = interior = torch.ones(1, 1, *self.shape)
+        inside = interior = g.new_ones(1, 1, *self.shape)
         if not self.periodic:  # a patch is exactly zero under its mask, however it was flipped
             inside = (g != 0).float()
             interior = -F.max_pool2d(-F.pad(inside, (1, 1, 1, 1)), 3, stride=1)
@@ -108,7 +111,7 @@ class FlatNetwork(Network):
         for i, (layer, shift) in enumerate(zip(self.layers, self.shifts, strict=True)):
             h = F.silu(layer(h) + shift(code).reshape(len(h), -1, *[1] * len(self.axes)))
             # The mean over the field, as a product, whose gradient keeps the memory layout.
-            weights = torch.zeros(h.shape[2:])
+            weights = h.new_zeros(h.shape[2:])
             weights[tuple(slice(math.ceil(n / 2 ** (i + 1))) for n in self.shape)] = 1
             weights = (weights / weights.sum()).flatten().expand(len(h), 1, -1)
             features.append(torch.bmm(weights, h.movedim(1, -1).flatten(1, -2))[:, 0])

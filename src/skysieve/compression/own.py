@@ -63,19 +63,20 @@ class WithOwnStatistics(FixedStatistics):
 
     def fit(self, fields: Fields, rows: np.ndarray, rng: np.random.Generator) -> None:
         self.builtin.fit(fields, rows, rng)
-        parts = [self._own(torch.from_numpy(fields.read(r))) for r in fields.batches(None, rows)]
-        self.gaussianise.fit(torch.cat(parts).numpy(), FLOAT32_EPS)
+        device = self.cuts.geometry.device
+        parts = [self._own(fields.tensor(r, device)) for r in fields.batches(None, rows)]
+        self.gaussianise.fit(torch.cat(parts).numpy(force=True), FLOAT32_EPS)
 
     def _own(self, x: Tensor) -> Tensor:
         geometry, unit, rows = self.cuts.geometry, self.preprocessing.unit, []
         for scale in self.cuts.ladder:
-            k = torch.full(x.shape[:2], scale, dtype=torch.float64)
+            k = x.new_full(x.shape[:2], scale)
             if scale == np.inf:
                 cut = geometry.cut(x, k)
             else:
                 # The transform's own rounding error follows the finer modes: round it away.
                 cut = geometry.cut(self.preprocessing.rescale(x), k).float() * unit
-            for field in torch.where(geometry.kept(k), cut, 0).numpy():
+            for field in torch.where(geometry.kept(k), cut, 0).numpy(force=True):
                 rows.append(values := call(self.measure, field))
                 if len(values) != self.count or not np.isfinite(values).all():
                     raise InputError(
@@ -83,7 +84,7 @@ class WithOwnStatistics(FixedStatistics):
                         f"but gave {np.isfinite(values).sum()} for one with "
                         f"{self.cuts.describe(scale)}."
                     )
-        return torch.from_numpy(np.hstack([*np.reshape(rows, (-1, len(x), self.count))]))
+        return geometry.tensor(np.hstack([*np.reshape(rows, (-1, len(x), self.count))]))
 
     def __call__(self, x: Tensor) -> Tensor:
         own = self.gaussianise(self.gaussianise.rescale(self._own(x)))

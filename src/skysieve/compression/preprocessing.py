@@ -93,10 +93,10 @@ class Preprocessing(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Transform fields that are already rescaled, and cut."""
-        y = (x - self.origin) / self.softening
+        y = (x - self.origin).div_(self.softening)
         # asinh written out: torch's own is not vectorised, and takes several times as long.
-        y = torch.log(y.abs() + torch.sqrt(y * y + 1)).copysign(y)
-        return (y - self.mean) / self.std
+        y = (y * y).add_(1).sqrt_().add_(y.abs()).log_().copysign_(y)
+        return y.sub_(self.mean).div_(self.std)
 
 
 class Standardiser(nn.Module):

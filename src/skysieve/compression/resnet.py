@@ -32,7 +32,7 @@ class Block(nn.Module):
         return total.relu()
 
 
-def resnet10t(channels: int, summaries: int) -> nn.Module:
+def resnet10t(channels: int, summaries: int) -> nn.Sequential:
     """Maps (n, channels, N, N) to (n, summaries). As in the authors', the pooling does not wrap."""
     stem = [(channels, 24, 2), (24, 32, 1), (32, 64, 1)]
     return nn.Sequential(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from skysieve.compression.levels import fisher
 from skysieve.compression.statistics import Family, Statistic
+from skysieve.devices import take
 from skysieve.geometry import Sphere
 from skysieve.geometry.harmonics import degrees, orders
 
@@ -32,12 +33,12 @@ class Spectra:
                 if high > low and (crosses or i == j):
                     self.bands.append(band)
                     rows.append((i, j, low, high))
-        self.i, self.j, *ends = np.array(rows, int).reshape(-1, 4).T
-        steps, (self.low, self.high) = np.unique(ends), np.searchsorted(np.unique(ends), ends)
-        self.order = np.argsort(degrees(lmax), kind="stable")
+        self.i, self.j, *ends = torch.tensor(rows, dtype=torch.int64).reshape(-1, 4).T
+        steps, (self.low, self.high) = torch.stack(ends).unique(return_inverse=True)
+        order = np.argsort(degrees(lmax), kind="stable")
         self.starts = (steps * (steps + 1)).tolist()  # in real numbers, two to an a_lm
-        weights = np.where(orders(lmax), 2, 1)[self.order] / (4 * math.pi * sphere.pixels.share)
-        self.roots = np.sqrt(weights).astype(np.float32)
+        weights = np.where(orders(lmax), 2, 1)[order] / (4 * math.pi * sphere.pixels.share)
+        self.order, self.roots = torch.from_numpy(order), torch.from_numpy(weights).sqrt().float()
 
     def labels(self, name: str, scale: float | None = None) -> list[Statistic]:
         """Each needs its band's upper edge, unless they all need `scale`."""
@@ -48,18 +49,18 @@ class Spectra:
             for i, j, band in zip(self.i.tolist(), self.j.tolist(), self.bands, strict=True)
         ]
 
-    def __call__(self, alm: np.ndarray, floor: float) -> Tensor:
+    def __call__(self, alm: Tensor, floor: float) -> Tensor:
         """From a_lm (n, channels, ...): the log of each power, and atanh of each correlation."""
         if not self.bands:
-            return torch.empty(len(alm), 0)
-        a = torch.from_numpy((alm.take(self.order, -1) * self.roots).view(np.float32))
+            return alm.real.new_empty(len(alm), 0)
+        a = (torch.view_as_real(take(alm, self.order)) * self.roots[:, None]).flatten(-2)
         parts = [a[..., start:end] @ a[..., start:end].mT for start, end in pairwise(self.starts)]
         # Summed from the top, where a steep spectrum is weakest, so that rounding loses no band.
         above = torch.stack([*parts, 0 * parts[0]], -1).double().flip(-1).cumsum(-1).flip(-1)
 
-        def between(i: np.ndarray, j: np.ndarray) -> Tensor:
+        def between(i: Tensor, j: Tensor) -> Tensor:
             return above[:, i, j, self.low] - above[:, i, j, self.high]
 
         first, second = (between(c, c).clamp(min=floor) for c in (self.i, self.j))
         r = fisher(between(self.i, self.j), first, second, floor)
-        return torch.where(torch.from_numpy(self.i == self.j), first.log(), r)
+        return torch.where(self.i == self.j, first.log(), r)

@@ -12,10 +12,12 @@ from skysieve.compression.levels import edges_apart, fisher, quantile_levels
 from skysieve.compression.preprocessing import Preprocessing
 from skysieve.compression.sphere_spectra import Spectra
 from skysieve.compression.statistics import Family, FixedStatistics, Statistic
+from skysieve.devices import like, sort, take
 from skysieve.geometry import Sphere
 from skysieve.geometry.harmonics import degrees, orders
 from skysieve.geometry.pixels import Pixels
 from skysieve.geometry.sphere import window
+from skysieve.geometry.transforms import Transforms
 
 QUANTILES, HEIGHTS = (0.01, 0.1, 0.35, 0.65, 0.9, 0.99), (0.5, 2.0)
 ALL_TRIPLES = 8
@@ -41,15 +43,17 @@ class Level:
             deep = depth >= min(0.5 * depth.max(), np.sort(depth)[-32:][0])
             self.pixels = Pixels(nside, parents.pixels[deep])
             smoothing = [np.pad(window(top), (0, self.lmax + 1 - top)) for top in self.ell.tolist()]
-            self.window = np.array(smoothing)[:, degrees(self.lmax)]
+            self.window = torch.from_numpy(np.array(smoothing)[:, degrees(self.lmax)])
+            self.transforms = Transforms(self.pixels.rings, self.lmax)
         ell = degrees(self.lmax)
         top = (ell >= sphere.multipoles(low)[:, None]) * np.where(orders(self.lmax), 2, 1)
         across = (orders(self.lmax) / (ell + 0.5)) ** 2 - 1 / 3
         self.directions = torch.tensor(np.stack([top, top * across], -1), dtype=torch.float32)
+        self.neighbours = torch.from_numpy(self.pixels.neighbours)
 
     def around(self, x: Tensor) -> list[Tensor]:
         """The values in each pixel's eight neighbours."""
-        return [torch.from_numpy(x.numpy().take(near, -1)) for near in self.pixels.neighbours]
+        return [take(x, near) for near in self.neighbours]
 
 
 class SphereStatistics(FixedStatistics):
@@ -100,11 +104,11 @@ class SphereStatistics(FixedStatistics):
         return labels + self._g_spectra.labels("power of g", math.inf)
 
     def _uncut(self, x: Tensor) -> Tensor:
-        return self.sphere.cut(x, torch.full(x.shape[:2], math.inf))
+        return self.sphere.cut(x, x.new_full(x.shape[:2], math.inf))
 
     def alike(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         chosen = rng.choice(x.shape[-1], min(x.shape[-1], 4096), replace=False)
-        values = self._uncut(torch.from_numpy(x)).numpy()[..., chosen]
+        values = self._uncut(self.sphere.tensor(x)).numpy(force=True)[..., chosen]
         return values.swapaxes(1, 2).reshape(-1, x.shape[1])
 
     @property
@@ -112,26 +116,24 @@ class SphereStatistics(FixedStatistics):
         """Variances below this are rounding noise, here also that of the transforms."""
         return max(float(self.preprocessing.eps), 1e-7) ** 2
 
-    def _modes(self, x: Tensor, lmax: int) -> np.ndarray:
+    def _modes(self, x: Tensor, lmax: int) -> Tensor:
         """Of fields without their means, and with no apodisation."""
-        maps = (x - x.mean(-1, keepdim=True)).flatten(0, 1).numpy()
-        return self.sphere.pixels.rings.analyse_each(maps, lmax).reshape(*x.shape[:2], -1)
+        maps = (x - x.mean(-1, keepdim=True)).flatten(0, 1)
+        return self.sphere.transforms.analyse(maps, lmax).reshape(*x.shape[:2], -1)
 
-    def _cut(self, level: Level, x: np.ndarray) -> tuple[np.ndarray, Tensor, Tensor]:
+    def _cut(self, level: Level, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The a_lm below the level, their map, and the cut field."""
-        ell, mean = degrees(level.lmax), np.empty((*x.shape[:2], 1))
-        alm = np.zeros((*x.shape[:2], len(ell)), np.complex64)
+        ell, mean = degrees(level.lmax), x.new_empty(*x.shape[:2], 1)
+        alm = x.new_zeros(*x.shape[:2], len(ell), dtype=torch.complex64)
         for c, top in enumerate(level.ell.tolist()):
-            mean[:, c], alm[:, c, slice(None) if top > level.lmax else ell < top] = (
-                self.sphere.analyse(x[:, c], top)
-            )
-        both = np.stack([alm, alm * level.window]).reshape(-1, len(ell))
-        maps = level.pixels.rings.synthesise_each(both, level.lmax).reshape(2, *x.shape[:2], -1)
-        sharp, smooth = torch.from_numpy(maps)
-        return alm, sharp, smooth + torch.from_numpy(mean)
+            kept = slice(None) if top > level.lmax else like(x, ell < top)
+            mean[:, c], alm[:, c, kept] = self.sphere.analyse(x[:, c], top)
+        both = torch.stack([alm, alm * level.window]).reshape(-1, len(ell))
+        sharp, smooth = level.transforms.synthesise(both, level.lmax).reshape(2, *x.shape[:2], -1)
+        return alm, sharp, smooth + mean
 
     def __call__(self, x: Tensor) -> Tensor:
-        values, raw = [], self.preprocessing.rescale(x).clamp(-1e8, 1e8).numpy()
+        values, raw = [], self.preprocessing.rescale(x).clamp(-1e8, 1e8)
         for level, spectra in zip(self._levels, self._spectra, strict=True):
             if level.k < math.inf:
                 alm, sharp, smooth = self._cut(level, raw)
@@ -141,7 +143,7 @@ class SphereStatistics(FixedStatistics):
                 sharp = (smooth - smooth.mean(-1, keepdim=True)).float()
                 alm, wavelet = self._modes(sharp, level.lmax), sharp - sum(level.around(sharp)) / 8
             g = self.preprocessing(smooth).float()
-            power = torch.view_as_real(torch.from_numpy(alm)).square()
+            power = torch.view_as_real(alm).square()
             sums = (power[..., 0] + power[..., 1])[:, :, None] @ level.directions
             values += [spectra(alm, self.floor), sums[..., 0, 1] / (sums[..., 0, 0] + self.floor)]
             values += [term[-1] for term in self._of_maps(level, sharp, g, wavelet)]
@@ -159,7 +161,7 @@ class SphereStatistics(FixedStatistics):
         (f, spread), (nu, g_spread) = self._normalised(sharp), self._normalised(g)
         yield "mean of g", ONE_POINT, g.mean(-1)
         yield "spread of g", ONE_POINT, g_spread
-        for name, values in quantile_levels(torch.from_numpy(np.sort(nu.numpy())), QUANTILES):
+        for name, values in quantile_levels(sort(nu), QUANTILES):
             yield f"level of g between quantiles {name}", ONE_POINT, values
         square = f * f
         yield "spread of x", SHAPE, spread
@@ -168,7 +170,7 @@ class SphereStatistics(FixedStatistics):
         yield from self._wavelet(wavelet, nu)
         yield from self._extrema(level, nu)
         if pairs := self._groups[Family.CHANNELS]:
-            one, (i, j) = torch.ones(()), torch.tensor(pairs).T
+            one, (i, j) = nu.new_ones(()), like(nu, np.transpose(pairs))
             r = (nu @ nu.mT / nu.shape[-1])[:, i, j]
             yield "correlation in g", Family.CHANNELS, fisher(r, one, one, self.floor)
             moments = [(f[:, c:] * f[:, [c]]) @ f[:, c:].mT for c in range(f.shape[1])]

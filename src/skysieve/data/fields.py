@@ -3,12 +3,15 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
+import torch
+from torch import Tensor
 
 from skysieve.data.arrays import open_array
 from skysieve.data.views import merged, unpacked
@@ -97,14 +100,14 @@ class Fields:
     def __len__(self) -> int:
         return self.n
 
-    def _stored(self, rows: np.ndarray) -> np.ndarray:
+    def _stored(self, rows: np.ndarray, dtype: type = np.float64) -> np.ndarray:
         distinct, order = np.unique(rows, return_inverse=True)  # h5py takes only rising rows
         try:
             stored = self.array[distinct]
         except OSError as error:
             raise InputError(f"Cannot read {self.source}: {error}") from error
         with np.errstate(over="ignore", invalid="ignore"):
-            x = np.ascontiguousarray(stored[order], np.float64).reshape(-1, *self.shape)
+            x: np.ndarray = np.ascontiguousarray(stored[order], dtype).reshape(-1, *self.shape)
         return x if self.mask is None else np.where(self.mask, x, 0)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
@@ -114,6 +117,12 @@ class Fields:
             noise = stream(self.seed, "noise", int(row)).normal(0, self.noise, self.shape)
             field += noise if self.mask is None else noise * self.mask
         return x
+
+    def tensor(self, rows: np.ndarray, device: torch.device) -> Tensor:
+        """The same on `device`. Single precision travels there as it is."""
+        single = self.dtype == np.float32 and not self.noise
+        x = self._stored(rows, np.float32) if single else self.read(rows)
+        return torch.from_numpy(x).to(device).double()
 
     def batches(self, label: str | None, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
         """Row numbers, a batch at a time, under a progress bar if there is a label."""
@@ -152,6 +161,22 @@ class Fields:
         copied = np.flatnonzero(np.bincount(rows) > 1) if self.shape[-1] > 1 else rows[:0]
         real = [i for i in copied if len(np.unique(self._stored(np.array([i])))) > DISTINCTIVE]
         return np.where(np.isin(rows, real), rows, np.arange(self.n))
+
+
+class ReadAhead:
+    """Reads the next batch in a thread, while this one is trained on."""
+
+    def __init__(self, fields: Fields, device: torch.device) -> None:
+        self.fields, self.device, self.pool = fields, device, ThreadPoolExecutor(1)
+        self.coming: tuple[np.ndarray, Future[Tensor]] | None = None
+
+    def __call__(self, rows: np.ndarray, following: np.ndarray) -> Tensor:
+        if self.coming and np.array_equal(self.coming[0], rows):
+            x = self.coming[1].result()
+        else:
+            x = self.fields.tensor(rows, self.device)
+        self.coming = following, self.pool.submit(self.fields.tensor, following, self.device)
+        return x
 
 
 def in_memory(fields: Any) -> Any:

@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from skysieve.devices import HOST
 from skysieve.errors import InputError
 
 
@@ -14,7 +16,6 @@ class Geometry(ABC):
     Scales grow towards finer detail. A scale of `inf` keeps everything, and 0 keeps nothing.
     """
 
-    shape: tuple[int, ...]
     symbol: str
     unit: str
     """The name and the unit of scales, as the report prints them."""
@@ -22,6 +23,13 @@ class Geometry(ABC):
     """Why there may be no `scale_range`."""
     mask: np.ndarray | None = None
     """Which pixels are observed, where that is not all of a periodic whole."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape, self.device = shape, HOST
+
+    def tensor(self, values: np.ndarray | Tensor) -> Tensor:
+        """Fields or scales on the device, which is where the methods below take them."""
+        return torch.as_tensor(values).to(self.device)
 
     @property
     def leaks(self) -> bool:

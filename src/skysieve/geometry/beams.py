@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from skysieve.devices import normal
 from skysieve.geometry.graph import as_tensor, gaussian_kernels
 from skysieve.geometry.harmonics import pixel_area
 from skysieve.geometry.pixels import Pixels
@@ -75,41 +76,42 @@ class SmoothedSphere(Sphere):
         chosen = np.flatnonzero((NARROW[0] < widths) & (widths < NARROW[1]))
         repeats = np.ceil(widths[chosen] ** 2).astype(int)
         sigmas = (self.beams[chosen] / np.sqrt(repeats)).tolist()
-        kernels = map(as_tensor, gaussian_kernels(self.pixels, sigmas) if sigmas else ())
+        matrices = gaussian_kernels(self.pixels, sigmas) if sigmas else ()
+        kernels = (self.tensor(as_tensor(matrix)) for matrix in matrices)
         return dict(zip(chosen.tolist(), zip(kernels, repeats.tolist(), strict=True), strict=True))
 
-    def smoothed(self, x: np.ndarray) -> np.ndarray:
+    def smoothed(self, x: Tensor) -> Tensor:
         """Fields (n, channels, n_pixels), in single precision. Outside the mask is the mean."""
-        out, rings = np.zeros(x.shape, np.float32), self.pixels.rings
+        out = x.new_zeros(x.shape, dtype=torch.float32)
         for c in self.on:
-            mean = x[:, c].mean(1, keepdims=True, dtype=float)
-            maps = (x[:, c] - mean.astype(x.dtype)).astype(np.float32, copy=False)
+            mean = x[:, c].mean(1, keepdim=True)
+            maps = (x[:, c] - mean).float()
             if c in self._narrow:
-                maps -= rings.filtered(maps, np.ones(self.lmin, "f4")) if self.lmin else 0
-                (kernel, repeats), columns = self._narrow[c], torch.from_numpy(maps).T.contiguous()
+                (kernel, repeats), columns = self._narrow[c], self.uncut(maps).T.contiguous()
                 for _ in range(repeats):
                     columns = kernel @ columns
-                torch.from_numpy(out)[:, c] = columns.T
+                out[:, c] = columns.T
             else:
                 transfer = beam(self.beams[c], min(self.lmax, math.ceil(REACH / self.beams[c])))
                 transfer[: self.lmin] = 0
-                out[:, c] = rings.filtered(maps, transfer)
+                out[:, c] = self.transforms.filtered(maps, transfer)
             if not self.lmin:
                 out[:, c] += mean
         return out
 
-    def noisy(self, x: np.ndarray, rng: np.random.Generator | None) -> Tensor:
-        """The cut. Without `rng`, each map's own values seed its noise, so that results repeat."""
-        out = self.smoothed(x)
-        for i, c in product(range(len(x)), self.on):
-            seed = rng or int(hashlib.sha256(x[i, c].astype("<f4").data).hexdigest(), 16)
-            out[i, c] += self.noise[c] * np.random.default_rng(seed).standard_normal(
-                self.shape, "f4"
-            )
-        return torch.from_numpy(out)
+    def noisy(self, x: Tensor, rng: np.random.Generator) -> Tensor:
+        """The cut with fresh noise, which is drawn on the device."""
+        out, seed = self.smoothed(x), int(rng.integers(2**63))
+        for c in self.on:
+            out[:, c].add_(normal(out[:, c], seed + c), alpha=float(self.noise[c]))
+        return out
 
     def cut(self, x: Tensor, k: Tensor) -> Tensor:
-        return self.noisy(x.numpy(), None).double()
-
-    def augment(self, x: Tensor, rng: np.random.Generator) -> Tensor:
-        return x
+        """Each map's own values seed its noise, so that results repeat."""
+        values, noise = x.float().numpy(force=True), np.zeros(x.shape, np.float32)
+        for i, c in product(range(len(x)), self.on):
+            seed = int(hashlib.sha256(values[i, c].astype("<f4").data).hexdigest(), 16)
+            noise[i, c] = self.noise[c] * np.random.default_rng(seed).standard_normal(
+                self.shape, "f4"
+            )
+        return (self.smoothed(x) + self.tensor(noise)).double()

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import torch
-from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from skysieve.errors import InputError
@@ -29,12 +28,15 @@ class Box(Flat):
 
     def augment(self, x: Tensor, rng: np.random.Generator) -> Tensor:
         """A periodic shift and one of the box's symmetries, shared by the channels."""
-        axes, moved = self.grid.axes, []
-        for field in x:
-            field = field.movedim(axes, tuple(rng.permutation(axes).tolist()))
-            field = field.flip([axis for axis in axes if rng.random() < 0.5])
-            moved.append(field.roll(rng.integers(self.shape).tolist(), axes))
-        return torch.stack(moved)
+        n, d, size = len(x), len(self.shape), self.shape[0]
+        strides = rng.permuted(np.tile(size ** np.arange(d), (n, 1)), axis=1)[..., None]
+        steps = rng.choice([-1, 1], (n, d, 1)) * np.arange(size) + rng.integers(
+            size, size=(n, d, 1)
+        )
+        places, *others = self.tensor(strides * (steps % size)).unbind(1)
+        for along in others:
+            places = (places[..., None] + along[:, None]).flatten(1)
+        return x.flatten(2).gather(2, places[:, None].expand(-1, x.shape[1], -1)).view(x.shape)
 
     def describe(self, k: float) -> str:
         return f"k = {k:g} h/Mpc (k_s = {GAUSSIAN_EQUIVALENT * k:.3g})"
@@ -57,12 +59,18 @@ class SmoothedBox(Box):
         return [low, *(float(f"{k:.3g}") for k in np.geomspace(low, high, 10)[1:-1]), high]
 
     def cut(self, x: Tensor, k: Tensor) -> Tensor:
-        out = x.numpy().copy()
-        for at in np.ndindex(k.shape):
-            if k[at] < math.inf:
-                sigma = self.pixels / self.side / k[at].item()
-                out[at] = gaussian_filter(out[at], sigma, mode="wrap", truncate=5)
-        return torch.from_numpy(out)
+        """As SciPy's gaussian_filter with mode="wrap" and truncate=5, through transforms."""
+        if k.isinf().all():
+            return x
+        sigma = (self.pixels / self.side / k.double())[..., None].clamp(min=1e-3)
+        steps = self.tensor(np.arange(-(reach := math.ceil(5 * sigma.max().item())), reach + 1.0))
+        w = (-((steps / sigma) ** 2) / 2).exp() * (steps.abs() <= 5 * sigma + 0.5)
+        rows, columns = (
+            w / w.sum(-1, keepdim=True) @ (2 * math.pi / self.pixels * steps[:, None] * n).cos()
+            for n in self.grid.integers
+        )
+        smooth = self.grid.field(self.grid.modes(x) * (rows[..., None] * columns[..., None, :]))
+        return torch.where(self.grid.spread(k.isinf()), x, smooth)
 
     def describe(self, k: float) -> str:
         return f"k_s = {k:g} h/Mpc"

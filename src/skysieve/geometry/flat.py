@@ -18,7 +18,8 @@ class Flat(Geometry):
     """Fields of square pixels, each `pixel` long, that `embed` puts on `grid`."""
 
     def __init__(self, shape: tuple[int, ...], padded: tuple[int, ...], pixel: float) -> None:
-        self.shape, self.grid = shape, Grid(padded, [n * pixel for n in padded])
+        super().__init__(shape)
+        self.grid = Grid(padded, [n * pixel for n in padded])
         self.pixels = math.prod(shape) ** (1 / len(shape)) if len(set(shape)) > 1 else shape[0]
         self.fundamental, self.nyquist = 2 * math.pi / (self.pixels * pixel), math.pi / pixel
 

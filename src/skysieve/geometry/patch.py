@@ -65,7 +65,7 @@ class Patch(Flat):
     @cached_property
     def _filling(self) -> tuple[Tensor, Tensor]:
         """The modes of a kernel that falls as r^-4, and its sum over the observed pixels."""
-        y, x = (torch.fft.fftfreq(n, 1 / n, dtype=torch.float64) for n in self.grid.shape)
+        y, x = (self.tensor(np.fft.fftfreq(n, 1 / n)) for n in self.grid.shape)
         kernel = self.grid.modes((y[:, None] ** 2 + x**2).clamp(min=1) ** -2 + 1e-9)
         return kernel, self.grid.field(self._mask_modes * kernel)
 
@@ -87,7 +87,7 @@ class Patch(Flat):
     def observed(self, grid: Grid, k: float) -> Tensor:
         if k == math.inf and grid.shape == self.grid.shape:
             return self._inside
-        taper = self._taper(torch.tensor(min(k, self.nyquist), dtype=torch.float64))
+        taper = self._taper(self.tensor(np.array(min(k, self.nyquist), float)))
         w = grid.field(grid.crop(self.grid.modes(taper)))
         return w >= min(0.5 * w.max().item(), w.flatten().topk(32).values[-1].item())
 

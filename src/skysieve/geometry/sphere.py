@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 
 import ducc0
 import numpy as np
 import torch
 from torch import Tensor
 
+from skysieve.devices import like
 from skysieve.errors import InputError
 from skysieve.geometry.base import Geometry
 from skysieve.geometry.flat import GAUSSIAN_EQUIVALENT
 from skysieve.geometry.harmonics import degrees, symmetric
 from skysieve.geometry.patch import MIN_OBSERVED, TAPER
 from skysieve.geometry.pixels import Pixels, rotation_matrix
+from skysieve.geometry.transforms import Transforms
 
 MIN_NSIDE, MAX_NSIDE, PICTURE = 4, 2048, 360
 FWHM = math.sqrt(8 * math.log(2))
@@ -53,7 +55,8 @@ class Sphere(Geometry):
         distances: Sequence[float] | None = None,
         angles: Sequence[float] = (0.0, 0.0),
     ) -> None:
-        self.pixels, self.nside, self.shape = pixels, pixels.nside, (len(pixels),)
+        super().__init__((len(pixels),))
+        self.pixels, self.nside = pixels, pixels.nside
         if not MIN_NSIDE <= self.nside <= MAX_NSIDE:
             raise InputError(f"nside must be {MIN_NSIDE} to {MAX_NSIDE}, not {self.nside}.")
         if len(pixels) < MIN_OBSERVED:
@@ -70,7 +73,8 @@ class Sphere(Geometry):
         self.is_comoving, self.distances = bool(distances), np.array(distances or [1.0])
         self.symbol, self.unit = ("k", "h/Mpc") if distances else ("l", "")
         self.fundamental = math.sqrt(math.pi / pixels.share)
-        self._taper = lru_cache(32)(self._fit_taper)
+        self.transforms = Transforms(pixels.rings, self.lmax)
+        self._tapers: dict[float, np.ndarray] = {}
 
     @property
     def leaks(self) -> bool:
@@ -118,38 +122,42 @@ class Sphere(Geometry):
         """Weights (n_pixels,) that fall to 0 at edges, and at holes wider than about 1 / ell."""
         if self.pixels.share == 1:
             return np.ones(self.shape, np.float32)
-        return self._taper(TAPER / 2 ** (round(2 * math.log2(ell)) / 2))
+        if (sigma := TAPER / 2 ** (round(2 * math.log2(ell)) / 2)) not in self._tapers:
+            self._tapers[sigma] = self._fit_taper(sigma)
+        return self._tapers[sigma]
 
-    def analyse(self, x: np.ndarray, ell: int) -> tuple[np.ndarray, np.ndarray]:
+    def analyse(self, x: Tensor, ell: int) -> tuple[Tensor, Tensor]:
         """The means (n, 1) of maps x (n, n_pixels), and the a_lm below `ell` of the rest.
 
         Edges are apodised towards the mean, so a constant stays constant and a density positive.
         """
-        w = self.taper(ell)
-        mean = (x @ w.astype(x.dtype) / w.sum(dtype=float))[:, None]
-        alm = self.pixels.rings.analyse_each((x - mean).astype(np.float32) * w, ell - 1)
+        w = like(x, self.taper(ell))
+        mean = (x @ w.to(x.dtype) / w.sum(dtype=torch.float64))[:, None]
+        alm = self.transforms.analyse((x - mean).float() * w, ell - 1)
         if self.lmin:
-            return 0 * mean, alm * (degrees(ell - 1) >= self.lmin)
+            return 0 * mean, alm * like(x, degrees(ell - 1) >= self.lmin)
         return mean, alm
 
-    def uncut(self, x: np.ndarray) -> np.ndarray:
-        """Maps (n, n_pixels) without their mean and the masked sky's modes below `lmin`."""
+    def uncut(self, x: Tensor) -> Tensor:
+        """Maps (..., n_pixels) without their mean and the masked sky's modes below `lmin`."""
         if not self.lmin:
             return x
-        x = x - x.mean(1, keepdims=True)
-        size = np.abs(x).max(1, keepdims=True) + 1e-300  # against overflow in single precision
-        return np.asarray(x - size * self.pixels.rings.filtered(x / size, np.ones(self.lmin, "f4")))
+        x = x - x.mean(-1, keepdim=True)
+        # Against overflow in single precision.
+        size = x.abs().amax(-1, keepdim=True) + torch.finfo(x.dtype).tiny
+        coarse = self.transforms.filtered((x / size).flatten(0, -2), np.ones(self.lmin))
+        return x - size * coarse.view(x.shape)
 
     def cut(self, x: Tensor, k: Tensor) -> Tensor:
-        maps, out, scales = x.numpy(), np.zeros(x.shape), k.numpy()
+        out, scales = torch.zeros_like(x), k.numpy(force=True)
         ell = self.multipoles(scales) * np.isfinite(scales)
         if np.isinf(scales).any():
-            out[np.isinf(scales)] = self.uncut(maps[np.isinf(scales)])
+            out[k.isinf()] = self.uncut(x[k.isinf()])
         for top in np.unique(ell[ell > 0]).tolist():
-            mean, alm = self.analyse(maps[ell == top], top)
-            alm *= window(top)[degrees(top - 1)]
-            out[ell == top] = mean + self.pixels.rings.synthesise_each(alm, top - 1)
-        return torch.from_numpy(out)
+            mean, alm = self.analyse(x[chosen := like(x, ell == top)], top)
+            alm *= like(x, window(top)[degrees(top - 1)])
+            out[chosen] = mean + self.transforms.synthesise(alm, top - 1)
+        return out
 
     @cached_property
     def _symmetries(self) -> Tensor:
@@ -159,7 +167,7 @@ class Sphere(Geometry):
         for turns, left, up in np.ndindex(4, 2, 2):
             image = base.ring2nest(symmetric(self.nside, ring, turns, bool(left), bool(up)))
             found += [places] if (places := self.pixels.places(image)).min() >= 0 else []
-        return torch.from_numpy(np.array(found))
+        return self.tensor(np.array(found))
 
     def augment(self, x: Tensor, rng: np.random.Generator) -> Tensor:
         if len(self._symmetries) == 1:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from skysieve.devices import like
 from skysieve.errors import InputError
 from skysieve.geometry.base import Geometry
 
@@ -24,7 +25,7 @@ class Vector(Geometry):
     def __init__(self, entries: int, entry_scales: Sequence[float] | None = None) -> None:
         if not 1 <= entries <= MAX_ENTRIES:
             raise InputError(f"A vector needs 1 to {MAX_ENTRIES} entries, not {entries}.")
-        self.shape = (entries,)
+        super().__init__((entries,))
         self.scales = np.full(entries, np.inf)
         if entry_scales is not None:
             self.scales = np.array(entry_scales, dtype=float)
@@ -55,7 +56,7 @@ class Vector(Geometry):
         return torch.where(self.kept(k), x, 0)
 
     def kept(self, k: Tensor) -> Tensor:
-        return torch.from_numpy(self.scales) <= k[..., None]
+        return like(k, self.scales) <= k[..., None]
 
     def augment(self, x: Tensor, rng: np.random.Generator) -> Tensor:
         return x

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +12,9 @@ import zuko
 from torch import Tensor, nn
 
 from skysieve.compression.resnet import resnet10t
-from skysieve.data.fields import Fields
+from skysieve.data.fields import Fields, ReadAhead
 from skysieve.data.simulations import Split
+from skysieve.devices import has_bfloat16, like
 from skysieve.errors import InputError
 from skysieve.geometry import Cuts
 from skysieve.inference.posterior import Posterior
@@ -20,6 +22,7 @@ from skysieve.inference.priors import Prior
 from skysieve.inference.vmim import Sampler
 from skysieve.streams import stream
 from skysieve.training.loop import Epochs, fit
+from skysieve.training.team import Team
 
 SUMMARIES, BATCH, WEIGHT_DECAY = 40, 100, 1e-5
 EPOCHS = {"compressor": 300, "evidence": 100}
@@ -68,25 +71,29 @@ class Summariser(nn.Module):
             y = np.log10(fields.read(part) + offset)
             sums += len(part) / len(rows) * np.mean([y, y * y], axis=(1, 3, 4))[..., None, None]
         spread = np.sqrt(np.maximum(sums[1] - sums[0] ** 2, 1e-12))
-        self.offset, self.mean, self.std = map(torch.from_numpy, (offset, sums[0], spread))
+        self.offset, self.mean, self.std = map(self.cuts.geometry.tensor, (offset, sums[0], spread))
 
     def code(self, k: np.ndarray) -> Tensor:
         """log10 k_s / log10 45, shape (n, 1). No smoothing counts as the finest scale."""
         _, finest = self.cuts.geometry.scale_range or (1.0, 1.0)
         position = np.log(45 * np.minimum(k / finest, 1)) / math.log(45)
-        return torch.from_numpy(position).float()[:, None]
+        return self.cuts.geometry.tensor(position).float()[:, None]
 
     def prepare(self, x: Tensor, k: np.ndarray) -> Tensor:
         """Raw maps (n, channels, N, N), smoothed at k_s (n,) first and transformed after."""
-        x = self.cuts.geometry.cut(x, torch.tensor(k)[:, None].expand(x.shape[:2]))
+        geometry = self.cuts.geometry
+        x = geometry.cut(x, geometry.tensor(k.copy())[:, None].expand(x.shape[:2]))
         g = ((x + self.offset).clamp(min=1e-300).log10() - self.mean) / self.std
         return g.clamp(-100, 100).float()
 
-    def forward(self, x: Tensor, k: np.ndarray) -> Tensor:
+    def forward(self, x: Tensor, k: np.ndarray, bfloat16: bool = False) -> Tensor:
+        """With `bfloat16` the convolutions use that type. Their means and what follows never do."""
         g = self.prepare(x, k)
         if self.smoothed:
             g = torch.cat([g, self.code(k)[..., None, None].expand(-1, 1, *g.shape[2:])], dim=1)
-        t: Tensor = self.network(g.contiguous(memory_format=torch.channels_last))
+        with torch.autocast(g.device.type, torch.bfloat16) if bfloat16 else nullcontext():
+            h = self.network[:-3](g.contiguous(memory_format=torch.channels_last))
+        t: Tensor = self.network[-3:](h.float())
         return t
 
 
@@ -111,8 +118,8 @@ class MafPosterior(Posterior):
     @torch.no_grad()
     def _each(self, function: Callable[[Tensor, Tensor], Tensor], x: np.ndarray) -> np.ndarray:
         """function(points, summaries), in chunks, for the points x (n, m, d)."""
-        points, rows = torch.tensor(x).float().flatten(0, 1), torch.arange(x[..., 0].size)
-        parts = [function(points[r], self.t[r // x.shape[1]]) for r in rows.split(CHUNK)]
+        points, rows = like(self.t, x.astype("f4")).flatten(0, 1), torch.arange(x[..., 0].size)
+        parts = [function(points[r], self.t[r // x.shape[1]]).cpu() for r in rows.split(CHUNK)]
         return torch.cat(parts).unflatten(0, x.shape[:2]).double().numpy()
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -149,23 +156,26 @@ class Training:
     steps: int | None
     batch: int
     seed: int
+    team: Team
+    full_precision: bool
 
     def _summaries(
-        self, model: Summariser, rows: np.ndarray, rng: np.random.Generator
+        self, model: Summariser, x: Tensor, rng: np.random.Generator
     ) -> tuple[Tensor, np.ndarray]:
-        k = np.full(len(rows), np.inf)
+        k = np.full(len(x), np.inf)
         if model.smoothed and (ends := model.cuts.geometry.scale_range):
-            k = ends[0] * (ends[1] / ends[0]) ** rng.random(len(rows))
-        turns = rng.integers(8, size=len(rows)).tolist()
-        x = torch.from_numpy(self.fields.read(rows))
+            k = ends[0] * (ends[1] / ends[0]) ** rng.random(len(x))
+        turns = rng.integers(8, size=len(x)).tolist()
         moved = [(f.mT if n > 3 else f).rot90(n, (1, 2)) for f, n in zip(x, turns, strict=True)]
-        return model(torch.stack(moved), k), k
+        # Only while it learns, so every score and posterior is of the one float32 network.
+        bfloat16 = model.training and not self.full_precision and has_bfloat16(x.device)
+        return model(torch.stack(moved), k, bfloat16), k
 
     def _fit(
         self,
         name: str,
         module: nn.Module,
-        loss_of: Callable[[nn.Module, np.ndarray, np.random.Generator], Tensor],
+        loss_of: Callable[[nn.Module, np.ndarray, Tensor, np.random.Generator], Tensor],
         checkpoint: Path,
     ) -> np.ndarray:
         training, validation = (
@@ -173,33 +183,50 @@ class Training:
             for rows in (self.split.training, self.split.validation)
         )
         per_epoch = max(1, len(training) // self.batch)
+        team, read = self.team, ReadAhead(self.fields, self.team.device)
 
-        def loss(module: nn.Module, rng: np.random.Generator, step: int) -> Tensor:
+        def rows_at(step: int) -> np.ndarray:
             epoch, at = divmod(step, per_epoch)
             order = stream(self.seed, f"order of the {name}", epoch).permutation(training)
-            return loss_of(module, order[at * self.batch :][: self.batch], rng).mean()
+            return team.share(order[at * self.batch :][: self.batch])
+
+        def loss(module: nn.Module, rng: np.random.Generator, step: int) -> Tensor:
+            x = read(rows := rows_at(step), rows_at(step + 1))
+            return loss_of(module, rows, x, team.own(rng)).mean()
 
         def validate(module: nn.Module) -> float:
-            rng = stream(self.seed, "validation")
-            parts = [loss_of(module, rows, rng) for rows in self.fields.batches(None, validation)]
-            return torch.cat(parts).mean().nan_to_num(math.inf).item()
+            rng = team.own(stream(self.seed, "validation"))
+            parts = [
+                loss_of(module, rows, self.fields.tensor(rows, team.device), rng)
+                for rows in self.fields.batches(None, team.share(validation))
+            ]
+            return team.mean([torch.cat(parts).mean().nan_to_num(math.inf).item()])[0]
 
         steps = self.steps or EPOCHS[name] * per_epoch
         schedule = Epochs(steps, self.rates[name], WEIGHT_DECAY, per_epoch)
         stage = f"training the {name}"
         return fit(
-            module, loss, validate, schedule, seed=self.seed, stage=stage, checkpoint=checkpoint
+            module,
+            loss,
+            validate,
+            schedule,
+            seed=self.seed,
+            stage=stage,
+            checkpoint=checkpoint,
+            team=team,
         )
 
     def compressor(self, model: Summariser, prior: Prior, checkpoint: Path) -> np.ndarray:
         """Minimise -log q(theta | F(x, k_s)), eq. 1. Returns the history."""
         model.fit_scaling(self.fields, self.split.training)
         centre, half = limits(prior)
-        v = torch.from_numpy((self.theta - centre) / half).float()
+        v = model.cuts.geometry.tensor((self.theta - centre) / half).float()
 
-        def loss_of(model: nn.Module, rows: np.ndarray, rng: np.random.Generator) -> Tensor:
+        def loss_of(
+            model: nn.Module, rows: np.ndarray, x: Tensor, rng: np.random.Generator
+        ) -> Tensor:
             assert isinstance(model, Summariser)
-            log_q: Tensor = model.flow(self._summaries(model, rows, rng)[0]).log_prob(v[rows])
+            log_q: Tensor = model.flow(self._summaries(model, x, rng)[0]).log_prob(v[rows])
             return -log_q
 
         return self._fit("compressor", model, loss_of, checkpoint)
@@ -207,9 +234,11 @@ class Training:
     def evidence(self, model: Summariser, flow: nn.Module, checkpoint: Path) -> np.ndarray:
         """Minimise -log p(t | k_s), with the compressor frozen. Returns the history."""
 
-        def loss_of(flow: nn.Module, rows: np.ndarray, rng: np.random.Generator) -> Tensor:
+        def loss_of(
+            flow: nn.Module, rows: np.ndarray, x: Tensor, rng: np.random.Generator
+        ) -> Tensor:
             with torch.no_grad():
-                t, k = self._summaries(model, rows, rng)
+                t, k = self._summaries(model, x, rng)
             log_p: Tensor = flow(model.code(k)).log_prob(t)
             return -log_p
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from skysieve.devices import beside, like
 from skysieve.training.loop import Schedule
 
 LOG_ROOT_TAU = math.log(2 * math.pi) / 2
@@ -32,6 +33,9 @@ class Batch:
     kept: Tensor
     given: Tensor
     code: Tensor
+
+    def beside(self, module: nn.Module) -> "Batch":
+        return Batch(*beside(module, self.x, self.kept, self.given, self.code))
 
 
 class Density(nn.Module, ABC):
@@ -102,6 +106,7 @@ class Ensemble(Density):
 
     Each layer starts as the identity, and is trained from the result of the one before. So a
     simple density is learned from few examples, and a hard one is still within reach.
+    With `paired`, x estimates the first of the `given`, and each is ignored where its x is absent.
     """
 
     batch = 256
@@ -112,20 +117,32 @@ class Ensemble(Density):
     limits: Tensor
     mixed: Tensor
     earlier: Tensor
+    below: Tensor
+    left: Tensor
+    offsets: Tensor
 
     def __init__(
-        self, features: int, given: int, codes: int, members: int, components: int, hidden: int
+        self,
+        features: int,
+        given: int,
+        codes: int,
+        members: int,
+        components: int,
+        hidden: int,
+        paired: bool = False,
     ) -> None:
         super().__init__()
         d, context = features, given + codes
         self.d, self.given, self.members, self.hidden = d, given, members, hidden
-        self.below, self.left = torch.tril_indices(d, d, -1)
+        self.paired = paired
+        for name, index in zip(("below", "left"), torch.tril_indices(d, d, -1), strict=True):
+            self.register_buffer(name, index, persistent=False)
         self.trunk = Stack(members, [context, 64, 64, 64, EMBEDDING + 3 * d + len(self.below)])
         self.warp = nn.Parameter(torch.tensor([0.1, 0.0]).repeat_interleave(members * d))
         inputs = d + context + EMBEDDING + 1
         self.first = nn.Parameter(torch.randn(members, d * hidden, inputs) / math.sqrt(context + 2))
         self.mixtures = Stack(members * d, [hidden, hidden, 3 * components])
-        self.offsets = torch.linspace(-0.5, 0.5, components)[:, None]
+        self.register_buffer("offsets", torch.linspace(-0.5, 0.5, components)[:, None], False)
         mask = F.pad(torch.ones(d, d).tril(-1), (0, inputs - d), value=1)
         self.register_buffer("earlier", mask.repeat_interleave(hidden, 0), persistent=False)
         shapes = {
@@ -152,7 +169,10 @@ class Ensemble(Density):
 
     def _context(self, batch: Batch) -> Tensor:
         joined = torch.cat([batch.given, batch.code], -1).mT
-        return ((joined - self.centre[self.d :]) / self.spread[self.d :]).contiguous()
+        context = ((joined - self.centre[self.d :]) / self.spread[self.d :]).contiguous()
+        if self.paired:
+            context[:, : self.d] *= batch.kept.mT
+        return context
 
     def _linear_terms(self, context: Tensor) -> tuple[Tensor, Tensor]:
         """The terms of the mean, which has its own slopes for each code, and of the log scale."""
@@ -163,6 +183,7 @@ class Ensemble(Density):
 
     @torch.no_grad()
     def start(self, batch: Batch) -> None:
+        batch = batch.beside(self)
         kept, context = batch.kept[0].T.float(), torch.cat([batch.given, batch.code], -1)[0].T
         values, w = (
             torch.cat([batch.x[0].T, context]),
@@ -227,6 +248,7 @@ class Ensemble(Density):
         log_scale = (self.log_scale @ code).clamp(self.limits[0], self.limits[1])
         mean, outer = self.slope @ terms + log_scale.exp() * shift, log_scale + _soft(outer, 12)
         if doubt is not None:
+            doubt = doubt.to(mean.device)
             mean, outer = mean * (1 - doubt[0, :, None]), outer + doubt[1, :, None]
         return [part[:, :, None] for part in (mean, outer, _soft(inner, 12), slopes, features)]
 
@@ -241,6 +263,7 @@ class Ensemble(Density):
         return logits, mean + self.offsets, (log_sigma - 0.06).clamp(-7, 4)
 
     def log_prob(self, batch: Batch, doubt: Tensor | None = None) -> Tensor:
+        batch = batch.beside(self)
         context, kept = self._context(batch), batch.kept.mT[:, :, None].contiguous()
         y, log_slope = self._warped(batch.x if batch.x.ndim == 4 else batch.x[:, None])
         mean, outer, inner, slopes, features = self._gaussian(context, doubt)
@@ -260,10 +283,11 @@ class Ensemble(Density):
     def sample(
         self, batch: Batch, size: int, rng: np.random.Generator, doubt: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
+        batch = batch.beside(self)
         context, kept = self._context(batch), batch.kept.mT[:, :, None]
         mean, outer, inner, slopes, features = self._gaussian(context, doubt)
         shape = (self.members, self.d, size, context.shape[-1])
-        z = torch.from_numpy(rng.standard_normal(shape, np.float32)) * kept
+        z = like(mean, rng.standard_normal(shape, np.float32)) * kept
         log_p = self._mix(z, features, kept, rng) if self.mixed else -z * z / 2
         r = z * inner.exp()
         for i in range(1, self.d):
@@ -287,7 +311,7 @@ class Ensemble(Density):
             hidden += (first[:, i, :, self.d :] @ features[:, :, 0])[:, :, None]
             out = self.mixtures(F.silu(hidden).flatten(2), slice(i, None, self.d))
             logits, mean, log_sigma = self._mixture(out)
-            pick = torch.from_numpy(rng.random(out[:, :1].shape, np.float32))
+            pick = like(z, rng.random(out[:, :1].shape, np.float32))
             which = (logits.softmax(1)[:, :-1].cumsum(1) < pick).sum(1, keepdim=True)
             value = mean.gather(1, which) + log_sigma.gather(1, which).exp() * z[:, [i]].flatten(2)
             z[:, i] = value.view(z[:, i].shape) * kept[:, i]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, MixtureSameFamily, MultivariateNormal
 from torch.nn import functional as F
 
+from skysieve.devices import beside, like
 from skysieve.inference.density import LOG_ROOT_TAU, Batch, Density
 from skysieve.training.loop import Schedule
 
@@ -51,16 +52,19 @@ class MixtureHead(nn.Module):
         )
 
     def forward(self, t: Tensor, code: Tensor, widen: float = 0.0) -> MixtureSameFamily:
-        x = torch.cat([t, code], -1)
+        x = torch.cat(beside(self, t, code), -1)
         logits, means, entries = (part(x).unflatten(-1, (GAUSSIANS, -1)) for part in self.parts)
-        roots, (i, j) = x.new_zeros(*means.shape, self.d), torch.tril_indices(self.d, self.d)
+        roots, (i, j) = (
+            x.new_zeros(*means.shape, self.d),
+            like(x, np.array(np.tril_indices(self.d))),
+        )
         roots[..., i, j] = torch.where(i == j, F.softplus(entries) + 1e-4, entries)
         normals = MultivariateNormal(means, scale_tril=roots * math.exp(widen), validate_args=False)
         weights = Categorical(logits=logits[..., 0], validate_args=False)
         return MixtureSameFamily(weights, normals, validate_args=False)
 
     def log_prob(self, u: Tensor, t: Tensor, code: Tensor, widen: float = 0.0) -> Tensor:
-        log_q: Tensor = self(t, code, widen).log_prob(u.float())
+        log_q: Tensor = self(t, code, widen).log_prob(*beside(self, u.float()))
         return log_q
 
     def centre(self, t: Tensor, code: Tensor) -> Tensor:
@@ -73,7 +77,8 @@ class SumOfSigmoids(zuko.transforms.MonotonicTransform):
 
     def __init__(self, shift: Tensor, log_slope: Tensor, log_size: Tensor, knee: Tensor) -> None:
         super().__init__(None, phi=(shift, log_slope, log_size, knee), bound=50.0, eps=1e-4)
-        self.b, self.a = shift + torch.linspace(-3, 3, SIGMOIDS), (3 * log_slope.tanh()).exp()
+        places = torch.linspace(-3, 3, SIGMOIDS, device=shift.device)
+        self.b, self.a = shift + places, (3 * log_slope.tanh()).exp()
         self.v, self.knee = (3 * log_size.tanh()).exp() * 6 / SIGMOIDS, 3 * knee.tanh().exp()
 
     def f(self, x: Tensor) -> Tensor:
@@ -149,6 +154,7 @@ class SigmoidFlow(Density):
         self.register_buffer("spread", torch.ones(features + given))
 
     def start(self, batch: Batch) -> None:
+        batch = batch.beside(self)
         spread, self.centre = torch.std_mean(torch.cat([batch.x, batch.given], -1)[0], dim=0)
         self.spread = spread + 1e-6
 
@@ -173,6 +179,7 @@ class SigmoidFlow(Density):
         return total - (z * z / 2 + LOG_ROOT_TAU).sum(-1)
 
     def log_prob(self, batch: Batch, doubt: Tensor | None = None) -> Tensor:
+        batch = batch.beside(self)
         x, context = batch.x[0], self._context(batch)
         shape = (*x.shape[:-2], len(context), -1)
         flat = (part.expand(shape).flatten(0, -2) for part in (x, context))
@@ -182,8 +189,8 @@ class SigmoidFlow(Density):
     def sample(
         self, batch: Batch, size: int, rng: np.random.Generator, doubt: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        context = self._context(batch).repeat_interleave(size, 0)
-        z = torch.from_numpy(rng.standard_normal((len(context), self.d), np.float32))
+        context = self._context(batch.beside(self)).repeat_interleave(size, 0)
+        z = like(context, rng.standard_normal((len(context), self.d), np.float32))
         for block in reversed(self.blocks):
             assert isinstance(block, Block)
             z = block.inverse(z, context)

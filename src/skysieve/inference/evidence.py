@@ -27,10 +27,10 @@ def train_evidence(
     """Fit to summaries (n, n_cuts, summaries) at the cuts with `codes`. Returns the history."""
     spread, mean = torch.std_mean(training.flatten(0, 1), dim=0)
     flow.mean.copy_(mean)
-    flow.spread.copy_(spread + 1e-3 * spread.max() + 1e-6)
+    flow.spread.copy_(spread := spread + 1e-3 * spread.max() + 1e-6)
 
     def jittered(t: Tensor, rng: np.random.Generator) -> Tensor:
-        return t + JITTER * flow.spread * torch.from_numpy(rng.standard_normal(t.shape)).float()
+        return t + JITTER * spread * torch.from_numpy(rng.standard_normal(t.shape)).float()
 
     def loss(flow: EvidenceFlow, rng: np.random.Generator, step: int) -> Tensor:
         rows, cut = rng.integers(len(training), size=256), rng.integers(len(codes), size=256)

@@ -8,6 +8,8 @@ import zuko
 from torch import Tensor, nn
 from torch.special import log_ndtr, ndtri
 
+from skysieve.devices import beside
+
 MAX_OVERSHOOT = 6.0
 """How many sigmas outside the prior a Gaussian's centre may lie. Keeps its mass representable."""
 
@@ -80,6 +82,7 @@ class PosteriorFlow(nn.Module):
 
     def log_prob(self, u: Tensor, t: Tensor, code: Tensor, widen: float = 0.0) -> Tensor:
         """log q (n,) of standardised parameters u (n, d), given summaries and the cut's code."""
+        u, t, code = beside(self, u, t, code)
         centre, sigma, slopes = self._gaussian(t, code, widen)
         u = u.double().clamp(-self.edges, self.edges)
         m = self._near(centre + (slopes @ (u - centre)[..., None])[..., 0], sigma, self.edges)
@@ -93,6 +96,7 @@ class PosteriorFlow(nn.Module):
 
     def transform(self, noise: Tensor, t: Tensor, code: Tensor) -> Tensor:
         """Draws u (n, d), in float64, from standard normal `noise` (n, d)."""
+        noise, t, code = beside(self, noise, t, code)
         z = self.splines(torch.cat([t, code], -1)).transform.inv(noise.float()).double()
         centre, sigma, slopes = self._gaussian(t, code, 0.0)
         u = centre.clone()
@@ -115,8 +119,9 @@ class PosteriorFlow(nn.Module):
 
         Its widths are capped: a weakly measured parameter's estimate scatters by far less.
         """
+        noise, t, code = beside(self, noise, t, code)
         _, sigma, slopes = self._gaussian(t, code, 0.0)
-        mixing, scaled = torch.eye(len(self.edges)) - slopes, sigma.clamp(max=0.35) * noise
+        mixing, scaled = torch.ones_like(self.edges).diag() - slopes, sigma.clamp(max=0.35) * noise
         offsets: Tensor = torch.linalg.solve_triangular(mixing, scaled[..., None], upper=False)
         return offsets[..., 0].float()
 
@@ -137,5 +142,6 @@ class EvidenceFlow(nn.Module):
         _start_at_identity(self.flow)
 
     def log_prob(self, t: Tensor, code: Tensor) -> Tensor:
+        t, code = beside(self, t, code)
         log_p: Tensor = self.flow(code).log_prob((t - self.mean) / self.spread)
         return log_p - self.spread.log().sum()

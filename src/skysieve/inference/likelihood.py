@@ -103,7 +103,7 @@ class Likelihood(nn.Module):
         log_p = _mean(self.each(batch)).double()
         floor = self.typical - STRAY
         far = floor - STRAY * torch.log1p((floor - log_p).clamp(min=0) / STRAY)
-        return torch.where(log_p < floor, far, log_p).numpy()
+        return torch.where(log_p < floor, far, log_p).numpy(force=True)
 
 
 def _mean(log_p: Tensor) -> Tensor:
@@ -167,8 +167,8 @@ def train_likelihood(
     log_p = likelihood.each(held)
     likelihood.typical.copy_(_mean(log_p).median())
     # The members' scatter misses the error that they share by seeing the same simulations.
-    scatter = log_p.var(0, correction=0).clamp(max=10).mean() / held.kept.sum(-1).mean().clamp(
-        min=1
+    scatter = log_p.var(0, correction=0).clamp(max=10).mean() / max(
+        held.kept.sum(-1).mean().item(), 1
     )
     shared = 2 * (training.phi.shape[1] + 1) / training.simulations
     likelihood.error.copy_(scatter + shared + weaker * 2 / validation.simulations)
@@ -184,7 +184,7 @@ def _fit_doubt(likelihood: Likelihood, held: Batch, simulations: int) -> bool:
     floor, d = _mean(likelihood.each(held)).median() - STRAY, held.x.shape[-1]
 
     def best(size: tuple[int, ...], expand: Callable[[Tensor], Tensor]) -> tuple[float, Tensor]:
-        free = torch.zeros(size, requires_grad=True)
+        free = floor.new_zeros(size, requires_grad=True)
         optimiser = torch.optim.LBFGS([free], max_iter=12, line_search_fn="strong_wolfe")
 
         def objective() -> Tensor:
@@ -196,7 +196,7 @@ def _fit_doubt(likelihood: Likelihood, held: Batch, simulations: int) -> bool:
         optimiser.step(objective)
         return objective().item(), expand(free).detach()
 
-    plain, common = best((1,), lambda c: torch.stack([torch.zeros(d), c.expand(d)]))
+    plain, common = best((1,), lambda c: torch.stack([c.new_zeros(d), c.expand(d)]))
     fitted, each = best((2, d), lambda free: common + free)
     needed = bool(2 * (plain - fitted) > stats.chi2.isf(0.01, 2 * d - 1))
     likelihood.doubt.copy_(each if needed else common.clamp(min=0))

@@ -151,7 +151,7 @@ class FlowPosterior(Posterior):
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
         u = rng.standard_normal((len(self) * size, len(self.names)))
         for part, t, code in self._chunks(size):
-            u[part] = self.flow.transform(torch.from_numpy(u[part]), t, code).numpy()
+            u[part] = self.flow.transform(torch.from_numpy(u[part]), t, code).numpy(force=True)
         u, edges = self.prior.standardise(self.frame.physical(u)), self.prior.edges
         return (2 * u.clip(-edges, edges) - u).clip(-edges, edges).reshape(len(self), size, -1)
 
@@ -163,4 +163,4 @@ class FlowPosterior(Posterior):
             self.flow.log_prob(flat[part], t, code) for part, t, code in self._chunks(u.shape[1])
         ]
         stretch = self.frame.log_jacobian(theta) - self.prior.log_jacobian(theta)
-        return np.asarray(torch.cat(parts).reshape(u.shape[:2]).numpy() + stretch)
+        return np.asarray(torch.cat(parts).reshape(u.shape[:2]).numpy(force=True) + stretch)

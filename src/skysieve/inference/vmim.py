@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from skysieve.compression.compressor import Compressor, Features
 from skysieve.compression.des_paper import PaperCompressor, PaperFeatures
 from skysieve.compression.networks import Network
-from skysieve.data.fields import Fields
+from skysieve.data.fields import Fields, ReadAhead
 from skysieve.data.simulations import Split
 from skysieve.inference import des_paper
 from skysieve.inference.des_paper import MixtureHead
 from skysieve.inference.flows import PosteriorFlow
 from skysieve.streams import stream
 from skysieve.training.loop import Schedule, fit
+from skysieve.training.team import ALONE, Team
 
 VALIDATION_DRAWS, CUT_AT_ONCE = 1500, 16
 WIDENINGS = (0.0, 0.1, 0.25)
@@ -59,6 +60,7 @@ class Examples:
     weights: np.ndarray
     ids: np.ndarray
     split: Split
+    team: Team = ALONE
 
 
 class Sampler:
@@ -95,11 +97,11 @@ def summarise(
     network = network and model.compressor.needs_fields
     out = torch.empty(len(rows), cuts.shape[1], model.compressor.summaries)
     for part in fields.batches(label, np.arange(len(rows))) if network else [np.arange(len(rows))]:
-        x = torch.from_numpy(fields.read(rows[part])) if network else None
+        x = features.read(fields, rows[part]) if network else None
         for j, cut in enumerate(cuts[part].swapaxes(0, 1)):
             fixed = torch.from_numpy(features.projection.select(projected[part], cut))
             g = None if x is None else features.network_input(x, cut)
-            out[part, j] = model.compressor(fixed, g, features.code(cut))
+            out[part, j] = model.compressor(fixed, g, features.code(cut)).cpu()
     return out
 
 
@@ -140,29 +142,37 @@ def _phase(
     network = model.compressor.network if name == "network" else None
     paper = isinstance(model.compressor, PaperCompressor)
     batch = network.batch if network else des_paper.BATCH if paper else 256
-    sampler, cuts = Sampler(e.split.training, e.weights), e.features.cuts
+    sampler, cuts, team = Sampler(e.split.training, e.weights), e.features.cuts, e.team
     draws = max(0 if paper else VALIDATION_DRAWS, min(len(e.split.validation), 5000))
-    validation = _validation(e, draws, seed)
+    validation = [team.share(x) for x in _validation(e, draws, seed)]
+    stage = f"training on the {name}" if name == "statistics" else "training the network"
+    read, chunk = ReadAhead(e.fields, cuts.geometry.device), network.chunk if network else batch
+    size = max(chunk, CUT_AT_ONCE)
+
+    def draw(rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
+        """This process's rows and cuts, in pieces that are read and cut at once."""
+        rows, cut = team.share(sampler.draw(batch, rng)), team.share(cuts.draw(batch, rng))
+        return [(rows[i : i + size], cut[i : i + size]) for i in range(0, len(rows), size)]
 
     def loss(model: Model, rng: np.random.Generator, step: int) -> Iterator[Tensor]:
-        drawn, chunk = (
-            (sampler.draw(batch, rng), cuts.draw(batch, rng)),
-            network.chunk if network else batch,
-        )
-        size = max(chunk, CUT_AT_ONCE)
-        for rows, cut in zip(*(np.split(x, range(size, batch, size)) for x in drawn), strict=True):
+        pieces, rng = draw(rng), team.own(rng)
+        count = sum(len(rows) for rows, _ in pieces)
+        following = [*pieces[1:], draw(stream(seed, stage, step + 1))[0]] if network else pieces
+        for (rows, cut), (coming, _) in zip(pieces, following, strict=True):
             fixed = torch.from_numpy(e.features.projection.select(e.projected[rows], cut))
             g, code, u = None, e.features.code(cut), torch.from_numpy(e.u[rows])
             if network:
-                g = e.features.training_input(torch.from_numpy(e.fields.read(rows)), cut, rng)
+                g = e.features.training_input(read(rows, coming), cut, rng)
             for part in (slice(i, i + chunk) for i in range(0, len(rows), chunk)):
                 t = model.compressor(fixed[part], None if g is None else g[part], code[part])
-                yield -model.flow.log_prob(u[part], t, code[part]).sum() / batch
+                yield -model.flow.log_prob(u[part], t, code[part]).sum() / count
 
     def validate(model: Model) -> float:
         # Widths overfit before centres do, and are put right afterwards: do not stop for them.
-        arguments = _held_out(model, e, *validation, network is not None)
-        return min(-model.flow.log_prob(*arguments, widen).mean().item() for widen in WIDENINGS)
+        arguments = _held_out(model, e, validation[0], validation[1], network is not None)
+        return min(
+            team.mean([-model.flow.log_prob(*arguments, w).mean().item() for w in WIDENINGS])
+        )
 
     passes = len(e.split.training) / batch
     schedule: Schedule
@@ -182,7 +192,6 @@ def _phase(
         new = weight.startswith(("compressor.network", "compressor.join"))
         return 0.1 if trained and not new else 1.0
 
-    stage = f"training on the {name}" if name == "statistics" else "training the network"
     before = {key: value.clone() for key, value in model.state_dict().items()}
     history = fit(
         model,
@@ -193,6 +202,7 @@ def _phase(
         stage=stage,
         checkpoint=checkpoint,
         rate_of=rate_of,
+        team=team,
     )
     if network and trained and history[0, 2] - np.nanmin(history[:, 2]) < network.least_gain:
         model.load_state_dict(before)

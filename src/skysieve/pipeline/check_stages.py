@@ -131,7 +131,9 @@ class CheckStages(Stages):
         log_ratio = prior.log_density(u) - q.log_density(np.nan_to_num(u))
         for row in np.flatnonzero(np.isfinite(log_ratio).all(1)):
             batch = at(observed, np.full(u.shape[1], row), likelihoods.framed(prior, u[row]))
-            weights = softmax(likelihoods.single.each(batch).numpy() + log_ratio[row], axis=1)
+            weights = softmax(
+                likelihoods.single.each(batch).numpy(force=True) + log_ratio[row], axis=1
+            )
             scatters.append(np.mean((weights @ u[row]).var(0, ddof=1) / u[row].var(0)))
         return float(np.sqrt(np.median(scatters)))
 

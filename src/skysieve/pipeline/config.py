@@ -146,7 +146,7 @@ class Training(Section):
     steps: Annotated[int, Field(ge=1, le=10**8)] | None = None
     batch: Annotated[int, Field(ge=2, le=4096)] | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32"] = "auto"
 
 
 class CoverageTest(Section):
@@ -169,7 +169,12 @@ class Contaminated(Section):
     groups: str | None = None
     mock: str | None = None
     n: Annotated[int, Field(ge=2, le=MAX_MOCKS)] | None = None
-    detect: bool = False
+    detect: bool | None = None
+
+    @property
+    def looked_for(self) -> bool:
+        """A filter takes half the twins, so the default is for those that can be drawn at will."""
+        return bool(self.mock) if self.detect is None else self.detect
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

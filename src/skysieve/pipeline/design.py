@@ -75,6 +75,8 @@ class Design:
     labels: dict[str, str]
     simulated: dict[str, tuple[Any, float, float]]
     """The marginals whose coordinates the networks work in. They ignore the stated prior."""
+    confined: dict[str, list[int]]
+    """Parameters that are known to affect these channels alone."""
     plane: list[str]
     """The parameters that shifts and figures of merit are measured in."""
     statistics: bool

@@ -22,6 +22,7 @@ from skysieve.compression.networks import Network
 from skysieve.compression.own import OwnNetwork, OwnStatistics, sample_output
 from skysieve.compression.regression import Estimator
 from skysieve.data.fields import Fields
+from skysieve.devices import HOST
 from skysieve.errors import InputError
 from skysieve.geometry import Vector
 from skysieve.inference import vmim
@@ -80,6 +81,7 @@ class Hybrid(Trained):
         seed: int,
         parts: Parts,
         examples: np.ndarray,
+        device: torch.device = HOST,
         features: Features | None = None,
     ) -> None:
         super().__init__(design, seed)
@@ -93,7 +95,7 @@ class Hybrid(Trained):
                 self.features, design.frame.edges, design.statistics, network, bool(design.preset)
             )
             self.evidence = EvidenceFlow(self.model.compressor.summaries, self.features.context)
-        self.model.eval()
+        self._move(device, self.features.statistics, self.model.eval(), self.evidence)
         self.likelihoods = Likelihoods(design, seed, self.features, self.model)
         short = (
             isinstance(self.cuts.geometry, Vector) and np.prod(design.field_shape) <= MAX_ENTRIES
@@ -104,7 +106,9 @@ class Hybrid(Trained):
         if design.baseline:
             changes: Any = {"statistics": True, "network": False, "parts": [], "baseline": False}
             spectra = replace(design, two_point=True, **changes)
-            self.baseline = Hybrid(spectra, seed, Parts(), examples, self.features.two_point())
+            self.baseline = Hybrid(
+                spectra, seed, Parts(), examples, device, self.features.two_point()
+            )
 
     @property
     def tests(self) -> list[str]:  # type: ignore[override]
@@ -124,7 +128,12 @@ class Hybrid(Trained):
         """What one of the user's parts makes of fixed fields. Empty if there is no such part."""
         network = self.model.compressor.network
         if part == "network" and isinstance(network, OwnNetwork):
-            return sample_output(network.module, self.cuts).double().numpy().ravel()
+            return (
+                sample_output(copy.deepcopy(network.module).cpu(), self.cuts)
+                .double()
+                .numpy()
+                .ravel()
+            )
         if part == "statistics" and self.own is not None:
             return self.own.fingerprint()
         return np.empty(0)
@@ -187,8 +196,8 @@ class Hybrid(Trained):
         )
         if not self.keeps_entries:
             return t
-        x = torch.from_numpy(fields.read(rows))
-        entries = [self.network_input(x, cut).flatten(1) for cut in cuts.swapaxes(0, 1)]
+        x = self.features.read(fields, rows)
+        entries = [self.network_input(x, cut).flatten(1).cpu() for cut in cuts.swapaxes(0, 1)]
         return torch.cat([t, torch.stack(entries, 1)], -1)
 
     def simulated(self, fields: Fields, rows: np.ndarray, cuts: np.ndarray) -> Tensor:
@@ -199,7 +208,7 @@ class Hybrid(Trained):
 
     def standardised(self, fields: Fields) -> np.ndarray:
         statistics = [
-            self.features.statistics(torch.from_numpy(fields.read(rows))).numpy()
+            self.features.statistics(self.features.read(fields, rows)).numpy(force=True)
             for rows in fields.batches("measuring fields")
         ]
         return self.features.standardiser(np.concatenate(statistics))
@@ -229,7 +238,7 @@ class Hybrid(Trained):
         """An estimate of u (n, d) at rung j, inside the prior's box, that needs no sampler."""
         code = self.features.code(self.rung(j, len(summaries)))
         framed = self.model.flow.centre(self.learned(summaries[:, j]), code)
-        return self._in_prior(framed.nan_to_num().numpy())
+        return self._in_prior(framed.nan_to_num().numpy(force=True))
 
     def alone(self, projected: np.ndarray) -> np.ndarray:
         """Each probe's own estimate of u at each rung (n, n_probes, n_scales, d), by regression."""
@@ -248,7 +257,7 @@ class Hybrid(Trained):
     @torch.no_grad()
     def log_evidence(self, summaries: Tensor) -> np.ndarray:
         codes = self.features.code(self.cuts.rungs).expand(len(summaries), -1, -1)
-        return self.evidence.log_prob(self.learned(summaries), codes).numpy()
+        return self.evidence.log_prob(self.learned(summaries), codes).numpy(force=True)
 
     def scores(self, z: np.ndarray, summaries: Tensor) -> np.ndarray:
         fits = [tests.scores(z, self.centre(summaries, j)) for j, tests in enumerate(self.goodness)]
@@ -267,8 +276,8 @@ class Hybrid(Trained):
     def local_features(self, fields: Fields, rows: np.ndarray) -> np.ndarray:
         assert self.local is not None
         preprocessing = self.features.preprocessing
-        batches = (torch.from_numpy(fields.read(part)) for part in fields.batches(None, rows))
-        uncut = (self.cuts.geometry.cut(x, torch.full(x.shape[:2], np.inf)) for x in batches)
+        batches = (self.features.read(fields, part) for part in fields.batches(None, rows))
+        uncut = (self.cuts.geometry.cut(x, x.new_full(x.shape[:2], np.inf)) for x in batches)
         return np.concatenate([self.local(preprocessing(preprocessing.rescale(x))) for x in uncut])
 
     @property

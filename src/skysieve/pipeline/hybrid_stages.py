@@ -1,12 +1,10 @@
 """The stages that train the default model."""
 
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from skysieve.checks.anomaly import AnomalyMap
@@ -15,6 +13,7 @@ from skysieve.checks.probes import ProbeTests
 from skysieve.checks.ranks import Calibration
 from skysieve.compression.leakage import with_extra_power
 from skysieve.data.fields import Fields
+from skysieve.devices import tensor_cores
 from skysieve.inference import vmim
 from skysieve.inference.evidence import train_evidence
 from skysieve.pipeline.folder import RunFolder
@@ -25,7 +24,7 @@ from skysieve.pipeline.observations import Twins
 from skysieve.pipeline.stages import Stages
 from skysieve.pipeline.trained import Measured
 from skysieve.progress import track
-from skysieve.storage import BLOCK, RowWriter, write_record, write_tensors
+from skysieve.storage import BLOCK, RowWriter, read_record, write_record, write_tensors
 from skysieve.streams import stream
 
 FIT_VALUES = 2**25
@@ -37,17 +36,9 @@ LEAK_FIELDS = 16
 class HybridStages(Stages):
     trained: Hybrid
 
-    def __init__(
-        self,
-        inputs: Inputs,
-        folder: RunFolder,
-        trained: Hybrid,
-        fields: Fields,
-        parent: "HybridStages | None" = None,
-    ) -> None:
-        """A baseline's stages have a `parent`, whose statistics they share."""
+    def __init__(self, inputs: Inputs, folder: RunFolder, trained: Hybrid, fields: Fields) -> None:
         super().__init__(inputs, folder, trained, fields)
-        self.features, self.cuts, self.parent = trained.features, trained.cuts, parent or self
+        self.features, self.cuts = trained.features, trained.cuts
         self.framed = trained.design.frame.standardise(inputs.theta)
         self.u = trained.prior.standardise(inputs.theta)
         self.most = max(4000, FIT_VALUES // len(self.features.statistics.labels))
@@ -61,7 +52,10 @@ class HybridStages(Stages):
         design, own = self.trained.design, self.trained.fingerprint("statistics").astype("f4")
         layout = [design.geometry, design.cuts.ladder, own]
         data = [self.inputs.digest, self.split.training]
-        return self.stage(self.statistics, data, layout, self.seed)
+        statistics = self.stage(self.statistics, data, layout, self.seed)
+        if self.cuts.geometry.leaks:
+            self.stage(self.leaks, statistics)
+        return statistics
 
     def compress(self, statistics: str) -> str:
         """Neither stage depends on the stated prior."""
@@ -70,7 +64,7 @@ class HybridStages(Stages):
         projection = self.stage(self.projection, statistics, data, design.cuts.probe_of_channel)
         training = self.training.model_dump(exclude={"device"})
         model = [design.statistics, design.network, design.preset, own, training]
-        return self.stage(self.compressor, projection, model, self.split.validation)
+        return self.stage(self.compressor, projection, model, self.split.validation, shared=True)
 
     def judge(self, route: str) -> str:
         """The route's stage stands for the compressor, the parameters and the stated prior."""
@@ -79,7 +73,9 @@ class HybridStages(Stages):
     @property
     def _to_detect(self) -> list[Twins]:
         listed = self.inputs.config.contaminations
-        return [pair for name, pair in self.inputs.contaminations.items() if listed[name].detect]
+        return [
+            pair for name, pair in self.inputs.contaminations.items() if listed[name].looked_for
+        ]
 
     def statistics(self, path: Path) -> dict[str, Any]:
         """Fit the preprocessing on training fields, and cache every field's fixed statistics."""
@@ -98,11 +94,10 @@ class HybridStages(Stages):
     def _louder(self, rows: np.ndarray, k: float) -> Fields:
         """Pairs of the fields in `rows`, with more power above k."""
         geometry, rng = self.cuts.geometry, stream(self.seed, "extra power")
-        x = with_extra_power(geometry, torch.from_numpy(self.fields.read(rows)), k, rng)
-        return Fields.observed(x.numpy(), self.fields.shape, geometry.mask)
+        x = with_extra_power(geometry, self.features.read(self.fields, rows), k, rng)
+        return Fields.observed(x.numpy(force=True), self.fields.shape, geometry.mask)
 
-    @cached_property
-    def leaks(self) -> np.ndarray:
+    def leaks(self, path: Path) -> dict[str, Any]:
         """The statistics' mean response (n_levels, p) to more power above each level."""
         rows = stream(self.seed, "leaks").permutation(self.split.training)[:LEAK_FIELDS]
         before, levels = self.trained.cached_z(rows).mean(0), self.features.statistics.levels
@@ -111,12 +106,14 @@ class HybridStages(Stages):
             for k in track(levels, "measuring the mask's leak")
         ]
         leaks: np.ndarray = (np.array(after) - before) * self.features.standardiser.varies
-        return leaks
+        write_record(path / "leaks.safetensors", leaks)
+        return {}
 
     def projection(self, path: Path) -> dict[str, Any]:
         rows, projection, z_of = self.fitting, self.features.projection, self.trained.cached_z
         z = z_of(rows) * self.features.standardiser.varies
-        leaks = self.parent.leaks if self.cuts.geometry.leaks else None
+        stored = self.trained.folders.get("leaks")
+        leaks = read_record(stored / "leaks.safetensors", np.ndarray) if stored else None
         u, weights = self.framed[rows], self.inputs.levelled[rows]
         cross_fitted = projection.fit(z, u, weights, self.ids[rows], leaks)
         write_record(path / "estimators.safetensors", projection.estimators)
@@ -131,17 +128,20 @@ class HybridStages(Stages):
 
     def compressor(self, path: Path) -> dict[str, Any]:
         model, projected = self.trained.model, self.trained.cached_projection
-        weights = self.inputs.levelled
+        weights, team = self.inputs.levelled, self.inputs.team
         examples = vmim.Examples(
-            self.features, self.fields, projected, self.framed, weights, self.ids, self.split
+            self.features, self.fields, projected, self.framed, weights, self.ids, self.split, team
         )
         if model.compressor.network is not None and self.training.batch:
             model.compressor.network.batch = self.training.batch
-        histories = vmim.train(
-            model, examples, self.training.steps, self.seed, path / "checkpoints"
-        )
-        write_tensors(path / "weights.safetensors", model.state_dict())
-        write_record(path / "part.safetensors", self.trained.fingerprint("network"))
+        # The preset's head gives no posterior, and its likelihood is fitted in full precision.
+        with tensor_cores(self.trained.design.fixed_cut and self.training.precision == "auto"):
+            histories = vmim.train(
+                model, examples, self.training.steps, self.seed, path / "checkpoints"
+            )
+        if team.leads:
+            write_tensors(path / "weights.safetensors", model.state_dict())
+            write_record(path / "part.safetensors", self.trained.fingerprint("network"))
         return {"histories": histories}
 
     def _summaries(self, rows: np.ndarray) -> Tensor:

@@ -25,6 +25,7 @@ from skysieve.pipeline.design import Design, Parts
 from skysieve.pipeline.observations import Observed, Twins, open_observation
 from skysieve.pipeline.simulators import open_source
 from skysieve.pipeline.sources import Source
+from skysieve.training.team import ALONE, Team
 
 ENOUGH_HELD_OUT = 30
 
@@ -46,6 +47,7 @@ class Inputs:
     observations: dict[str, Observed]
     contaminations: dict[str, Twins]
     digest: Any
+    team: Team = ALONE
 
     @classmethod
     def open(cls, config: Config, base: Path, parts: Parts) -> "Inputs":
@@ -146,6 +148,7 @@ def design_of(config: Config, source: Source, parts: Parts) -> Design:
         derived=dict(source.derived) | config.derived,
         labels=config.labels,
         simulated=priors,
+        confined=_confined(source),
         plane=config.validation.plane or list(source.plane or priors),
         statistics=config.compression.statistics,
         network=config.compression.network,
@@ -171,6 +174,15 @@ def design_of(config: Config, source: Source, parts: Parts) -> Design:
         except InputError as error:
             raise InputError(f"{section}: {error}") from None
     return design
+
+
+def _confined(source: Any) -> dict[str, list[int]]:
+    if not hasattr(source, "survey"):
+        return {}
+    n = len(source.survey.sources)
+    found = {name: list(range(n)) for name in ("A_IA", "eta_IA", "b_TA")}
+    found |= {f"b_g{i + 1}": [n + i] for i in range(source.channels - n)}
+    return {name: found[name] for name in source.inferred if name in found}
 
 
 def _split(ids: np.ndarray, weights: np.ndarray, config: Config) -> Split:

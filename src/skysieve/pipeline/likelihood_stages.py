@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from scipy.special import logsumexp
+from torch import Tensor
 
 from skysieve.checks.ranks import mean_and_error
 from skysieve.checks.universes import relevant_nuisances
+from skysieve.inference import tempering
 from skysieve.inference.density import Batch
 from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood
 from skysieve.inference.nuisances import LEVELS, independent
-from skysieve.inference.proposal import EXAMPLES, train_proposal
+from skysieve.inference.proposal import EXAMPLES, Proposal, train_proposal
 from skysieve.inference.weights import own_marginal
 from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.likelihoods import Layout
@@ -21,9 +23,10 @@ from skysieve.pipeline.stages import Stages
 from skysieve.storage import write_record, write_tensors
 from skysieve.streams import stream
 
-MAX_FIELDS, PAIRS, MAX_CUTS = 100000, 40000, 16
+MAX_FIELDS, PAIRS, MAX_CUTS = 100000, 40000, 32
 SIMULATIONS_PER_ENTRY = 100
 FRACTIONS = (0.25, 0.5)
+TEMPERED, RIVALS = 10000, 96
 COMPARED, MIN_GAIN = 1000, 0.02
 """The flow needs no sampler, so the likelihood must beat it by that many nats to be chosen."""
 
@@ -39,7 +42,7 @@ class LikelihoodStages(Stages):
         if not (design.two_point and self.wanted == "flow"):
             marginalised = [list(vars(m).values()) for m in inputs.source.marginalised.values()]
             data = [inputs.nuisance_weights, inputs.source.parameters, inputs.source.others]
-            fitted = self.stage(self.likelihood, compressor, data, marginalised)
+            fitted = self.stage(self.likelihood, compressor, data, marginalised, design.confined)
         return self.stage(self.route, compressor, fitted, self.wanted, inputs.stated)
 
     def _rows(self) -> tuple[np.ndarray, np.ndarray]:
@@ -92,7 +95,7 @@ class LikelihoodStages(Stages):
         """Each simulation's summaries, at several cuts of its own."""
         trained, rng = self.trained, stream(self.seed, "likelihood's cuts")
         slow = trained.model.compressor.needs_fields and not trained.keeps_entries
-        pairs = PAIRS // 3 if slow else PAIRS * len(trained.cuts.probes)
+        pairs = PAIRS // 3 if slow else PAIRS * (1 if len(trained.cuts.probes) == 1 else 6)
         budget = min(pairs, 128 * (self.training.steps or PAIRS))
         count = int(np.clip(budget // len(rows), 2, MAX_CUTS))
         index = np.unique(self.ids[rows], return_inverse=True)[1]
@@ -150,17 +153,42 @@ class LikelihoodStages(Stages):
             lost.append(gap.clamp(-10, 10).mean().item() / np.log(2))
         return lost
 
+    def _unseen(self, most: int) -> tuple[np.ndarray, Tensor, np.ndarray, np.ndarray]:
+        """Validation fields from the prior: their rows, summaries, random cuts, and true u."""
+        trained, validation = self.trained, self.split.validation
+        rows = self.as_prior(
+            validation, min(most, 4 * len(validation) * len(trained.cuts.probes) ** 2)
+        )
+        cut = trained.cuts.draw(len(rows), stream(self.seed, "route's cuts"))
+        t = trained.simulated(self.fields, rows, cut[:, None])[:, 0]
+        return rows, t, cut, trained.prior.standardise(self.inputs.theta[rows])
+
+    def _log_likelihood(self, t: Tensor, cut: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """Shape (n, m), for each of n fields at its own points u (n, m, d)."""
+        log_likelihood = self.likelihoods.posterior(t, cut, self.trained.prior).log_likelihood
+        log_l = log_likelihood(np.arange(len(u)).repeat(u.shape[1]), np.concatenate(u))
+        return log_l.reshape(u.shape[:2])
+
+    def _tempering(self, proposal: Proposal) -> np.ndarray:
+        likelihoods, prior = self.likelihoods, self.trained.prior
+        if self.trained.design.preset:
+            return likelihoods.tempering
+        rows, t, cut, truth = self._unseen(TEMPERED)
+        observed = likelihoods.batch(likelihoods.data(t, cut), cut)
+        u, log_q = proposal.beside(truth, observed, RIVALS, stream(self.seed, "tempering"))
+        log_l = self._log_likelihood(t, cut, u.clip(-prior.edges, prior.edges))
+        # A field tells something new with each set of probes, and a box's fields nearly do.
+        fields = min(len(np.unique(rows)), 8 * len(np.unique(self.ids[rows])))
+        evidence = min(len(rows), fields * (2 * cut.shape[1] - 1))
+        return tempering.fit(log_l, prior.log_density(u) - log_q, likelihoods.terms(cut), evidence)
+
     def _gain(self) -> tuple[float, float]:
         """The likelihood's log posterior at the truth, less the flow's, on validation fields."""
         trained, prior, rng = self.trained, self.trained.prior, stream(self.seed, "route")
-        rows = self.as_prior(self.split.validation, min(COMPARED, 4 * len(self.split.validation)))
-        cut, truth = trained.cuts.draw(len(rows), rng), prior.standardise(self.inputs.theta[rows])
-        t = trained.simulated(self.fields, rows, cut[:, None])[:, 0]
+        rows, t, cut, truth = self._unseen(COMPARED)
         flow = trained.amortised(t, cut)
-        u = np.hstack([truth[:, None], flow.draw(96, rng)])
-        log_likelihood = self.likelihoods.posterior(t, cut, prior).log_likelihood
-        log_l = log_likelihood(np.arange(len(u)).repeat(u.shape[1]), np.concatenate(u))
-        log_w = log_l.reshape(u.shape[:2]) + prior.log_density(u) - flow.log_density(u)
+        u = np.hstack([truth[:, None], flow.draw(RIVALS, rng)])
+        log_w = self._log_likelihood(t, cut, u) + prior.log_density(u) - flow.log_density(u)
         # With the truth among the draws that normalise it, a poor flow flatters neither route.
         gain = log_w[:, 0] - logsumexp(log_w, 1) + np.log(u.shape[1])
         mean, error = mean_and_error(gain, np.ones(len(gain)), self.ids[rows])
@@ -185,4 +213,5 @@ class LikelihoodStages(Stages):
             arguments = examples, steps, self.seed, path / "checkpoints"
             train_proposal(proposal, likelihoods.single, draw, *arguments)
             write_tensors(path / "proposal.safetensors", proposal.state_dict())
+            write_record(path / "tempering.safetensors", self._tempering(proposal))
         return {"route": route, "likelihood_gain": gain}

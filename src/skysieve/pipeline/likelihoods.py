@@ -10,7 +10,7 @@ from torch import Tensor
 
 from skysieve.checks.universes import box_means
 from skysieve.compression.compressor import Features
-from skysieve.inference import likelihood
+from skysieve.inference import likelihood, tempering
 from skysieve.inference.density import Batch, Ensemble
 from skysieve.inference.des_paper import SigmoidFlow
 from skysieve.inference.flows import PosteriorFlow
@@ -57,6 +57,8 @@ class Likelihoods:
         self.design, self.seed, self.features, self.model = design, seed, features, model
         self.d, self.codes = len(design.priors), features.context + 1
         self.proposal: Proposal | None = None
+        self.tempering = np.zeros(2 * self.codes)
+        """The coefficients of the power that `single` is raised to, at each cut."""
 
     @property
     def size(self) -> int:
@@ -67,14 +69,17 @@ class Likelihoods:
     def new(self, nuisances: int = 0, members: int = MEMBERS) -> Likelihood:
         sizes = self.size, self.d + nuisances, self.codes
         with seeded_torch(self.seed, "likelihood's initial weights"):
+            paired = bool(self.design.confined)
             density = (
-                SigmoidFlow(*sizes) if self.design.preset else Ensemble(*sizes, members, 4, 16)
+                SigmoidFlow(*sizes)
+                if self.design.preset
+                else Ensemble(*sizes, members, 4, 16, paired)
             )
-        return Likelihood(density, self.size).eval()
+        return Likelihood(density, self.size).to(self.features.cuts.geometry.device).eval()
 
     def new_proposal(self) -> Proposal:
         with seeded_torch(self.seed, "proposal's initial weights"):
-            return Proposal(self.d, self.size, self.codes)
+            return Proposal(self.d, self.size, self.codes).to(self.features.cuts.geometry.device)
 
     @property
     def shares(self) -> bool:
@@ -93,12 +98,16 @@ class Likelihoods:
     def load_proposal(self, folder: Path) -> None:
         self.proposal = self.new_proposal()
         load_weights(self.proposal, folder / "proposal.safetensors")
+        self.tempering = read_record(folder / "tempering.safetensors", np.ndarray)
 
     def kept(self, cut: np.ndarray) -> np.ndarray:
         """Which of the likelihood's numbers (n, size) survive `cut` (n, n_probes)."""
-        if not len(self.layout.entries):
-            return np.ones((len(cut), self.size), bool)
         cuts = self.features.cuts
+        if not len(self.layout.entries):
+            seen, on = np.ones((len(cut), self.size), bool), cut[:, cuts.probe_of_channel] > 0
+            for name, channels in () if self.design.preset else self.design.confined.items():
+                seen[:, self.design.prior.names.index(name)] = on[:, channels].any(1)
+            return seen
         kept = cuts.geometry.kept(torch.from_numpy(cut[:, cuts.probe_of_channel]))
         return np.asarray(kept.flatten(1).numpy() & self.layout.entries)
 
@@ -110,7 +119,8 @@ class Likelihoods:
         s = learned[:, : self.size]
         if noise is not None and isinstance(flow, PosteriorFlow):
             with torch.no_grad():
-                s = s + JITTER * flow.scatter(torch.tensor(noise), learned, self.features.code(cut))
+                offsets = flow.scatter(torch.tensor(noise), learned, self.features.code(cut))
+            s = s + JITTER * offsets.cpu()
         return s.numpy()
 
     def batch(self, s: np.ndarray, cut: np.ndarray, fields: np.ndarray | None = None) -> Batch:
@@ -119,6 +129,9 @@ class Likelihoods:
         code = with_size(self.features.code(cut).numpy(), sizes, self.design.box_size)
         parts = (np.nan_to_num(s).clip(-1e4, 1e4), self.kept(cut), np.empty((len(s), 0)), code)
         return Batch(*(torch.tensor(part, dtype=torch.float32)[None] for part in parts))
+
+    def terms(self, cut: np.ndarray) -> np.ndarray:
+        return tempering.terms_of(cut, self.features.code(cut).numpy())
 
     def framed(self, prior: Prior, u: np.ndarray) -> np.ndarray:
         """From the coordinates of `prior` to those that the networks were trained in."""
@@ -132,9 +145,11 @@ class Likelihoods:
     ) -> LikelihoodPosterior:
         """Of each field alone. One that will be `quoted` gets the preset's sampler, if any."""
         observed, chains, propose = self.batch(self.data(t, cut), cut), self._chains(quoted), None
+        beta = tempering.power(self.tempering, self.terms(cut))
 
         def log_likelihood(rows: np.ndarray, u: np.ndarray) -> np.ndarray:
-            return likelihood.single(self.single, observed, rows, self.framed(prior, u))
+            log_p = likelihood.single(self.single, observed, rows, self.framed(prior, u))
+            return np.asarray(beta[rows] * log_p)
 
         # A proposal knows the run's prior alone, and might miss what another adds to it.
         if self.proposal is not None and prior is self.design.prior and chains is Metropolis:

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from skysieve.compression.statistics import FixedStatistics
 from skysieve.data.fields import Fields
@@ -18,4 +17,8 @@ def cache_statistics(
     with RowWriter(path, (len(fields), len(statistics.labels)), "<f8") as writer:
         left = np.arange(writer.done, len(fields))
         for rows in fields.batches("measuring statistics", left):
-            writer.append(statistics(torch.from_numpy(fields.read(rows))).numpy())
+            writer.append(
+                statistics(fields.tensor(rows, statistics.preprocessing.unit.device)).numpy(
+                    force=True
+                )
+            )

@@ -68,6 +68,8 @@ def observe(
         boxes = consecutive_boxes(len(opened), design.box_size, _known(truth))
     else:
         labels = read_numbers(Path(groups)) if isinstance(groups, str | Path) else groups
+        if isinstance(groups, str | Path) and (labels % 1).any():
+            raise InputError(f"{groups} must hold one whole number for each field.")
         boxes = named_boxes(labels, len(opened))
     originals = opened.originals()
     copies = np.flatnonzero(originals != np.arange(len(opened)))
@@ -109,7 +111,7 @@ class Twins:
             return cls.open(design, *source.twins(entry.mock, entry.n or TWINS))
         places = (entry.fields, entry.reference, entry.groups)
         twins = cls.open(design, *(resolve(base, place) if place else None for place in places))
-        if entry.detect and twins.fitted.all():
+        if entry.looked_for and twins.fitted.all():
             raise InputError(f"`detect` needs mocks of two or more boxes in {entry.fields}.")
         return twins
 

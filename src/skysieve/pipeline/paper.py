@@ -12,6 +12,7 @@ from skysieve.checks.diagnosis import Diagnosis
 from skysieve.checks.goodness import EVIDENCE
 from skysieve.checks.ranks import Calibration, Verdict
 from skysieve.data.fields import Fields
+from skysieve.devices import HOST
 from skysieve.inference import camels_paper
 from skysieve.inference.priors import Prior
 from skysieve.pipeline.config import Camels
@@ -33,13 +34,13 @@ class Tests:
 class Paper(Trained):
     draws, route = 100, "flow"
 
-    def __init__(self, design: Design, seed: int) -> None:
+    def __init__(self, design: Design, seed: int, device: torch.device = HOST) -> None:
         super().__init__(design, seed)
         self.tests = [EVIDENCE]
         with seeded_torch(seed, "initial weights"):
             self.model = camels_paper.Summariser(self.cuts, len(self.prior.names), design.any_scale)
             self.evidence = camels_paper.evidence_flow()
-        self.model.eval()
+        self._move(device, self.model.eval(), self.evidence)
 
     def load(self, stage: str, folder: Path) -> None:
         super().load(stage, folder)
@@ -55,8 +56,8 @@ class Paper(Trained):
     def simulated(self, fields: Fields, rows: np.ndarray, cuts: np.ndarray) -> Tensor:
         scales, out = np.broadcast_to(cuts[..., 0], (len(rows), cuts.shape[-2])), []
         for part in fields.batches("compressing fields", np.arange(len(rows))):
-            x = torch.from_numpy(fields.read(rows[part]))
-            out.append(torch.stack([self.model(x, k) for k in scales[part].T], dim=1))
+            x = fields.tensor(rows[part], self.device)
+            out.append(torch.stack([self.model(x, k) for k in scales[part].T], dim=1).cpu())
         return torch.cat(out)
 
     def measure(self, fields: Fields) -> Measured:
@@ -71,12 +72,14 @@ class Paper(Trained):
     def posterior(
         self, t: Tensor, cut: np.ndarray, prior: Prior | None = None, quoted: bool = False
     ) -> camels_paper.MafPosterior:
-        return camels_paper.MafPosterior(self.prior, cut, self.model.flow, t)
+        return camels_paper.MafPosterior(self.prior, cut, self.model.flow, t.to(self.device))
 
     @torch.no_grad()
     def log_evidence(self, summaries: Tensor) -> np.ndarray:
         codes = self.model.code(self.cuts.ladder).expand(len(summaries), -1, -1)
-        log_p: np.ndarray = self.evidence(codes).log_prob(summaries).numpy()
+        log_p: np.ndarray = (
+            self.evidence(codes).log_prob(summaries.to(self.device)).numpy(force=True)
+        )
         return log_p
 
     def scores(self, z: np.ndarray, summaries: Tensor) -> np.ndarray:
@@ -108,25 +111,34 @@ class PaperStages(Stages):
             self.training.steps,
             self.training.batch or camels_paper.BATCH,
             self.seed,
+            inputs.team,
+            self.training.precision == "float32",
         )
 
-    def update(self) -> str:
+    def fit(self) -> str:
+        """Both stages that run the network."""
         inputs, design = self.inputs, self.inputs.design
         model = [design.preset, design.geometry, design.priors, self.recipe.rates, self.seed]
         data = [inputs.digest, inputs.theta, self.weights, self.ids]
-        compressor = self.stage(self.compressor, model, data, dict(self.training))
-        return self.stage(self.verdict, self.stage(self.evidence, compressor), design.cuts.ladder)
+        training = self.training.model_dump(exclude={"device"})
+        compressor = self.stage(self.compressor, model, data, training, shared=True)
+        return self.stage(self.evidence, compressor, shared=True)
+
+    def judge(self, evidence: str) -> str:
+        return self.stage(self.verdict, evidence, self.inputs.design.cuts.ladder)
 
     def compressor(self, path: Path) -> dict[str, Any]:
         model, checkpoint = self.trained.model, path / "checkpoints" / "weights.safetensors"
         history = self.recipe.compressor(model, self.trained.prior, checkpoint)
-        write_tensors(path / "weights.safetensors", model.state_dict())
+        if self.inputs.team.leads:
+            write_tensors(path / "weights.safetensors", model.state_dict())
         return {"histories": {"network": history}}
 
     def evidence(self, path: Path) -> dict[str, Any]:
         flow, checkpoint = self.trained.evidence, path / "checkpoints" / "evidence.safetensors"
         history = self.recipe.evidence(self.trained.model, flow, checkpoint)
-        write_tensors(path / "evidence.safetensors", flow.state_dict())
+        if self.inputs.team.leads:
+            write_tensors(path / "evidence.safetensors", flow.state_dict())
         return {"histories": {"evidence": history}}
 
     def verdict(self, path: Path) -> dict[str, Any]:

@@ -27,13 +27,13 @@ class SkyNotes:
     def of(cls, cuts: Cuts, source: Source, fields: Fields) -> "SkyNotes":
         sphere, survey = cuts.geometry, None
         assert isinstance(sphere, Sphere)
-        x = torch.from_numpy(fields.read(np.linspace(0, len(fields) - 1, SPECTRA).astype(int)))
+        x = fields.tensor(np.linspace(0, len(fields) - 1, SPECTRA).astype(int), sphere.device)
         unit = x.abs().amax((0, 2)).clamp(min=1e-300)[:, None]
         unit = torch.where((unit > 1e12) | (unit < 1e-12), unit, 1)  # transforms are in float32
-        each = [x / unit] + [
-            sphere.cut(x / unit, torch.full(x.shape[:2], k, dtype=x.dtype)) for k in cuts.ladder
-        ]
-        spectra = np.array([mean_spectra(sphere.pixels, y.numpy()) for y in each])
+        each = [x / unit] + [sphere.cut(x / unit, x.new_full(x.shape[:2], k)) for k in cuts.ladder]
+        spectra = np.array([mean_spectra(sphere.pixels, y.numpy(force=True)) for y in each])
         if isinstance(source, SurveySource):
             survey = replace(source.survey, sources=replace(source.survey.sources, shapes=[]))
-        return cls(spectra * unit.numpy() ** 2, source.theta[:, : len(source.inferred)], survey)
+        return cls(
+            spectra * unit.numpy(force=True) ** 2, source.theta[:, : len(source.inferred)], survey
+        )

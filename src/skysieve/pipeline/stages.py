@@ -29,13 +29,24 @@ class Stages:
         """How many fields a simulation usually has."""
         return int(np.median(np.bincount(self.ids)))
 
-    def stage(self, work: Callable[[Path], dict[str, Any]], *depends_on: Any) -> str:
-        """Returns a name for later stages to depend on. Its notes, written last, mark it done."""
+    def stage(
+        self, work: Callable[[Path], dict[str, Any]], *depends_on: Any, shared: bool = False
+    ) -> str:
+        """Returns a name for later stages to depend on. Its notes, written last, mark it done.
+
+        A team works on a `shared` stage together, and waits for its leader on any other.
+        """
         prefix = BASELINE if self.trained.design.two_point else ""
         path = self.folder.stage(prefix + work.__name__, *depends_on)
-        if not (path / "notes.json").exists():
-            write_json(path / "notes.json", work(path))
-        shutil.rmtree(path / "checkpoints", ignore_errors=True)
+        team = self.inputs.team
+        undone = team.decide(str(path.resolve()), lambda: not (path / "notes.json").exists())
+        if team.leads:
+            if undone:
+                write_json(path / "notes.json", work(path))
+            shutil.rmtree(path / "checkpoints", ignore_errors=True)
+        elif undone and shared:
+            work(path)
+        team.barrier()
         self.trained.load(work.__name__, path)
         return path.name
 

@@ -14,6 +14,7 @@ from skysieve.checks.diagnosis import Diagnosis
 from skysieve.checks.ranks import Calibration, Verdict
 from skysieve.checks.robustness import Robustness
 from skysieve.data.fields import Fields
+from skysieve.devices import move
 from skysieve.errors import InputError
 from skysieve.inference.posterior import Posterior
 from skysieve.inference.priors import Prior
@@ -86,6 +87,11 @@ class Trained(ABC):
         self.cuts, self.prior = design.cuts, design.prior
         self.plane = design.prior.index(design.plane)
         self.folders: dict[str, Path] = {}
+
+    def _move(self, device: torch.device, *parts: object) -> None:
+        """They are built on the host, so that a seed gives the same weights on every device."""
+        self.device = device
+        move([self.cuts.geometry, *parts], device)
 
     def load(self, stage: str, folder: Path) -> None:
         self.folders[stage] = folder
@@ -169,8 +175,10 @@ class Trained(ABC):
 
     def pictures(self, fields: Fields, row: int, cuts: np.ndarray) -> list[np.ndarray]:
         """For each of `cuts` (m, n_probes), one field's channels as images or curves."""
-        x, picture = torch.from_numpy(fields.read(np.array([row]))), self.cuts.geometry.picture
+        x, picture = fields.tensor(np.array([row]), self.device), self.cuts.geometry.picture
         return [
-            np.stack([picture(g, cut[0]) for g in self.network_input(x, cut[None])[0].numpy()])
+            np.stack(
+                [picture(g, cut[0]) for g in self.network_input(x, cut[None])[0].numpy(force=True)]
+            )
             for cut in cuts
         ]

@@ -1,6 +1,6 @@
 """Every stage of a run, in order."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 
 from skysieve import __version__
@@ -17,16 +17,32 @@ from skysieve.pipeline.trained import Trained
 LIBRARIES = ("torch", "zuko", "numpy", "scipy", "pyccl", "emcee")
 
 
-def _hybrid(inputs: Inputs, folder: RunFolder, trained: Hybrid, fields: Fields) -> list[str]:
+def _networks(inputs: Inputs, folder: RunFolder, trained: Trained, fields: Fields) -> list[str]:
+    """The stages up to the last that a team shares. Returns the names that later ones need."""
+    if isinstance(trained, Paper):
+        return [PaperStages(inputs, folder, trained, fields).fit()]
+    assert isinstance(trained, Hybrid)
     stages = HybridStages(inputs, folder, trained, fields)
-    statistics = stages.measure()
-    compressor = stages.compress(statistics)
+    return [statistics := stages.measure(), stages.compress(statistics)]
+
+
+def _hybrid(
+    inputs: Inputs,
+    folder: RunFolder,
+    trained: Hybrid,
+    fields: Fields,
+    statistics: str,
+    compressor: str,
+) -> list[str]:
+    stages = HybridStages(inputs, folder, trained, fields)
     route: str = inputs.config.inference.route
     names = [LikelihoodStages(inputs, folder, trained, fields).update(compressor, route)]
     stages.judge(names[0])
     if baseline := trained.baseline:
-        baseline.folders["statistics"] = trained.folders["statistics"]
-        compressor = HybridStages(inputs, folder, baseline, fields, stages).compress(statistics)
+        baseline.folders |= {
+            n: p for n, p in trained.folders.items() if n in ("statistics", "leaks")
+        }
+        compressor = HybridStages(inputs, folder, baseline, fields).compress(statistics)
         route = trained.route  # the same, so that the comparison is of the statistics
         names.append(LikelihoodStages(inputs, folder, baseline, fields).update(compressor, route))
     return names
@@ -34,12 +50,16 @@ def _hybrid(inputs: Inputs, folder: RunFolder, trained: Hybrid, fields: Fields) 
 
 def train(inputs: Inputs, folder: RunFolder, trained: Trained) -> None:
     """Bring every stage up to date, and then commit them together."""
-    fields = inputs.source.fields(folder)
-    if isinstance(trained, Hybrid):
-        model = _hybrid(inputs, folder, trained, fields)
+    fields = inputs.team.in_turn(lambda: inputs.source.fields(folder))
+    names = _networks(inputs, folder, trained, fields)
+    if not inputs.team.leads:
+        return
+    inputs = replace(inputs, team=inputs.team.alone())
+    if isinstance(trained, Paper):
+        model = [PaperStages(inputs, folder, trained, fields).judge(*names)]
     else:
-        assert isinstance(trained, Paper)
-        model = [PaperStages(inputs, folder, trained, fields).update()]
+        assert isinstance(trained, Hybrid)
+        model = _hybrid(inputs, folder, trained, fields, *names)
     CheckStages(inputs, folder, trained, fields).update(model)
     folder.commit(
         design=asdict(inputs.design),

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from skysieve.progress import track
 from skysieve.storage import read_tensors, write_tensors
 from skysieve.streams import stream
+from skysieve.training.team import ALONE, Team
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -67,7 +69,6 @@ class Epochs(Schedule):
         return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
 
 
-@torch.random.fork_rng(devices=[])
 def fit(
     model: M,
     loss: Callable[[M, np.random.Generator, int], Tensor | Iterator[Tensor]],
@@ -78,12 +79,14 @@ def fit(
     stage: str,
     checkpoint: Path | None = None,
     rate_of: Callable[[str], float] = lambda name: 1.0,
+    team: Team = ALONE,
 ) -> np.ndarray:
     """Minimise `loss`, and leave in `model` the averaged weights that validated best.
 
     Step i calls loss(model, stream(seed, stage, i), i), so the step count in `checkpoint` is all
     the random state there is. It may yield the loss in parts, which then share their memory.
-    `rate_of` scales the learning rate of a parameter, by its name.
+    `rate_of` scales the learning rate of a parameter, by its name. In a `team`, `loss` is the mean
+    over a process's share, and `validate` must give all of them the same number.
     Returns the history (checks, 3): step, training loss, validation loss.
     """
     average, best = copy.deepcopy(model).eval(), copy.deepcopy(model)
@@ -106,14 +109,12 @@ def fit(
             group["lr"] = group["peak"] * schedule.rate(step)
         optimiser.zero_grad()
         rng = stream(seed, stage, step)
-        torch.default_generator.manual_seed(int(rng.spawn(1)[0].integers(2**63)))  # for dropout
-        parts, value = loss(model, rng, step), 0.0
-        for part in [parts] if isinstance(parts, Tensor) else parts:
-            part.backward()
-            value += part.item()
+        with _dropout_seeded(int(rng.spawn(1)[0].integers(2**62)) + team.rank, weights[0].device):
+            value = _backward(loss(model, rng, step))
+        team.average([value, *(w.grad for w in weights if w.grad is not None)])
         if nn.utils.clip_grad_norm_(weights, schedule.max_gradient, foreach=True).isfinite():
             optimiser.step()
-            losses.append(value)
+            losses.append(value.item())
         with torch.no_grad():
             memory = min(interval, 1 + step / 8) if schedule.averaging else 1
             torch._foreach_lerp_(averaged, weights, 1 / memory)
@@ -121,16 +122,44 @@ def fit(
                 continue
             if not losses:
                 raise FloatingPointError(f"{stage}: no finite gradient up to step {step + 1}")
+            team.average(_running(model) + _running(average))
             for theirs, ours in zip(average.buffers(), model.buffers(), strict=True):
                 theirs.copy_(ours)
             history.append([step + 1, float(np.mean(losses)), validate(average)])
         losses = []
         if _best_check(history) == len(history) - 1:
             best.load_state_dict(average.state_dict())
-        if checkpoint is not None:
+        if checkpoint is not None and team.leads:
             _store(checkpoint, modules, optimiser, history)
     model.eval().load_state_dict(best.state_dict())
     return np.array(history)
+
+
+@contextmanager
+def _dropout_seeded(seed: int, device: torch.device) -> Iterator[None]:
+    on_gpu = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+    before = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(before)
+
+
+def _backward(parts: Tensor | Iterator[Tensor]) -> Tensor:
+    """The whole loss, after each part has added to the gradients."""
+    values = []
+    for part in [parts] if isinstance(parts, Tensor) else parts:
+        part.backward()
+        values.append(part.detach().float())
+    return torch.stack(values).sum()
+
+
+def _running(model: nn.Module) -> list[Tensor]:
+    """The normalisations' running means, which each process takes from its own share."""
+    frozen = (weight for weight in model.parameters() if not weight.requires_grad)
+    return [x for x in (*model.buffers(), *frozen) if x.dtype == torch.float32]
 
 
 def _best_check(history: list[list[float]]) -> int:

@@ -1,0 +1,102 @@
+"""Where tensors live.
+
+Fields, the geometry and every network are on the run's device. What is small (cuts, summaries,
+parameters) is on the host, and so are the draws behind samples, which follow their seed anywhere.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from skysieve.errors import InputError
+
+T = TypeVar("T")
+HOST = torch.device("cpu")
+
+
+def choose(name: str = "auto") -> torch.device:
+    """A CUDA GPU if there is one, for "auto"."""
+    if name not in ("auto", "cpu", "cuda"):
+        raise InputError(f'The device must be "auto", "cpu" or "cuda", not {name!r}.')
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError(
+            'device = "cuda", but torch finds no GPU. Use "auto", or install its build.'
+        )
+    if name == "cpu" or not torch.cuda.is_available():
+        return HOST
+    # Convolutions default to ten bits of mantissa, and a run would then not carry over to a CPU.
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def move(thing: T, device: torch.device) -> T:
+    """`thing` on `device`, in place, with the tensors in its lists, dicts and attributes."""
+    seen: set[int] = set()
+
+    def moved(x: Any) -> Any:
+        if isinstance(x, Tensor | nn.Module):
+            return x.to(device)
+        if isinstance(x, torch.device):
+            return device
+        if type(x) in (list, tuple):
+            return type(x)(map(moved, x))
+        if isinstance(x, dict):
+            return {key: moved(value) for key, value in x.items()}
+        if type(x).__module__.startswith("skysieve.") and id(x) not in seen:
+            seen.add(id(x))
+            vars(x).update(moved(vars(x)))
+        return x
+
+    result: T = moved(thing)
+    return result
+
+
+def beside(module: nn.Module, *values: Tensor) -> list[Tensor]:
+    """`values` on the device of the module's weights."""
+    device = next(module.parameters()).device
+    return [x.to(device) for x in values]
+
+
+def like(x: Tensor, values: np.ndarray) -> Tensor:
+    """`values`, in their own type, on the device of `x`."""
+    return torch.from_numpy(values).to(x.device)
+
+
+def sort(x: Tensor) -> Tensor:
+    """Along the last axis. On the host, NumPy has ten times torch's speed."""
+    return torch.from_numpy(np.sort(x.numpy())) if x.is_cpu else x.sort().values
+
+
+def take(x: Tensor, index: Tensor) -> Tensor:
+    """x[..., index], likewise."""
+    if x.is_cpu:
+        return torch.from_numpy(x.numpy().take(index.numpy(), -1))
+    return x.index_select(-1, index)
+
+
+def normal(x: Tensor, seed: int) -> Tensor:
+    """White noise shaped as `x`, for where the host's would be too slow. It follows the device."""
+    generator = torch.Generator(x.device).manual_seed(seed)
+    return x.new_empty(x.shape).normal_(generator=generator)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether its hardware multiplies in that type. Emulation is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device == HOST and torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def tensor_cores(wanted: bool) -> Iterator[None]:
+    """Let a GPU multiply float32 matrices with ten bits of mantissa."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.allow_tf32, wanted
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before

@@ -1,0 +1,100 @@
+"""What a GPU does differently, and training by two processes."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import launchers
+import numpy as np
+import pytest
+import torch
+from toys import small_analysis
+
+import skysieve
+from skysieve import InputError
+from skysieve.compression import deepsphere
+from skysieve.data.fields import Fields, ReadAhead
+from skysieve.devices import HOST, choose
+from skysieve.geometry import Cuts, SmoothedBox
+from skysieve.geometry.graph import laplacian
+from skysieve.geometry.pixels import Pixels
+from skysieve.geometry.transforms import Tables
+from skysieve.inference.camels_paper import Summariser
+from skysieve.storage import read_tensors
+from skysieve.streams import seeded_torch
+from skysieve.training.team import joined
+
+
+@pytest.mark.parametrize(("nside", "lmax"), [(4, 15), (16, 47), (32, 20)])
+@pytest.mark.parametrize("share", [1.0, 0.2])
+def test_the_gpus_transforms_are_duccs(nside, lmax, share, rng):
+    rings = Pixels(nside, np.arange(int(12 * nside**2 * share))).rings
+    x, tables = rng.standard_normal((3, len(rings.places)), "f4"), Tables(rings, lmax, HOST)
+    alm = rings.analyse_each(x, lmax)
+    np.testing.assert_allclose(tables.analyse(torch.tensor(x), lmax), alm, atol=1e-5 * alm.std())
+    maps = tables.synthesise(torch.tensor(alm), lmax)
+    np.testing.assert_allclose(maps, rings.synthesise_each(alm, lmax), atol=1e-5)
+
+
+def test_the_gpus_graph_convolution_has_the_hosts_values_and_gradients(rng):
+    graph = deepsphere.Graph(laplacian(Pixels(4, np.arange(100)), 8))
+    x, w = (torch.tensor(rng.normal(size=s), dtype=torch.float32) for s in ((2, 100, 3), (5, 3, 4)))
+    found = []
+    for convolve in (deepsphere._Convolution.apply, deepsphere._convolve_batch):
+        y = convolve(x.requires_grad_(), w.requires_grad_(), graph)
+        found.append([y, *torch.autograd.grad(y.sin().sum(), [x, w])])
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
+
+
+def test_a_run_keeps_to_its_device_and_opens_on_the_host():
+    """In a new process, since the stand-in for a GPU cannot be unregistered."""
+    script = Path(__file__).parents[1] / "benchmarks" / "devices.py"
+    output = subprocess.check_output([sys.executable, script, "patch"], text=True)
+    found = json.loads(output.splitlines()[-1])["patch"]
+    assert found["summaries"] < 1e-3 and found["mean_sigmas"] < 0.01
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_a_missing_gpu_is_named():
+    assert choose() == HOST
+    with pytest.raises(InputError, match="finds no GPU"):
+        choose("cuda")
+
+
+def test_bfloat16_moves_the_summaries_little(rng):
+    with seeded_torch(0, "test"):
+        model = Summariser(Cuts(SmoothedBox(32, 25.0), 1), 2, True)
+    x, k = torch.tensor(rng.lognormal(size=(4, 1, 32, 32))), np.full(4, 8.0)
+    full, half = model(x, k), model(x, k, bfloat16=True)
+    assert half.dtype == torch.float32 and 0 < (half - full).abs().max() < 0.2 * full.std()
+
+
+def test_reading_ahead_gives_the_rows_asked_for_whatever_was_expected(rng):
+    x = rng.standard_normal((20, 1, 3), "f4")
+    read = ReadAhead(Fields(x, 20, (1, 3), "x"), HOST)
+    for rows, following in (([3, 1], [7, 7]), ([7, 7], [2]), ([5], [0])):
+        np.testing.assert_array_equal(read(np.array(rows), np.array(following)), x[rows])
+
+
+def test_an_allocation_of_many_tasks_is_no_team(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "16")
+    assert joined("cpu").size == 1
+
+
+def test_two_processes_train_the_weights_that_one_does(tmp_path):
+    config = small_analysis(tmp_path)
+    done = launchers.torchrun(config, tmp_path / "two")
+    assert done.returncode == 0 and done.stdout.count("Report:") == 1, done.stderr
+    skysieve.run(config, tmp_path / "one")
+    one, two = (
+        read_tensors(next(tmp_path.glob(f"{run}/stages/compressor-*/weights.safetensors")))
+        for run in ("one", "two")
+    )
+    torch.testing.assert_close(one, two, atol=2e-3, rtol=0)
+    assert one["compressor.head.3.bias"].abs().max() > 5e-3  # it started at zero
+
+
+def test_processes_with_different_analyses_do_not_train_together(tmp_path):
+    for task in launchers.srun(small_analysis(tmp_path), tmp_path / "a", tmp_path / "b"):
+        assert task.returncode == 2 and "the same analysis and folder" in task.stdout
