@@ -12,6 +12,10 @@ class SamplingError(InputError):
     """A sampler failed, and so gives no samples."""
 
 
+class WorkerError(InputError):
+    """The workers could not finish a pass. A rerun resumes it."""
+
+
 class UntrustedScaleWarning(UserWarning):
     """A posterior was asked for at a scale where the simulations fail to describe the data."""
 

@@ -4,6 +4,8 @@ import io
 import json
 import math
 import os
+import shutil
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,10 +21,12 @@ import torch
 from torch import Tensor
 
 from skysieve.errors import InputError
+from skysieve.progress import console
 
 T = TypeVar("T")
 BLOCK = 1024
 PARTIAL = ".skysieve-partial"
+SYNC_S = 5.0
 
 
 @contextmanager
@@ -56,36 +60,100 @@ def write_new(files: Mapping[Path, bytes]) -> None:
         write_bytes(path, content)
 
 
-class RowWriter:
-    """Fills an `.npy` file row by row. It gets its name only when whole, and resumes if not."""
+def size_in_words(size: float) -> str:
+    power = min(int(math.log10(max(size, 1)) // 3), 5)
+    return f"{size / 1000**power:.3g} {['B', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"
 
-    def __init__(self, path: Path, shape: tuple[int, ...], dtype: str) -> None:
+
+def check_disk(path: Path, size: int) -> None:
+    free = shutil.disk_usage(next(p for p in (path, *path.resolve().parents) if p.exists())).free
+    if size > free:
+        raise InputError(f"{path} needs {size_in_words(size)}, and has {size_in_words(free)} free.")
+
+
+def is_whole(path: Path) -> bool:
+    """Whether a stored file is there, and as long as its header says. Its values are not read."""
+    try:
+        match path.suffix:
+            case ".npy":
+                np.lib.format.open_memmap(path, "r")
+            case ".safetensors":
+                safetensors.safe_open(path, "numpy")
+            case ".json":
+                json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError, safetensors.SafetensorError):
+        return False
+    return path.exists()
+
+
+def npy_header(shape: tuple[int, ...], dtype: str) -> bytes:
+    header, description = io.BytesIO(), {"descr": dtype, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(header, description)
+    return header.getvalue()
+
+
+class RowWriter:
+    """Fills an `.npy` file row by row. It gets its name only when whole, and resumes if not.
+
+    It resumes at a multiple of `block`, so that the batches, and their rounding, stay the same.
+    """
+
+    def __init__(self, path: Path, shape: tuple[int, ...], dtype: str, block: int = BLOCK) -> None:
         self.path, self.rows, self.dtype = path, shape[0], dtype
-        self.growing = path.with_suffix(".unfinished")
-        header = io.BytesIO()
-        description = {"descr": dtype, "fortran_order": False, "shape": shape}
-        np.lib.format.write_array_header_1_0(header, description)
-        if not self.growing.exists():
-            write_bytes(self.growing, header.getvalue())
-        row = math.prod(shape[1:]) * np.dtype(dtype).itemsize
-        # Whole blocks only, so that a resumed run has the same batches, and the same rounding.
-        self.done = (self.growing.stat().st_size - header.tell()) // row // BLOCK * BLOCK
-        os.truncate(self.growing, header.tell() + self.done * row)
+        self.growing, self.synced = path.with_suffix(".unfinished"), path.with_suffix(".synced")
+        self.header, self.row = (
+            npy_header(shape, dtype),
+            math.prod(shape[1:]) * np.dtype(dtype).itemsize,
+        )
+        if path.exists() and not is_whole(path):
+            console.print(f"{path} was cut short. The rest is made again.", soft_wrap=True)
+            write_json(self.synced, self.rows)
+            path.replace(self.growing)
+        self.done = self.rows if path.exists() else self._safe() // block * block
+        check_disk(path, (self.rows - self.done) * self.row)
+
+    def _safe(self) -> int:
+        """After a machine's crash a file may end in zeros, so only the synced rows count."""
+        try:
+            with self.growing.open("rb") as file:
+                same = file.read(len(self.header)) == self.header
+            stored = (self.growing.stat().st_size - len(self.header)) // self.row
+            return min(stored, int(self.synced.read_bytes())) if same else 0
+        except (FileNotFoundError, ValueError):
+            return 0
 
     def __enter__(self) -> Self:
-        self.file = self.growing.open("ab")
+        if not self.path.exists():
+            write_json(self.synced, self.done)
+            if not self.done:
+                write_bytes(self.growing, self.header)
+            os.truncate(self.growing, len(self.header) + self.done * self.row)
+            self.file, self.last = self.growing.open("ab"), time.monotonic()
         return self
 
     def append(self, rows: np.ndarray) -> None:
-        self.file.write(rows.astype(self.dtype).tobytes())
+        content = rows.astype(self.dtype).tobytes()
+        if len(content) != len(rows) * self.row or self.done + len(rows) > self.rows:
+            raise ValueError(f"Rows of shape {rows.shape} do not fit {self.path}.")
+        self.file.write(content)
         self.done += len(rows)
+        if time.monotonic() - self.last > SYNC_S:
+            self._sync()
+
+    def _sync(self) -> None:
+        self.file.flush()
+        os.fsync(self.file.fileno())
+        write_json(self.synced, self.done)
+        self.last = time.monotonic()
 
     def __exit__(self, *error: object) -> None:
-        with self.file:
-            self.file.flush()
-            os.fsync(self.file.fileno())
+        if not self.path.exists():
+            with self.file:
+                self._sync()
         if self.done == self.rows:
-            self.growing.replace(self.path)
+            if not self.path.exists():
+                self.growing.replace(self.path)
+            self.synced.unlink(missing_ok=True)
 
 
 def plain(value: Any) -> Any:

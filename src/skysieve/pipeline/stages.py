@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from skysieve.data.fields import Fields
 from skysieve.inference.vmim import Sampler
-from skysieve.pipeline.folder import RunFolder
+from skysieve.pipeline.folder import CHECKPOINTS, NOTES, RunFolder
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.trained import BASELINE, HeldOut, Trained
 from skysieve.storage import write_json
@@ -33,9 +34,12 @@ class Stages:
         """Returns a name for later stages to depend on. Its notes, written last, mark it done."""
         prefix = BASELINE if self.trained.design.two_point else ""
         path = self.folder.stage(prefix + work.__name__, *depends_on)
-        if not (path / "notes.json").exists():
-            write_json(path / "notes.json", work(path))
-        shutil.rmtree(path / "checkpoints", ignore_errors=True)
+        # Setting the count also stops MKL choosing its own. A pass sets it, so a resumed run that
+        # skips the pass must too, or it could round differently.
+        torch.set_num_threads(torch.get_num_threads())
+        if self.folder.needs_work(path, depends_on):
+            write_json(path / NOTES, work(path))
+        shutil.rmtree(path / CHECKPOINTS, ignore_errors=True)
         self.trained.load(work.__name__, path)
         return path.name
 

@@ -1,6 +1,7 @@
 """The forward model's own files: HEALPix FITS maps, and HDF5 shards of signal."""
 
 import json
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -15,7 +16,7 @@ from skysieve.data.hdf5 import dataset, open_hdf5
 from skysieve.data.healpix import FITS, UNSEEN, open_fits
 from skysieve.errors import InputError
 from skysieve.geometry.harmonics import healpix
-from skysieve.storage import atomic, to_json
+from skysieve.storage import to_json, write_bytes
 from skysieve.survey.catalogues import CatalogueMaps
 from skysieve.survey.footprint import Footprint
 from skysieve.survey.mocks import Signal
@@ -127,7 +128,8 @@ def shard_bytes(survey: Survey) -> int:
 
 def write_shard(path: Path, signals: Sequence[Signal], recipe: Mapping[str, Any]) -> None:
     """One sky. Maps are in half precision, whose rounding is under 1% of a pixel's noise."""
-    with atomic(path) as scratch, h5py.File(scratch, "w") as file:
+    # Built in memory: HDF5 can neither report a full disk clearly, nor close its file after one.
+    with h5py.File(uuid.uuid4().hex, "w", driver="core", backing_store=False) as file:
         file.attrs.update(format_version=SHARD_FORMAT, recipe=to_json(recipe).decode())
         for name in vars(signals[0]):
             x = np.array([getattr(signal, name) for signal in signals])
@@ -135,6 +137,9 @@ def write_shard(path: Path, signals: Sequence[Signal], recipe: Mapping[str, Any]
                 raise InputError(f"{name} is not finite, or absurdly large, at {recipe}.")
             layout = {"chunks": (1, *x.shape[1:]), "fletcher32": True} if x.size else {}
             file.create_dataset(name, data=x.astype("<f2" if x.ndim > 2 else "<f8"), **layout)
+        file.flush()
+        content = file.id.get_file_image()
+    write_bytes(path, content)
 
 
 def _recipe(file: Any) -> dict[str, Any]:
@@ -157,7 +162,12 @@ def read_recipe(path: Path) -> dict[str, Any] | None:
 
 
 def read_shard(path: Path, cutout: int) -> tuple[Signal, dict[str, Any]]:
-    with open_hdf5(path) as file:
-        recipe = _recipe(file)
-        parts = [dataset(file, part.name)[cutout].astype(np.float32) for part in fields(Signal)]
+    try:
+        with h5py.File(path, "r") as file:
+            recipe = _recipe(file)
+            parts = [dataset(file, x.name)[cutout].astype(np.float32) for x in fields(Signal)]
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {path}: {error}. Delete it, and the command that made it makes it again."
+        ) from error
     return Signal(*parts), recipe
