@@ -20,6 +20,9 @@ from skysieve.streams import stream
 BATCH_VALUES = 2**18
 """Values in a batch: few enough that its float64 temporaries stay in the processor's cache."""
 
+MAX_FIELDS, MAX_CHANNELS, MAX_VALUES, MAX_IMAGE = 10**7, 8192, 2**32, 4096**2
+"""Past these, even setting up a geometry, which has its own limits, could exhaust the memory."""
+
 DISTINCTIVE = 16
 """Two fields with more distinct values than this are not equal by chance."""
 
@@ -48,6 +51,13 @@ class Fields:
             raise InputError(f"{source} holds values of type {array.dtype}, not real numbers.")
         if n * math.prod(shape) == 0:
             raise InputError(f"{source} is empty: its shape is {array.shape}.")
+        for what, count, most in (
+            ("fields", n, MAX_FIELDS),
+            ("channels", shape[0], MAX_CHANNELS),
+            ("values in a field", math.prod(shape), MAX_VALUES),
+        ):
+            if count > most:
+                raise InputError(f"{source} has {count:,} {what}; no geometry takes over {most:,}.")
         self.array, self.n, self.shape, self.source, self.mask = array, n, shape, source, mask
         self.dtype: np.dtype = array.dtype
         self.noise, self.seed = 0.0, 0
@@ -63,6 +73,8 @@ class Fields:
                 f"{source} has shape {shape}, but this geometry needs (n, {names}) or "
                 f"(n, channels, {names})."
             )
+        if len(axes) == 2 and math.prod(shape[-2:]) > MAX_IMAGE:
+            raise InputError(f"{source} has shape {shape}; the limit is 4096² pixels in a map.")
         channels = (1,) if len(shape) == len(axes) + 1 else ()
         return cls(array, shape[0], channels + shape[1:], source)
 
@@ -115,13 +127,21 @@ class Fields:
             field += noise if self.mask is None else noise * self.mask
         return x
 
+    @property
+    def batch_size(self) -> int:
+        return int(min(BLOCK, 2 ** max(0, int(math.log2(BATCH_VALUES / math.prod(self.shape))))))
+
     def batches(self, label: str | None, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
         """Row numbers, a batch at a time, under a progress bar if there is a label."""
         rows = np.arange(self.n) if rows is None else rows
-        size = min(BLOCK, 2 ** max(0, int(math.log2(BATCH_VALUES / math.prod(self.shape)))))
+        size = self.batch_size
         quiet = label is None or len(rows) < 8 * size
         for start in track(range(0, len(rows), size), label or "", quiet):
             yield rows[start : start + size]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker needs none of the digests, of which there may be millions."""
+        return {key: value for key, value in vars(self).items() if key != "_digests"}
 
     @cached_property
     def _digests(self) -> list[bytes]:
@@ -168,6 +188,8 @@ def read_mask(path: Path) -> np.ndarray:
     array = open_array(path)
     if len(array.shape) != 2 or array.dtype.kind not in "fiub":
         raise InputError(f"The mask {path} must be a 2-D image, not {array.dtype} {array.shape}.")
+    if math.prod(array.shape) > MAX_IMAGE:
+        raise InputError(f"The mask {path} has shape {array.shape}; the limit is 4096² pixels.")
     values = np.asarray(array[np.arange(array.shape[0])])
     if (other := (values != 0) & (values != 1)).any():
         place = np.argwhere(other)[0].tolist()

@@ -1,17 +1,15 @@
 """The built-in example, the starting configuration, and mock observations."""
 
-import io
+import math
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
-
-import numpy as np
 
 from skysieve.errors import InputError
 from skysieve.pipeline.config import read_config
 from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.simulators import LognormalSource, open_source
-from skysieve.storage import write_bytes, write_new
+from skysieve.storage import atomic, check_disk, npy_header, refuse_existing, write_bytes
 
 DEMO_SKIES = {"faithful": 0.0, "baryons": 2.5}
 """The strength of baryons in the demo's two skies. 2.5 is close to Illustris."""
@@ -35,9 +33,13 @@ def write_mock(
         )
     if out.suffix.lower() != ".npy":
         raise InputError(f"A mock is written as a .npy file, not as {out}.")
-    content = io.BytesIO()
-    np.save(content, source.mock(changes, settings.seed if seed is None else seed, n))
-    write_new({out: content.getvalue()})
+    maps = source.mock(changes, settings.seed if seed is None else seed, n)
+    refuse_existing([out])
+    shape = (n, *source.first.shape[1:])
+    check_disk(out, 4 * math.prod(shape))
+    with atomic(out) as scratch, scratch.open("wb") as file:
+        file.write(npy_header(shape, "<f4"))
+        file.writelines(x.astype("<f4").tobytes() for x in maps)
 
 
 def prepare_demo(out: Path, seed: int) -> Path:
