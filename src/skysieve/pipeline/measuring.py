@@ -1,21 +1,52 @@
 """The pass that caches every simulated field's fixed statistics."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from skysieve.compression.own import WithOwnStatistics
 from skysieve.compression.statistics import FixedStatistics
 from skysieve.data.fields import Fields
 from skysieve.pipeline.cluster_config import Cluster
+from skysieve.pipeline.parcel import UnnamedFileError, packed
+from skysieve.pipeline.tasks import Pass
 from skysieve.storage import RowWriter
+
+LABEL = "measuring statistics"
+
+
+def _of_values(statistics: FixedStatistics, x: np.ndarray) -> np.ndarray:
+    return statistics(torch.from_numpy(x)).numpy()
+
+
+def _of_rows(statistics: FixedStatistics, fields: Fields, rows: np.ndarray) -> np.ndarray:
+    each = [_of_values(statistics, fields.read(part)) for part in fields.batches(None, rows)]
+    return np.concatenate(each)
+
+
+def _workers_can_read(fields: Fields) -> bool:
+    """Not what is in memory, or was unpacked to a scratch file."""
+    try:
+        return type(fields.array) is not np.ndarray and bool(packed(fields))
+    except UnnamedFileError:
+        return False
 
 
 def cache_statistics(
     path: Path, statistics: FixedStatistics, fields: Fields, cluster: Cluster
 ) -> None:
     """Write them to `path`, with shape (n_fields, n_statistics). It resumes."""
-    with RowWriter(path, (len(fields), len(statistics.labels)), "<f8") as writer:
-        left = np.arange(writer.done, len(fields))
-        for rows in fields.batches("measuring statistics", left):
-            writer.append(statistics(torch.from_numpy(fields.read(rows))).numpy())
+    # Rounding follows the batches, so tasks and resumed runs keep them whole.
+    batch, shape = fields.batch_size, (len(fields), len(statistics.labels))
+    writer, proof = RowWriter(path, shape, "<f8", batch), None
+    if isinstance(statistics, WithOwnStatistics):
+        proof = partial(_of_values, statistics, fields.read(np.array([0])))
+    if _workers_can_read(fields):
+        step = batch * int(np.clip(len(fields) // batch // 4096, 1, 16))
+        work = partial(_of_rows, statistics, fields)
+        Pass(LABEL, work, cluster, path.parent, proof).fill(writer, step)
+    else:
+        each = Pass(LABEL, partial(_of_values, statistics), cluster, path.parent, proof)
+        each.fill(writer, batch, lambda rows: fields.read(np.array(rows)))

@@ -1,7 +1,8 @@
 """Simulations that the run makes itself: by the built-in simulator, or by the user's."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.sources import ArraySource, CamelsSource, Source
 from skysieve.pipeline.survey_config import SurveySimulations
 from skysieve.pipeline.survey_source import SurveySource
-from skysieve.progress import track
+from skysieve.pipeline.tasks import Pass
 from skysieve.storage import RowWriter
 from skysieve.streams import stream
 
@@ -42,6 +43,7 @@ class SimulatedSource(Source):
     def draw(self, n: int, config: Config) -> None:
         self.seed, inferred = config.seed, Prior(self.inferred, config.constraints, config.derived)
         inferred.check()
+        self.cluster = config.cluster
         self.prior, self.ids = inferred.joined(self.marginalised), np.arange(n)
         # A stream for each name, so that the order of the priors does not change the fields.
         streams = [stream(self.seed, f"draw {name}") for name in self.prior.names]
@@ -74,13 +76,19 @@ class SimulatedSource(Source):
         field: np.ndarray = fields.read(np.array([0]))[0]
         return field
 
+    @property
+    def _dtype(self) -> str:
+        return self.first.dtype.str if self.first.dtype.kind == "f" else "<f8"
+
+    def _rows(self, rows: np.ndarray) -> np.ndarray:
+        return np.array([self.field(i) for i in rows.tolist()], self._dtype)
+
     def fields(self, folder: RunFolder) -> Fields:
-        path = folder.stage("simulations", self.verify()) / "fields.npy"
-        if not path.exists():
-            dtype = self.first.dtype.str if self.first.dtype.kind == "f" else "<f8"
-            with RowWriter(path, (len(self.theta), *self.first.shape), dtype) as writer:
-                for i in track(range(writer.done, len(self.theta)), "simulating"):
-                    writer.append(self.field(i)[None])
+        path, n = folder.stage("simulations", self.verify()) / "fields.npy", len(self.theta)
+        proof = partial(self.field, 0) if isinstance(self, FunctionSource) else None
+        each = Pass("simulating", self._rows, self.cluster, path.parent, proof)
+        step = int(np.clip(n // 1024, 1, self.first.batch_size))
+        each.fill(RowWriter(path, (n, *self.first.shape), self._dtype, 1), step)
         fields = Fields.observed(open_array(path), self.first.shape, self.first.mask)
         refuse_copies(fields, self.ids)
         return fields
@@ -149,11 +157,11 @@ class LognormalSource(SimulatedSource):
     def verify(self) -> Any:
         return [self.seed, self.settings.model_dump(), self.prior.names, self.theta]
 
-    def mock(self, changes: Mapping[str, float], seed: int, n: int = 1) -> np.ndarray:
-        """Maps (n, pixels, pixels) at the fiducial point with `changes`, none used in training."""
+    def mock(self, changes: Mapping[str, float], seed: int, n: int = 1) -> Iterator[np.ndarray]:
+        """n maps (pixels, pixels) at the fiducial point with `changes`, none used in training."""
         self._check_point(changes)
         point = {**self.fiducial, **changes}
-        return np.stack([self.simulator(point, stream(seed, "mock", i)) for i in range(n)])
+        return (self.simulator(point, stream(seed, "mock", i)) for i in range(n))
 
 
 def open_source(config: Config, base: Path, simulator: Simulator | None = None) -> Source:
