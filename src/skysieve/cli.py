@@ -118,7 +118,9 @@ def mock(
 def simulate(
     config: ConfigFile,
     out: Annotated[Path, typer.Option(help="A new folder, or an earlier one to complete.")],
-    workers: Annotated[int | None, typer.Option(min=1, help="Default: one for each core.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Of this machine, in place of [cluster].")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only give the disk needed.")] = False,
 ) -> None:
     """Store a survey's simulations. A rerun makes only those that are missing."""

@@ -1,10 +1,8 @@
 """A survey's forward model: mocks, stored simulations, and the maps of a catalogue."""
 
-import math
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, is_dataclass, replace
+from dataclasses import astuple, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,83 +14,29 @@ from threadpoolctl import threadpool_limits
 
 from skysieve.errors import InputError
 from skysieve.pipeline import survey_config
+from skysieve.pipeline.cluster_config import MAX_WORKERS, Cluster
 from skysieve.pipeline.config import Config, read_config
-from skysieve.pipeline.shards import SURVEY, Mock, ShardFolder, Shards
+from skysieve.pipeline.shard_making import ShardMaker, flattened, in_signal, signals_of
+from skysieve.pipeline.shards import Mock, ShardFolder, Shards
+from skysieve.pipeline.shell_files import marks
 from skysieve.pipeline.sources import resolve
 from skysieve.pipeline.survey_inputs import catalogue_maps, open_survey, read_mask
 from skysieve.pipeline.survey_priors import PHOTO_Z, TABLE_1, Parameters
-from skysieve.progress import console, track
-from skysieve.storage import parts, read_record, write_record
+from skysieve.storage import check_disk as check_disk
 from skysieve.streams import stream
 from skysieve.survey import systematics
 from skysieve.survey.catalogues import CatalogueMaps, Galaxies, draw_galaxies
 from skysieve.survey.cosmogrid import CosmoGridMaps, CosmoGridShells
 from skysieve.survey.cosmology import BARYONS, COSMOLOGY, Cosmology, Point
-from skysieve.survey.files import read_recipe, shard_bytes, write_shard
 from skysieve.survey.gower_street import GowerStreet
-from skysieve.survey.mocks import Expectation, Map, Signal, cut_out
+from skysieve.survey.mocks import Expectation
 from skysieve.survey.redshifts import shifted
 from skysieve.survey.shells import Projected, boundaries, kernels
 from skysieve.survey.skies import LognormalSkies, Request, Skies
-from skysieve.survey.survey import Survey
 from skysieve.survey.systematics import CLEAN, Systematics
 
-MAX_MOCKS = 10**5
+MAX_MOCKS, MAX_SKIES = 10**5, 10**6
 STANDARD = {name: TABLE_1[name][0] for name in COSMOLOGY}
-
-
-def size_in_words(size: float) -> str:
-    power = min(int(math.log10(max(size, 1)) // 3), 4)
-    return f"{size / 1000**power:.3g} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"
-
-
-def check_disk(path: Path, size: int) -> None:
-    free = shutil.disk_usage(next(p for p in (path, *path.resolve().parents) if p.exists())).free
-    if size > free:
-        raise InputError(f"{path} needs {size_in_words(size)}, and has {size_in_words(free)} free.")
-
-
-def _signals(sky: Projected, survey: Survey, point: Point, each: Map = map) -> list[Signal]:
-    return cut_out(sky, survey, point["sigma_8"] / STANDARD["sigma_8"], each)
-
-
-def _make_shards(skies: Skies, survey: Survey, jobs: list[tuple[Path, dict[str, Any]]]) -> None:
-    """Those of one cosmology. On one thread, so that no rounding depends on the workers."""
-    with threadpool_limits(1):
-        for path, recipe in jobs:
-            number, index, point = recipe["number"], recipe["sky"], recipe["point"]
-            rng = stream(recipe["seed"], f"sky {index}", number)
-            sky = skies.project(Request(number, index, point), survey, rng)
-            write_shard(path, _signals(sky, survey, point), recipe)
-
-
-def _alike(a: Any, b: Any) -> bool:
-    """Up to the rounding that another machine may bring."""
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_alike(a[key], b[key]) for key in a)
-    if isinstance(a, float | np.ndarray) and isinstance(b, float | np.ndarray):
-        return np.shape(a) == np.shape(b) and bool(np.allclose(a, b, 1e-7, 1e-9))
-    return type(a) is type(b) and bool(a == b)
-
-
-def _flattened(value: Any) -> list[Any]:
-    """As `RunFolder.stage` takes it. Single precision hides another machine's rounding."""
-    value = parts(value) if is_dataclass(value) else value
-    if isinstance(value, dict | list):
-        return [_flattened(x) for x in (value.values() if isinstance(value, dict) else value)]
-    if isinstance(value, bytes):
-        return [np.frombuffer(value, np.uint8)]
-    return [np.array(value, np.float32) if isinstance(value, float | np.ndarray) else value]
-
-
-def _in_signal(survey: Survey) -> dict[str, Any]:
-    """What the stored signal depends on. The noise may change without it."""
-    sources = survey.sources
-    return {
-        "footprint": parts(survey.footprint) | {"pixels": survey.footprint.pixels.tobytes()},
-        "n(z)": {"sources": sources.nz, "lenses": survey.lenses.nz},
-        "source bias": {"stated": sources.bias[0], "counts": sources.counts},
-    }
 
 
 class ForwardModel:
@@ -113,6 +57,8 @@ class ForwardModel:
         self.parameters = Parameters.of(self._config, settings, self.survey, absent)
         self._skies = stored or self._lognormal_skies()
         self._check_free(settings.fiducial)
+        if (count := len(self._skies.grid) * settings.skies) > MAX_SKIES:
+            raise InputError(f"These settings give {count:,} skies; the limit is {MAX_SKIES:,}.")
         if stored and (fixed := {*settings.fixed} & {*COSMOLOGY, *BARYONS}):
             raise InputError(f"{min(fixed)} cannot be `fixed`: the simulations vary it.")
 
@@ -185,7 +131,7 @@ class ForwardModel:
         """Each cut-out of `sky(index, changes)`, with `draws` of its noise, on every core."""
         point, cores = self._request(changes, faults, index + 1).point, joblib.cpu_count()
         with ThreadPoolExecutor(cores) as pool, threadpool_limits(1):
-            signals = _signals(sky, self.survey, point, pool.map)
+            signals = signals_of(sky, self.survey, point, pool.map)
             expect = partial(Expectation.of, survey=self.survey, point=point, systematics=faults)
             expected = list(pool.map(expect, signals))
 
@@ -196,6 +142,9 @@ class ForwardModel:
             jobs = np.ndindex(len(signals), draws)
             while batch := list(islice(jobs, 4 * cores)):
                 yield from pool.map(draw, batch)
+
+    def _skies_for(self, n: int, draws: int = 1) -> int:
+        return -(-n // (draws * len(self.survey.footprint.symmetries)))
 
     def mocks(
         self,
@@ -211,7 +160,7 @@ class ForwardModel:
         """
         if not (1 <= n <= MAX_MOCKS and draws >= 1):
             raise InputError(f"Ask for 1 to {MAX_MOCKS} mocks, with 1 or more draws of noise.")
-        skies = -(-n // (draws * len(self.survey.footprint.symmetries)))
+        skies = self._skies_for(n, draws)
         request = self._request(changes, faults, skies)
 
         def each() -> Iterator[Mock]:
@@ -244,7 +193,7 @@ class ForwardModel:
     def galaxies(self, changes: Point | None = None, seed: int | None = None) -> Iterator[Galaxies]:
         """The first mock as a catalogue: the same counts and signal, with new shape noise."""
         request = self._request(changes, CLEAN, 1)
-        signal = _signals(self._project(request, seed), self.survey, request.point)[0]
+        signal = signals_of(self._project(request, seed), self.survey, request.point)[0]
         expected = Expectation.of(signal, self.survey, request.point)
         return draw_galaxies(expected, self._noise(seed, 0, 0, 0), self._mask)
 
@@ -265,7 +214,7 @@ class ForwardModel:
         return real and len(lenses) > 0 and lenses.weights is None
 
     def _recipe(self, number: int, sky: int) -> dict[str, Any]:
-        """All that a shard depends on, but for the survey."""
+        """All that a shard depends on, but for the survey and the shells' files."""
         parameters, settings, seed = self.parameters, self._settings, self._config.seed
         photo_z = parameters.draw(PHOTO_Z, stream(seed, f"photo-z {sky}", number))
         point = {**parameters.fiducial, **self._skies.grid[number], **photo_z}
@@ -289,74 +238,38 @@ class ForwardModel:
         """It changes if the shards would, but not if there are only to be more of them."""
         first = [self._recipe(number, 0) for number in list(self._skies.grid)[:2]]
         shells = self._settings.shells.model_dump(exclude={"n", "folder", "parameters"})
-        return _flattened([_in_signal(self.survey), first, shells, self._config.constraints])
+        return flattened([in_signal(self.survey), first, shells, self._config.constraints])
 
     def noise_signature(self) -> list[Any]:
-        return _flattened([self.survey, self.parameters.fiducial])
+        return flattened([self.survey, self.parameters.fiducial])
 
-    def _missing(self, folder: ShardFolder) -> list[list[tuple[Path, dict[str, Any]]]]:
-        """The shards to make, by cosmology. One from other settings is never replaced or reused."""
+    def file_signature(self) -> list[str]:
+        """It changes with the files that the shards are made from. Empty if there are none."""
+        skies = self._skies
+        return [mark for n in skies.grid for mark in marks(skies, n, self._settings.skies)]
 
-        def refuse_other(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-            for key in (key for key in new if not _alike(old.get(key), new[key])):
-                what = "prior or fiducial point" if key == "point" else key
-                raise InputError(
-                    f"{folder.path} holds simulations with another {what}. Nothing was changed: "
-                    "choose another folder."
-                )
+    def mock_signature(self, n: int, *faults: Systematics) -> list[Any]:
+        """All that `n` mocks with each of `faults` depend on, but for their changes and seed."""
+        shells = self._settings.shells.model_dump(exclude={"n", "narrow", "folder", "parameters"})
+        files = [marks(self._skies, None, self._skies_for(n), one) for one in faults]
+        model = [self.fiducial, shells, self._settings.baryons, [*map(repr, faults)], files]
+        return [self.noise_signature(), model]
 
-        if (folder.path / SURVEY).exists() and any(folder.path.glob("shards/*/*.h5")):
-            stored = read_record(folder.path / SURVEY, Survey)
-            refuse_other(_in_signal(stored), _in_signal(self.survey))
-        if not self._skies.grid:
-            raise InputError("There is no cosmology to simulate, but for the fiducial one.")
-        missing = []
-        for number in self._skies.grid:
-            jobs = []
-            for sky in range(self._settings.skies):
-                path, recipe = folder.shard(number, sky), self._recipe(number, sky)
-                if (old := read_recipe(path)) is None:
-                    jobs.append((path, recipe))
-                else:
-                    refuse_other(old, recipe)
-            if jobs:
-                self._skies.check(number, self._settings.skies, CLEAN)
-                missing.append(jobs)
-        return missing
-
-    def _announce(self, folder: ShardFolder, missing: list[list[Any]]) -> int:
-        count, grid = sum(map(len, missing)), self._skies.grid
-        size = count * shard_bytes(self.survey)
-        console.print(
-            f"{len(grid)} cosmologies x {self._settings.skies} skies x "
-            f"{len(self.survey.footprint.symmetries)} cut-outs: {count} skies are missing, and "
-            f"need {size_in_words(size)} of disk.",
-            soft_wrap=True,
-        )
-        return size
+    def _maker(self, out: str | Path) -> ShardMaker:
+        folder = ShardFolder(Path(out))
+        return ShardMaker(folder, self._skies, self.survey, self._settings.skies, self._recipe)
 
     def plan(self, out: str | Path) -> int:
         """The bytes that `simulate` would add to `out`. It says so too, and writes nothing."""
-        folder = ShardFolder(Path(out))
-        return self._announce(folder, self._missing(folder))
+        return self._maker(out).plan()
 
     def simulate(self, out: str | Path, workers: int | None = None) -> Shards:
-        """Make the shards that `out` lacks, by default on every core."""
-        folder, parameters = ShardFolder(Path(out)), self.parameters
-        with folder.locked():
-            missing = self._missing(folder)
-            check_disk(folder.path, self._announce(folder, missing))
-            folder.save(finished=folder.manifest.get("finished", False))
-            if not (folder.path / SURVEY).exists() or not any(folder.path.glob("shards/*/*.h5")):
-                write_record(folder.path / SURVEY, self.survey)
-            tasks = (
-                joblib.delayed(_make_shards)(self._skies, self.survey, jobs) for jobs in missing
-            )
-            count = max(1, min(workers or joblib.cpu_count(), len(missing)))
-            done = joblib.Parallel(count, return_as="generator_unordered", batch_size=1)(tasks)
-            for _ in zip(done, track(missing, "simulating"), strict=True):
-                pass
-            write_record(folder.path / SURVEY, self.survey)
+        """Make the shards that `out` lacks: as [cluster] says, or on `workers` of this machine."""
+        if workers is not None and not 1 <= workers <= MAX_WORKERS:
+            raise InputError(f"Ask for 1 to {MAX_WORKERS} workers, not {workers}.")
+        maker, parameters = self._maker(out), self.parameters
+        with maker.folder.locked() as folder:
+            maker.make(Cluster(workers=int(workers)) if workers else self._config.cluster)
             folder.save(
                 finished=True,
                 seed=self._config.seed,
@@ -366,4 +279,4 @@ class ForwardModel:
                 marginals={name: astuple(m) for name, m in parameters.marginals.items()},
                 hidden=parameters.hidden,
             )
-        return Shards(out)
+            return Shards(out)

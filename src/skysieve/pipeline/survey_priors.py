@@ -62,6 +62,12 @@ def _uniform(name: str) -> Marginal | None:
     return Marginal("uniform", *ends) if ends else None
 
 
+def latin_levels(shape: tuple[int, int], axis: int, rng: np.random.Generator) -> np.ndarray:
+    """Levels from 0 to 1. Along `axis`, one falls in each of as many equal strata."""
+    strata = rng.permuted(np.indices(shape)[axis], axis=axis)
+    return np.asarray((strata + rng.random(shape)) / shape[axis])
+
+
 @dataclass(frozen=True)
 class Parameters:
     """Those without a marginal stay at their fiducial value."""
@@ -133,8 +139,7 @@ class Parameters:
     def hypercube(self, n: int, rng: np.random.Generator) -> list[dict[str, float]]:
         """Alignment and bias for the n cut-outs of one cosmology."""
         names = self._named(ASTROPHYSICS)
-        strata = rng.permuted(np.tile(np.arange(n), (len(names), 1)), axis=1).T
-        return self._at(names, (strata + rng.random(strata.shape)) / n)
+        return self._at(names, latin_levels((n, len(names)), 0, rng))
 
     def _named(self, kinds: tuple[str, ...]) -> list[str]:
         return [name for name in self.fiducial if name.startswith(kinds)]

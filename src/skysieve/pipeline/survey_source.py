@@ -1,8 +1,9 @@
 """A survey's mocks as a run's simulations, observations and contaminations."""
 
-import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from skysieve.data.arrays import open_array
-from skysieve.data.fields import Fields
+from skysieve.data.fields import MAX_FIELDS, Fields
 from skysieve.data.skies import Layout
 from skysieve.data.views import View
 from skysieve.errors import InputError
@@ -20,20 +21,21 @@ from skysieve.inference.priors import Marginal
 from skysieve.inference.weights import own_marginal
 from skysieve.pipeline.config import Config
 from skysieve.pipeline.folder import RunFolder
-from skysieve.pipeline.forward_model import STANDARD, ForwardModel, check_disk
+from skysieve.pipeline.forward_model import STANDARD, ForwardModel
+from skysieve.pipeline.kept_mocks import Draw, KeptMocks, keep_all
 from skysieve.pipeline.shards import Mock, Shards
 from skysieve.pipeline.sources import Source, resolve
 from skysieve.pipeline.spheres import describe_sphere, paper_cut
 from skysieve.pipeline.survey_config import LognormalShells, SurveySimulations
-from skysieve.pipeline.survey_priors import ASTROPHYSICS, CONSTRAINTS, SHEAR_BIAS
-from skysieve.progress import track
+from skysieve.pipeline.survey_priors import ASTROPHYSICS, CONSTRAINTS, SHEAR_BIAS, latin_levels
+from skysieve.pipeline.tasks import Pass
 from skysieve.storage import RowWriter
 from skysieve.streams import stream
-from skysieve.survey import des_y3
+from skysieve.survey import des_y3, systematics
 from skysieve.survey.cosmology import BARYONS, COSMOLOGY, Cosmology, per_bin
 from skysieve.survey.mass_mapping import L_MIN
 from skysieve.survey.redshifts import mean_redshift
-from skysieve.survey.systematics import parse_contamination
+from skysieve.survey.systematics import CLEAN, parse_contamination
 
 INFERRED = ("Omega_m", "sigma_8", "w", *ASTROPHYSICS)
 """The DES paper's ten, where there are four lens bins."""
@@ -41,6 +43,25 @@ INFERRED = ("Omega_m", "sigma_8", "w", *ASTROPHYSICS)
 S_8 = "sigma_8 * sqrt(Omega_m / 0.3)"
 MAX_KEPT = 2**35
 """Mocks that take more bytes than this are drawn again whenever they are read."""
+
+
+@dataclass(frozen=True)
+class _Drawn:
+    """The training mocks, by row. `values` are the parameters that the shards leave free."""
+
+    shards: Shards
+    seed: int
+    draws: int
+    values: dict[str, np.ndarray]
+
+    def _one(self, row: int) -> np.ndarray:
+        rng = stream(self.seed, "survey's noise", row)
+        point = {name: x[row] for name, x in self.values.items()}
+        return self.shards.draw(row // self.draws, rng, changes=point).maps
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return np.array(list(pool.map(self._one, rows.tolist())))
 
 
 class SurveySource(Source):
@@ -62,6 +83,7 @@ class SurveySource(Source):
         self.geometry |= paper_cut(
             config, self.probes, self.pixels, self.channels, distances, self._signal
         )
+        self._listed: list[KeptMocks] = []
         self._choose_parameters()
         self._draw_parameters()
 
@@ -113,6 +135,11 @@ class SurveySource(Source):
         """Those that a shard leaves free follow a Latin hypercube over each cosmology's mocks."""
         settings, marginals = self.settings, self.model.parameters.marginals
         each = len(self.survey.footprint.symmetries) * settings.draws
+        if (total := len(self.model.design) * settings.skies * each) > MAX_FIELDS:
+            raise InputError(
+                f"These settings give {total:,} mocks; the limit is {MAX_FIELDS:,}. Lower `skies` "
+                "or `draws`."
+            )
         points, count = self.model.points(), settings.skies * each
         self.ids = np.arange(len(points) // settings.skies).repeat(count)
         self._free = [name for name in marginals if name.startswith(ASTROPHYSICS + SHEAR_BIAS)]
@@ -120,8 +147,7 @@ class SurveySource(Source):
         self._values = {name: np.repeat([p[name] for p in points], each) for name in stored}
         for name in self._free:
             rng = stream(self.config.seed, f"draw {name}")
-            strata = rng.permuted(np.tile(np.arange(count), (self.ids[-1] + 1, 1)), axis=1).ravel()
-            levels = (strata + rng.random(len(strata))) / count
+            levels = latin_levels((self.ids[-1] + 1, count), 1, rng).ravel()
             self._values[name] = marginals[name].quantile(levels.clip(1e-12, 1 - 1e-12))
         self.theta = self.parameters[::count]
         self.others = np.reshape([self._values[n] for n in self._nuisances], (-1, len(self.ids))).T
@@ -142,61 +168,61 @@ class SurveySource(Source):
 
     def verify(self) -> Any:
         values = [self._values[name] for name in sorted(self._values)]
-        return [self.model.signature(), self.model.noise_signature(), self.settings.draws, values]
+        key = [self.model.signature(), self.model.noise_signature(), self.settings.draws, values]
+        return key + self.model.file_signature()
 
     def field(self, row: int) -> np.ndarray:
         """Of the fiducial mocks, which need no stored simulation."""
         return np.asarray(list(self.model.mocks(row + 1))[-1].maps, float)
 
-    def _view(self, shards: Shards) -> View:
-        def draw(row: int) -> np.ndarray:
-            rng = stream(self.config.seed, "survey's noise", row)
-            point = {name: self._values[name][row] for name in self._free}
-            return shards.draw(row // self.settings.draws, rng, changes=point).maps
-
-        def read(rows: np.ndarray) -> np.ndarray:
-            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-                return np.array(list(pool.map(draw, rows.tolist())))
-
-        return View((len(self.ids), self.channels, len(self.pixels)), np.dtype("<f4"), read)
+    def keep_mocks(self, folder: RunFolder) -> None:
+        """Have the observations and twins that were asked for read from the run."""
+        keep_all(self._listed, folder.path)
 
     def fields(self, folder: RunFolder) -> Fields:
+        self.keep_mocks(folder)
         if self.settings.folder:
             shards = resolve(self.base, self.settings.folder)
         else:
             shards = folder.kept("shards", self.model.signature())
-        view, size = self._view(self.model.simulate(shards)), 4 * self.channels * len(self.pixels)
-        if size * len(self.ids) <= MAX_KEPT:
+        values = {name: self._values[name] for name in self._free}
+        drawn = _Drawn(self.model.simulate(shards), self.config.seed, self.settings.draws, values)
+        shape, size = (self.channels, len(self.pixels)), self.channels * len(self.pixels)
+        view = View((len(self.ids), *shape), np.dtype("<f4"), drawn)
+        if 4 * size * len(self.ids) <= MAX_KEPT:
             path = folder.stage("simulations", self.verify()) / "fields.npy"
-            if not path.exists():
-                with RowWriter(path, view.shape, "<f4") as writer:
-                    check_disk(path, size * (len(self.ids) - writer.done))
-                    for start in track(range(writer.done, len(self.ids), 16), "drawing mocks"):
-                        writer.append(view[np.arange(start, min(start + 16, len(self.ids)))])
+            each = Pass("drawing mocks", drawn, self.config.cluster, path.parent)
+            each.fill(RowWriter(path, view.shape, "<f4", 1), int(np.clip(2**20 // size, 1, 16)))
             view = open_array(path)
-        return Fields(view, len(self.ids), view.shape[1:], "the survey's mocks")
+        return Fields(view, len(self.ids), shape, "the survey's mocks")
 
-    def _kept(self, each: Iterable[Iterable[Mock]], sets: int, n: int, name: str) -> list[Fields]:
-        """In a scratch file, since they may be larger than memory."""
-        shape = (self.channels, len(self.pixels))
-        with tempfile.TemporaryFile() as scratch:
-            maps = np.memmap(scratch, "<f4", "w+", shape=(sets, n, *shape))
-        for i, mocks in zip(track(range(n), f"drawing {name}", n < 9), each, strict=True):
-            maps[:, i] = [mock.maps for mock in mocks]
-        return [Fields(x, n, shape, f"The mocks of {name}") for x in maps]
+    def _list(self, name: str, n: int, sets: int, draw: Draw, key: Any) -> list[Fields]:
+        kept = KeptMocks(name, (n, sets, self.channels, len(self.pixels)), draw, key)
+        self._listed.append(kept)
+        return [kept.fields(i) for i in range(sets)]
 
     def _seed(self, purpose: str) -> int:
         return int(stream(self.config.seed, purpose).integers(2**32))
 
     def twins(self, contamination: str, n: int) -> list[Fields]:
         """Contaminated and clean mocks at the fiducial point. No observation shares their skies."""
-        pairs = self.model.twins(*parse_contamination(contamination), n, seed=self._seed("twins"))
-        return self._kept(pairs, 2, n, contamination)
+        fault, seed = parse_contamination(contamination), self._seed("twins")
+        draw = partial(self.model.twins, *fault, n, seed=seed)
+        draw()  # it checks the request, and draws nothing until it is iterated
+        key = [self.model.mock_signature(n, *systematics.twins(*fault)), seed]
+        return self._list(contamination, n, 2, draw, key)
 
     def mocks(self, kind: str, n: int, changes: Mapping[str, float]) -> tuple[Fields, np.ndarray]:
         """Mock observations, "clean" or with a contamination, and their inferred parameters."""
         seed, point = self._seed("observations"), self.model.fiducial | dict(changes)
-        mocks: Iterable[Mock] = self.model.mocks(n, changes, seed)
-        if kind != "clean":
-            mocks = (m for m, _ in self.model.twins(*parse_contamination(kind), n, changes, seed))
-        return self._kept(zip(mocks), 1, n, kind)[0], np.array([point[n] for n in self.inferred])
+        fault = None if kind == "clean" else parse_contamination(kind)
+
+        def draw() -> Iterable[Sequence[Mock]]:
+            if fault is None:
+                return zip(self.model.mocks(n, changes, seed))
+            return (pair[:1] for pair in self.model.twins(*fault, n, changes, seed))
+
+        draw()
+        faults = systematics.twins(*fault)[0] if fault else CLEAN
+        key = [self.model.mock_signature(n, faults), seed, sorted(changes.items())]
+        return self._list(kind, n, 1, draw, key)[0], np.array([point[n] for n in self.inferred])

@@ -1,0 +1,68 @@
+"""A survey's mock observations and twins, which a run draws once and keeps."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from skysieve.data.fields import Fields
+from skysieve.data.views import View
+from skysieve.pipeline.folder import key_of
+from skysieve.pipeline.shards import Mock
+from skysieve.progress import track
+from skysieve.storage import RowWriter, is_whole
+
+MOCKS = "mocks"
+
+Draw = Callable[[], Iterable[Sequence[Mock]]]
+
+
+class _Distinct(Fields):
+    def originals(self) -> np.ndarray:
+        """Each has its own noise. Knowing so, opening a run reads none of them."""
+        return np.arange(self.n)
+
+
+class KeptMocks:
+    """Mocks (n, sets, channels, pixels), which `draw` gives. `key` is all that they depend on."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], draw: Draw, key: Any) -> None:
+        self.name, self.shape, self.draw = name, shape, draw
+        self.file = f"{key_of([shape, key])}.npy"
+        self._maps: np.ndarray | None = None
+
+    def keep(self, folder: Path) -> np.ndarray:
+        """Take them from `folder`, or put them there."""
+        path, n = folder / self.file, self.shape[0]
+        if not is_whole(path):
+            drawn = (np.array([mock.maps for mock in mocks]) for mocks in self.draw())
+            each = drawn if self._maps is None else self._maps
+            with RowWriter(path, self.shape, "<f4", n) as writer:
+                for _, x in zip(track(range(n), f"drawing {self.name}", n < 9), each, strict=True):
+                    writer.append(x[None])
+        self._maps = maps = np.load(path, mmap_mode="r")
+        return np.asarray(maps)
+
+    @property
+    def maps(self) -> np.ndarray:
+        """If no folder has been given, from a scratch file: they may be larger than memory."""
+        if self._maps is not None:
+            return self._maps
+        with tempfile.TemporaryDirectory() as scratch:
+            return self.keep(Path(scratch))
+
+    def fields(self, which: int) -> Fields:
+        n, _, *shape = self.shape
+        view = View((n, *shape), np.dtype("<f4"), lambda rows: self.maps[rows, which])
+        return _Distinct(view, n, tuple(shape), f"The mocks of {self.name}")
+
+
+def keep_all(wanted: Sequence[KeptMocks], run: Path) -> None:
+    """And delete those that an edit outdated."""
+    for mocks in wanted:
+        mocks.keep(run / MOCKS)
+    for path in (run / MOCKS).glob("[0-9a-f]" * 16 + ".*"):
+        if path.name not in {mocks.file for mocks in wanted}:
+            path.unlink()
