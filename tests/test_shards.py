@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from astropy.io import fits
 from surveys import DES, QUICK, configure, model_of
+from test_faults import cut_short, full_disk
 from toys import edit
 
 import skysieve
@@ -180,3 +181,17 @@ def test_an_ensemble_comes_with_its_clean_twins_and_overwrites_nothing(tmp_path)
     out.unlink()
     with pytest.raises(InputError, match="exists already"):
         write_mocks(model, out, {}, 3, 1, 1, None)
+
+
+def test_a_full_disk_and_a_record_cut_short_lose_no_shard(original, folder, capsys):
+    model, out = skysieve.ForwardModel(folder / "survey.toml"), folder / "out"
+    cut_short(shard := out / "shards/000001/0001.h5")
+    with pytest.raises(InputError, match=r"Cannot read .*0001\.h5.*Delete it"):
+        skysieve.Shards(out).signal(12)
+    with pytest.raises(InputError, match="no room left"), full_disk(200000):
+        model.simulate(out)
+    assert f"To be made again, cut short: {shard}" in capsys.readouterr().err
+    cut_short(out / "survey.safetensors")
+    with pytest.raises(InputError, match="may be of another survey"):
+        model_of(folder / "other", SETTINGS, 16).simulate(out)
+    assert len(model.simulate(out)) == 24 and contents(out) == contents(original / "out")
