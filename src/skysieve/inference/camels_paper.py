@@ -198,7 +198,7 @@ class Training:
             rng = team.own(stream(self.seed, "validation"))
             parts = [
                 loss_of(module, rows, self.fields.tensor(rows, team.device), rng)
-                for rows in self.fields.batches(None, team.share(validation))
+                for rows in self.fields.batches(None, team.share(validation), team.device)
             ]
             return team.mean([torch.cat(parts).mean().nan_to_num(math.inf).item()])[0]
 

@@ -96,7 +96,8 @@ def summarise(
     """
     network = network and model.compressor.needs_fields
     out = torch.empty(len(rows), cuts.shape[1], model.compressor.summaries)
-    for part in fields.batches(label, np.arange(len(rows))) if network else [np.arange(len(rows))]:
+    every, device = np.arange(len(rows)), features.cuts.geometry.device
+    for part in fields.batches(label, every, device) if network else [every]:
         x = features.read(fields, rows[part]) if network else None
         for j, cut in enumerate(cuts[part].swapaxes(0, 1)):
             fixed = torch.from_numpy(features.projection.select(projected[part], cut))

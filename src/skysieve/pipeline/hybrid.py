@@ -209,7 +209,7 @@ class Hybrid(Trained):
     def standardised(self, fields: Fields) -> np.ndarray:
         statistics = [
             self.features.statistics(self.features.read(fields, rows)).numpy(force=True)
-            for rows in fields.batches("measuring fields")
+            for rows in fields.batches("measuring fields", None, self.device)
         ]
         return self.features.standardiser(np.concatenate(statistics))
 

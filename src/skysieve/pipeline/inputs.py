@@ -148,7 +148,7 @@ def design_of(config: Config, source: Source, parts: Parts) -> Design:
         derived=dict(source.derived) | config.derived,
         labels=config.labels,
         simulated=priors,
-        confined=_confined(source),
+        confined={name: on for name, on in source.confined.items() if name in priors},
         plane=config.validation.plane or list(source.plane or priors),
         statistics=config.compression.statistics,
         network=config.compression.network,
@@ -174,15 +174,6 @@ def design_of(config: Config, source: Source, parts: Parts) -> Design:
         except InputError as error:
             raise InputError(f"{section}: {error}") from None
     return design
-
-
-def _confined(source: Any) -> dict[str, list[int]]:
-    if not hasattr(source, "survey"):
-        return {}
-    n = len(source.survey.sources)
-    found = {name: list(range(n)) for name in ("A_IA", "eta_IA", "b_TA")}
-    found |= {f"b_g{i + 1}": [n + i] for i in range(source.channels - n)}
-    return {name: found[name] for name in source.inferred if name in found}
 
 
 def _split(ids: np.ndarray, weights: np.ndarray, config: Config) -> Split:

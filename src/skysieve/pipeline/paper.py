@@ -55,7 +55,7 @@ class Paper(Trained):
     @torch.no_grad()
     def simulated(self, fields: Fields, rows: np.ndarray, cuts: np.ndarray) -> Tensor:
         scales, out = np.broadcast_to(cuts[..., 0], (len(rows), cuts.shape[-2])), []
-        for part in fields.batches("compressing fields", np.arange(len(rows))):
+        for part in fields.batches("compressing fields", np.arange(len(rows)), self.device):
             x = fields.tensor(rows[part], self.device)
             out.append(torch.stack([self.model(x, k) for k in scales[part].T], dim=1).cpu())
         return torch.cat(out)

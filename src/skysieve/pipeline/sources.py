@@ -50,6 +50,8 @@ class Source(ABC):
 
     redrawn: Sequence[str] = ()
     """Inferred parameters that each field draws from their priors. `theta` has the first draw."""
+    confined: Mapping[str, list[int]] = {}
+    """Parameters that affect only these channels."""
     probes: Mapping[str, list[int]] = {}
     constraints: Mapping[str, str] = {}
     derived: Mapping[str, str] = {}

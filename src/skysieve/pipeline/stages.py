@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from skysieve.data.fields import Fields
 from skysieve.inference.vmim import Sampler
-from skysieve.pipeline.folder import RunFolder
+from skysieve.pipeline.folder import CHECKPOINTS, NOTES, RunFolder
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.trained import BASELINE, HeldOut, Trained
 from skysieve.storage import write_json
@@ -38,12 +39,15 @@ class Stages:
         """
         prefix = BASELINE if self.trained.design.two_point else ""
         path = self.folder.stage(prefix + work.__name__, *depends_on)
+        # Setting the count also stops MKL choosing its own. A pass sets it, so a resumed run that
+        # skips the pass must too, or it could round differently.
+        torch.set_num_threads(torch.get_num_threads())
         team = self.inputs.team
-        undone = team.decide(str(path.resolve()), lambda: not (path / "notes.json").exists())
+        undone = team.decide(str(path.resolve()), lambda: self.folder.needs_work(path, depends_on))
         if team.leads:
             if undone:
-                write_json(path / "notes.json", work(path))
-            shutil.rmtree(path / "checkpoints", ignore_errors=True)
+                write_json(path / NOTES, work(path))
+            shutil.rmtree(path / CHECKPOINTS, ignore_errors=True)
         elif undone and shared:
             work(path)
         team.barrier()
