@@ -16,10 +16,10 @@ from test_workers import simulated
 import skysieve
 from skysieve import InputError
 from skysieve.errors import WorkerError
-from skysieve.pipeline import dask_workers, job_queue
-from skysieve.pipeline.cluster_config import Cluster
 from skysieve.pipeline.config import parse
-from skysieve.pipeline.tasks import Pass
+from skysieve.workers import dask_workers, job_queue
+from skysieve.workers.cluster_config import Cluster
+from skysieve.workers.tasks import Pass
 
 (LO,) = (n for n, own in psutil.net_if_addrs().items() if "127.0.0.1" in (a.address for a in own))
 JOB = {"workers": 1, "memory_gb": 4.0, "interface": LO, "wait_hours": 0.02}

@@ -334,6 +334,7 @@ def run(
     team.barrier()  # all have looked at the folder before the leader changes it
     with folder.locked() if team.leads else nullcontext():
         if team.leads:
+            inputs.source.keep_mocks(folder)
             blinding.register(folder, inputs)
         train(inputs, folder, trained)
         if team.leads:

@@ -17,6 +17,7 @@ from numpy.lib import format as npy
 
 from skysieve.data.views import View
 from skysieve.errors import InputError, suggest
+from skysieve.storage import check_disk
 
 _MEMBER = re.compile(r"(.*?\.(?:npz|h5|hdf5|hdf|he5|fits|fit|fts|gz)):(.+)", re.IGNORECASE)
 
@@ -82,14 +83,15 @@ def files_of(pattern: Path, any_order: bool = False) -> list[Path]:
 def _open_many(pattern: Path, name: str | None) -> View:
     places = [f"{path}:{name}" if name else path for path in files_of(pattern)]
     first = open_array(places[0])
+    one = first.shape  # `read` is sent to workers, and must hold no array
 
     def read(place: str | Path) -> np.ndarray:
         array = open_array(place)
-        if array.shape != first.shape:
-            raise InputError(f"{place} has shape {array.shape}, but {places[0]} has {first.shape}.")
+        if array.shape != one:
+            raise InputError(f"{place} has shape {array.shape}, but {places[0]} has {one}.")
         return np.array(array)
 
-    shape = (len(places), *first.shape)
+    shape = (len(places), *one)
     return View(shape, first.dtype, lambda rows: np.stack([read(places[i]) for i in rows]))
 
 
@@ -155,6 +157,7 @@ def _open_hdf5(path: Path, name: str | None) -> Any:
     if dataset.chunks is None or dataset.chunks[0] == 1 or dataset.dtype.hasobject:
         return dataset
     # A chunk that spans many fields would be read again for each one that training draws.
+    check_disk(Path(tempfile.gettempdir()), dataset.nbytes)  # a full disk would be a bus error
     with file, tempfile.TemporaryFile() as scratch:
         copy = np.memmap(scratch, dataset.dtype, "w+", shape=dataset.shape)
         for chunk in dataset.iter_chunks():

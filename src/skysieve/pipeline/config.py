@@ -12,9 +12,9 @@ from skysieve.data.cells import read_text
 from skysieve.errors import InputError, suggest
 from skysieve.geometry.cuts import length_in
 from skysieve.inference.priors import Marginal
-from skysieve.pipeline.cluster_config import Cluster
-from skysieve.pipeline.sections import Finite, Name, Pair, Positive, Section
 from skysieve.pipeline.survey_config import AnyCatalogue, MapFile, Ordering, SurveySimulations
+from skysieve.sections import Finite, Name, Pair, Positive, Section
+from skysieve.workers.cluster_config import Cluster
 
 MAX_PARAMETERS, MAX_CONTAMINATIONS = 64, 32
 MAX_MOCKS = 1000

@@ -14,7 +14,6 @@ from threadpoolctl import threadpool_limits
 
 from skysieve.errors import InputError
 from skysieve.pipeline import survey_config
-from skysieve.pipeline.cluster_config import MAX_WORKERS, Cluster
 from skysieve.pipeline.config import Config, read_config
 from skysieve.pipeline.shard_making import ShardMaker, flattened, in_signal, signals_of
 from skysieve.pipeline.shards import Mock, ShardFolder, Shards
@@ -34,6 +33,7 @@ from skysieve.survey.redshifts import shifted
 from skysieve.survey.shells import Projected, boundaries, kernels
 from skysieve.survey.skies import LognormalSkies, Request, Skies
 from skysieve.survey.systematics import CLEAN, Systematics
+from skysieve.workers.cluster_config import MAX_WORKERS, Cluster
 
 MAX_MOCKS, MAX_SKIES = 10**5, 10**6
 STANDARD = {name: TABLE_1[name][0] for name in COSMOLOGY}

@@ -10,10 +10,10 @@ from skysieve.compression.own import WithOwnStatistics
 from skysieve.compression.statistics import FixedStatistics
 from skysieve.data.fields import Fields
 from skysieve.devices import HOST, move
-from skysieve.pipeline.cluster_config import Cluster
-from skysieve.pipeline.parcel import UnnamedFileError, packed
-from skysieve.pipeline.tasks import Pass
 from skysieve.storage import BLOCK, RowWriter
+from skysieve.workers.cluster_config import Cluster
+from skysieve.workers.parcel import UnnamedFileError, packed
+from skysieve.workers.tasks import Pass
 
 LABEL = "measuring statistics"
 

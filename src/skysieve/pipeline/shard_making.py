@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 
 from skysieve.errors import InputError
-from skysieve.pipeline.cluster_config import Cluster
 from skysieve.pipeline.folder import key_of
 from skysieve.pipeline.shards import SURVEY, ShardFolder
 from skysieve.pipeline.shell_files import marks
 from skysieve.pipeline.survey_priors import TABLE_1
-from skysieve.pipeline.tasks import Pass
 from skysieve.progress import console
 from skysieve.storage import check_disk, is_whole, parts, read_record, size_in_words, write_record
 from skysieve.streams import stream
@@ -25,6 +23,8 @@ from skysieve.survey.mocks import Map, Signal, cut_out
 from skysieve.survey.shells import Projected
 from skysieve.survey.skies import Request, Skies
 from skysieve.survey.survey import Survey
+from skysieve.workers.cluster_config import Cluster
+from skysieve.workers.tasks import Pass
 
 Recipe = dict[str, Any]
 

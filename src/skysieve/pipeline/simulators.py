@@ -29,9 +29,9 @@ from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.sources import ArraySource, CamelsSource, Source
 from skysieve.pipeline.survey_config import SurveySimulations
 from skysieve.pipeline.survey_source import SurveySource
-from skysieve.pipeline.tasks import Pass
 from skysieve.storage import RowWriter
 from skysieve.streams import stream
+from skysieve.workers.tasks import Pass
 
 
 class SimulatedSource(Source):

@@ -75,6 +75,9 @@ class Source(ABC):
     @abstractmethod
     def fields(self, folder: RunFolder) -> Fields: ...
 
+    def keep_mocks(self, folder: RunFolder) -> None:  # noqa: B027
+        """Have any observations and twins that it draws itself read from the run."""
+
     @abstractmethod
     def field(self, row: int) -> np.ndarray:
         """One field (channels, ...), without waiting for the rest."""

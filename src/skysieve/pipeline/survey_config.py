@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from skysieve.pipeline.sections import Finite, Name, Pair, Positive, Section
+from skysieve.sections import Finite, Name, Pair, Positive, Section
 from skysieve.survey.cosmology import Spectrum
 
 MAX_BINS, MIN_NSIDE, MAX_NSIDE = 20, 16, 1024

@@ -28,7 +28,6 @@ from skysieve.pipeline.sources import Source, resolve
 from skysieve.pipeline.spheres import describe_sphere, paper_cut
 from skysieve.pipeline.survey_config import LognormalShells, SurveySimulations
 from skysieve.pipeline.survey_priors import ASTROPHYSICS, CONSTRAINTS, SHEAR_BIAS, latin_levels
-from skysieve.pipeline.tasks import Pass
 from skysieve.storage import RowWriter
 from skysieve.streams import stream
 from skysieve.survey import des_y3, systematics
@@ -36,6 +35,7 @@ from skysieve.survey.cosmology import BARYONS, COSMOLOGY, Cosmology, per_bin
 from skysieve.survey.mass_mapping import L_MIN
 from skysieve.survey.redshifts import mean_redshift
 from skysieve.survey.systematics import CLEAN, parse_contamination
+from skysieve.workers.tasks import Pass
 
 INFERRED = ("Omega_m", "sigma_8", "w", *ASTROPHYSICS)
 """The DES paper's ten, where there are four lens bins."""
@@ -177,7 +177,6 @@ class SurveySource(Source):
         return np.asarray(list(self.model.mocks(row + 1))[-1].maps, float)
 
     def keep_mocks(self, folder: RunFolder) -> None:
-        """Have the observations and twins that were asked for read from the run."""
         keep_all(self._listed, folder.path)
 
     def fields(self, folder: RunFolder) -> Fields:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_serializer, model_validator
 
-from skysieve.pipeline.sections import Positive, Section
+from skysieve.sections import Positive, Section
 
 MAX_WORKERS, MAX_JOBS = 1024, 1000
 

@@ -14,10 +14,10 @@ from distributed.client import FutureCancelledError
 from distributed.comm import CommClosedError
 
 from skysieve.errors import InputError, WorkerError
-from skysieve.pipeline.cluster_config import Cluster
-from skysieve.pipeline.job_queue import open_jobs
-from skysieve.pipeline.parcel import Parcel
 from skysieve.progress import console
+from skysieve.workers.cluster_config import Cluster
+from skysieve.workers.job_queue import open_jobs
+from skysieve.workers.parcel import Parcel
 
 CONNECT_S, LOOK_S, REMIND_S = 10.0, 1.0, 600.0
 KEPT = "What was finished is kept."

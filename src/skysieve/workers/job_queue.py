@@ -17,8 +17,8 @@ from dask_jobqueue.slurm import SLURMJob
 from distributed import Security, Status
 
 from skysieve.errors import InputError, WorkerError
-from skysieve.pipeline.cluster_config import Cluster
 from skysieve.progress import console
+from skysieve.workers.cluster_config import Cluster
 
 DIRECTIVES = {"slurm": ["-o /dev/null"], "pbs": ["-V", "-j oe", "-o /dev/null"]}
 """Jobs inherit the environment. Their log is named in the script's body, where it can be quoted."""

@@ -14,8 +14,8 @@ from typing import Any, Self
 from joblib.externals.loky.backend.process import LokyProcess
 
 from skysieve.errors import WorkerError
-from skysieve.pipeline.parcel import Parcel, packed
 from skysieve.progress import console
+from skysieve.workers.parcel import Parcel, packed
 
 ATTEMPTS = 3
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")

@@ -16,11 +16,11 @@ import joblib
 import numpy as np
 
 from skysieve.errors import InputError
-from skysieve.pipeline.cluster_config import Cluster
-from skysieve.pipeline.parcel import Parcel, Proof, Work, on_one_thread
-from skysieve.pipeline.processes import Processes
 from skysieve.progress import console, track
 from skysieve.storage import RowWriter
+from skysieve.workers.cluster_config import Cluster
+from skysieve.workers.parcel import Parcel, Proof, Work, on_one_thread
+from skysieve.workers.processes import Processes
 
 IN_FLIGHT = 3
 """Tasks for each worker, finished or not, whose results have not been taken."""
@@ -110,7 +110,7 @@ class Pass:
         if self.cluster.kind == "local":
             return Processes(parcel, processes)
         try:
-            from skysieve.pipeline.dask_workers import open_dask
+            from skysieve.workers.dask_workers import open_dask
         except ModuleNotFoundError as error:
             raise InputError(
                 f"A cluster needs {error.name}: pip install 'skysieve[cluster]'."

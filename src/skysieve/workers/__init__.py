@@ -1,0 +1,1 @@
+"""Passes of independent tasks, on this machine or on a cluster."""

@@ -1,0 +1,40 @@
+"""What users stored with any release opens in this one, and gives what it gave."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from stored.make import results_of
+
+import skysieve
+from skysieve.pipeline.folder import FORMAT_VERSION
+
+STORED = Path(__file__).parent / "stored"
+SLACK = {"p_values": 0.05, "together": 0.03, "log_prob": 0.1, "log_prob_of_spectra": 0.1}
+"""Another processor's rounding can move a rank by one, and the evidence by its own noise."""
+
+
+@pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+def test_a_stored_run_and_shard_give_their_stored_results(version, tmp_path, monkeypatch):
+    folder = shutil.copytree(STORED / f"format{version}", tmp_path / "copy")
+    for name in ("load", "loads", "Unpickler"):
+        monkeypatch.setattr(pickle, name, None)
+    expected = dict(np.load(folder / "expected.npz"))
+    found = results_of(folder, expected.pop("fields"))
+    for name, values in expected.items():
+        slack = SLACK.get(name, 0.01 * np.abs(values).max())
+        np.testing.assert_allclose(found[name], values, rtol=0, atol=slack, err_msg=name)
+
+
+@pytest.mark.parametrize(("name", "reader"), [("run", "load"), ("sims", "Shards")])
+def test_a_newer_format_is_refused_and_left_alone(name, reader, tmp_path):
+    folder = shutil.copytree(STORED / "format2" / name, tmp_path / name)
+    manifest = json.loads((path := folder / "skysieve.json").read_text())
+    path.write_text(newer := json.dumps(manifest | {"format_version": FORMAT_VERSION + 1}))
+    with pytest.raises(skysieve.InputError, match="Upgrade skysieve"):
+        getattr(skysieve, reader)(folder)
+    assert path.read_text() == newer
