@@ -15,27 +15,27 @@ import resource
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import healpy as hp
 import numpy as np
+import torch
 from common import finish
 from survey_theory import in_bands, write_survey
 
 import skysieve
+from skysieve.geometry import Sphere
+from skysieve.geometry.pixels import Pixels
 from skysieve.survey.cosmology import per_bin
-from skysieve.survey.mass_mapping import L_MIN, high_pass
+from skysieve.survey.mass_mapping import L_MIN
 from skysieve.survey.redshifts import mean_evolution
 
 NSIDE, DRAWS, EDGES = 512, 5, np.array([31, 100, 200, 400, 700, 1024])
 
 
 def ours(model, sky):
-    rings = model.survey.footprint.rings
-    with ThreadPoolExecutor() as pool:
-        mocks = [mock.maps for mock in model.observe(sky, draws=DRAWS)]
-        return list(pool.map(lambda maps: high_pass(maps, rings), mocks))
+    sphere = Sphere(Pixels(NSIDE, model.survey.footprint.pixels), L_MIN)
+    return [sphere.uncut(torch.from_numpy(m.maps)).numpy() for m in model.observe(sky, draws=DRAWS)]
 
 
 class Plain:

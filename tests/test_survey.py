@@ -6,17 +6,20 @@ from itertools import combinations
 import healpy as hp
 import numpy as np
 import pytest
+import torch
 from forward_model import Plain
 from scipy import stats
 from surveys import DES, QUICK, model_of
 
 from skysieve import InputError
 from skysieve.data.healpix import Sparse
+from skysieve.geometry import Sphere
 from skysieve.geometry.harmonics import Rings
+from skysieve.geometry.pixels import Pixels
 from skysieve.survey import des_y3
 from skysieve.survey.counts import expected_counts, fit_bias, poisson
 from skysieve.survey.footprint import Footprint, coordinates, directions, rotation_matrix
-from skysieve.survey.mass_mapping import high_pass, mass_map, shear_of
+from skysieve.survey.mass_mapping import L_MIN, mass_map, shear_of
 from skysieve.survey.mocks import Expectation, cut_out
 from skysieve.survey.redshifts import mean_evolution, mean_redshift, overlap
 from skysieve.survey.shapes import Shapes
@@ -114,11 +117,15 @@ def test_a_point_mass_shears_tangentially_in_every_cutout(model, sky):
         assert (tangential.real > 10 * np.abs(tangential.imag)).all()
 
 
+def high_pass(maps, nside, pixels):
+    return Sphere(Pixels(nside, pixels), L_MIN).uncut(torch.from_numpy(maps)).numpy()
+
+
 def test_the_high_pass_removes_large_scales_alone(rng):
-    sky, ell = Rings(32), hp.Alm.getlm(50)[0]
+    ell = hp.Alm.getlm(50)[0]
     alm = rng.standard_normal((len(ell), 2)) @ [1, 1j]
-    whole, small = hp.alm2map(alm, 32), hp.alm2map(alm * (ell >= 30), 32)
-    assert (high_pass(whole[None] + 7, sky)[0] - small).std() < 3e-3 * small.std()
+    whole, small = (hp.reorder(hp.alm2map(a, 32), r2n=True) for a in (alm, alm * (ell >= 30)))
+    assert (high_pass(whole[None] + 7, 32, np.arange(12288))[0] - small).std() < 3e-3 * small.std()
 
 
 @pytest.mark.parametrize("mean", [0.0, 0.05, 3.0, 11.9, 12.1, 80.0, 3e5])
@@ -179,7 +186,8 @@ def test_mocks_match_plain_healpy_step_by_step(tmp_path):
     sky, plain = model.sky(), Plain(model, np.random.default_rng(0), iter=0)
     plain.noise = lambda counts, shapes: 0
     theirs = plain(sky, 1)
-    ours = np.array([high_pass(m.maps, model.survey.footprint.rings) for m in model.observe(sky)])
+    ours = np.array([m.maps for m in model.observe(sky)])
+    ours = high_pass(ours, model.survey.footprint.nside, model.survey.footprint.pixels)
     np.testing.assert_allclose(ours[:, :4], theirs[:, :4], atol=1e-3 * theirs[:, :4].std())
     shot = np.sqrt(2 * model.survey.lenses.per_arcmin2 * model.survey.footprint.arcmin2[0])
     np.testing.assert_allclose((ours - theirs)[:, 4:].std((0, 2)), shot, rtol=0.15)

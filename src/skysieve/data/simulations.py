@@ -44,6 +44,11 @@ def identify_simulations(fields: Fields, table: Table) -> tuple[np.ndarray, np.n
     return np.array(firsts), ids[rows_of(fields, table)]
 
 
+def fields_each(ids: np.ndarray) -> int:
+    """How many fields a simulation usually has."""
+    return int(np.median(np.bincount(ids)))
+
+
 def refuse_copies(fields: Fields, ids: np.ndarray) -> None:
     """One field in two simulations is mislabelled in one, or would leak between the sets."""
     originals = fields.originals()

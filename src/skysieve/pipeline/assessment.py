@@ -189,7 +189,7 @@ def examine(
     quoted = np.nan * by_rung[0]
     if cut.any():
         quoted = fits.chains[shown].samples if shown in fits.chains else samples(cut)
-    diagnosis, numbered = judgement.diagnose(shown), range(trained.cuts.channels)
+    diagnosis = judgement.diagnose(shown)
     if (anomaly := diagnosis.anomaly) is not None:
         flat = anomaly.max(0) if anomaly.ndim == 3 else anomaly
         anomaly = trained.cuts.geometry.picture(flat, np.inf)
@@ -217,6 +217,6 @@ def examine(
         recovery=_recover(judgement, rng),
         breakdown=break_down(judgement, shown),
         anomaly=anomaly,
-        channels=trained.design.channel_names or [f"channel {c}" for c in numbered],
+        channels=trained.design.channel_titles,
         prior_std=prior.with_derived(prior.reference).std(0),
     )

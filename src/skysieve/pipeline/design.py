@@ -103,6 +103,10 @@ class Design:
         """Empty where they have none."""
         return list(self.geometry.get("layout", {}).get("columns", []))
 
+    @property
+    def channel_titles(self) -> list[str]:
+        return self.channel_names or [f"channel {c}" for c in range(self.channels)]
+
     def open(self, fields: Any) -> Fields:
         """One field or several, from a path or an array, laid out as the simulations are."""
         geometry = self.cuts.geometry

@@ -11,7 +11,7 @@ import numpy as np
 from skysieve.data import camels
 from skysieve.data.arrays import open_array
 from skysieve.data.fields import Fields, is_packed, read_mask
-from skysieve.data.simulations import identify_simulations, refuse_copies, rows_of
+from skysieve.data.simulations import fields_each, identify_simulations, refuse_copies, rows_of
 from skysieve.data.skies import open_skies
 from skysieve.data.tables import Table, read_labels, read_numbers, read_table
 from skysieve.data.views import merged, unpacked
@@ -66,7 +66,7 @@ class Source(ABC):
     @property
     def box_size(self) -> int:
         """The number of fields that usually share all their parameters."""
-        return int(np.median(np.bincount(self.ids)))
+        return fields_each(self.ids)
 
     @abstractmethod
     def verify(self) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from skysieve.data.fields import Fields
+from skysieve.data.simulations import fields_each
 from skysieve.inference.vmim import Sampler
 from skysieve.pipeline.folder import CHECKPOINTS, NOTES, RunFolder
 from skysieve.pipeline.inputs import Inputs
@@ -24,11 +25,7 @@ class Stages:
         self.split, self.weights, self.ids = inputs.split, inputs.weights, inputs.source.ids
         self.held = self.split.calibration[self.weights[self.split.calibration] > 0]
         """The calibration fields that lie inside the prior."""
-
-    @property
-    def fields_each(self) -> int:
-        """How many fields a simulation usually has."""
-        return int(np.median(np.bincount(self.ids)))
+        self.fields_each = fields_each(self.ids)
 
     def stage(
         self, work: Callable[[Path], dict[str, Any]], *depends_on: Any, shared: bool = False

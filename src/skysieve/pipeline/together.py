@@ -19,6 +19,7 @@ from skysieve.checks.universes import (
     standard_ranks,
 )
 from skysieve.compression.statistics import Family, Statistic
+from skysieve.data.simulations import fields_each
 from skysieve.pipeline.hybrid import Catalogue, Hybrid
 from skysieve.pipeline.trained import Measured
 from skysieve.storage import read_record
@@ -82,9 +83,7 @@ class Together:
         self.names = np.array(names_of_tests(self.labels))
         self.joint = -len(self.cuts.ladder) * len(self.edges)
         ids, fitted = self.catalogue.ids, self.catalogue.fitted
-        most = np.clip(
-            MAX_VALUES // (self.p * int(np.median(np.bincount(ids)))), 200, MAX_SIMULATIONS
-        )
+        most = np.clip(MAX_VALUES // (self.p * fields_each(ids)), 200, MAX_SIMULATIONS)
         chosen = stream(trained.seed, "together").permutation(np.unique(ids[fitted]))[:most]
         self.rows = fitted[np.isin(ids[fitted], chosen)]
         self.fit, self.predictor = lru_cache(4)(self._fit), lru_cache(4)(self._fit_predictor)

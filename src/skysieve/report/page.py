@@ -66,7 +66,7 @@ def _sky_figures(trained: Trained, notes: SkyNotes) -> dict[str, Figure]:
     cuts, design = trained.cuts, trained.design
     rungs = [rung_title(k, cuts.geometry.unit) for k in cuts.ladder]
     rungs = ["the paper's cut"] if design.fixed_cut else rungs
-    channels = design.channel_names or [f"channel {c}" for c in range(cuts.channels)]
+    channels = design.channel_titles
     drawn = {
         "cut_spectra": survey_figures.spectra_under_cuts(notes.spectra, rungs, channels),
         "design": survey_figures.parameter_design(notes.design, trained.prior.names),

@@ -48,8 +48,8 @@ def verdict_sentence(name: str, results: Results) -> str:
     if found["passes"]:
         reach = "" if results["scales"][-1] == "inf" else f", down to {names[-1]}"
         return f"The simulations describe “{name}” at every scale tested{reach} ({p})."
-    if len({one["trusted_scale"] for one in found["probes"].values()}) > 1:
-        each = [_reach(results, one["trusted_scale"]) for one in found["probes"].values()]
+    if len({*_trusted(found)}) > 1:
+        each = [_reach(results, scale) for scale in _trusted(found)]
         parts = ", and ".join(f"{n} {r}" for n, r in zip(found["probes"], each, strict=True))
         return f"Of “{name}”, the simulations describe {parts} ({p})."
     if rung < 0:

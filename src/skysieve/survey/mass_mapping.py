@@ -1,4 +1,4 @@
-"""Kaiser-Squires on the sphere, and the cut of the largest scales (DES paper, III.4.1, III.6.2).
+"""Kaiser-Squires on the sphere (DES paper, III.4.1).
 
 A shear map (2, n_pixels) has gamma_1 > 0 along east-west, and gamma_2 > 0 towards the north-east.
 As healpy's (Q, U), it has E_lm = -sqrt((l + 2)(l - 1) / (l (l + 1))) kappa_lm.
@@ -11,6 +11,7 @@ import numpy as np
 from skysieve.geometry.harmonics import Rings, degrees
 
 L_MIN = 30
+"""Analyses of a survey remove the multipoles below it (III.6.2)."""
 
 
 @cache
@@ -29,9 +30,3 @@ def mass_map(gamma: np.ndarray, rings: Rings) -> np.ndarray:
     """The convergence of the E modes of a shear that is zero elsewhere, less its mean."""
     kappa: np.ndarray = rings.synthesise(rings.analyse(gamma) * _factors(rings.lmax, -1))[0]
     return kappa - np.float32(kappa.mean(dtype=float))
-
-
-def high_pass(maps: np.ndarray, rings: Rings, lmin: int = L_MIN) -> np.ndarray:
-    """`maps` (n, n_pixels) without their mean, and without the masked sky's modes below `lmin`."""
-    x = (maps - maps.mean(1, keepdims=True, dtype=float)).astype(np.float32)
-    return np.asarray(x - rings.filtered(x, np.ones(lmin, np.float32)))
