@@ -75,6 +75,8 @@ class Training:
     ids: np.ndarray
     shrinkage: float = 0.0
     """The least for their covariance, where rows are not independent enough to show it."""
+    points: int = 0
+    """How many different parameters they have. A survey's simulation has several."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class GoodnessOfFit:
     ) -> Self:
         columns, simulations = np.flatnonzero(allowed), len(np.unique(training.ids))
         z, labels = training.z[:, columns], [training.labels[i] for i in columns.tolist()]
-        expectation = Expectation.fit(z, u, simulations)
+        expectation = Expectation.fit(z, u, max(simulations, training.points))
         scatter = expectation.scatter(u)
         r, r_true = ((z - expectation.mean(at)) / scatter for at in (u, training.truth))
         sigma = np.median(scatter, axis=0) * training.units[columns]

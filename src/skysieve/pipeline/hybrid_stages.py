@@ -187,7 +187,8 @@ class HybridStages(Stages):
             trained.evidence, *sets, codes, self.training.steps, self.seed, checkpoint
         )
         statistics, units = self.features.statistics, self.features.standardiser.std.numpy()
-        training = Training(statistics.labels, units, z_of(rows), self.u[rows], self.ids[rows])
+        truth, points = self.u[rows], len(np.unique(self.u[rows], axis=0))
+        training = Training(statistics.labels, units, z_of(rows), truth, self.ids[rows], 0, points)
         needs = statistics.needs(self.cuts)
         pairs = [[trained.measure(x.fields) for x in vars(p).values()] for p in self._to_detect]
 
