@@ -5,14 +5,13 @@ that depends on the cut.
 """
 
 import numpy as np
-from scipy.optimize import minimize
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 
 COMMON, BY_CUT = 0.15, 0.05
 """The widths of Gaussian priors on the constant in log beta, and on each of the code's terms."""
 
 STRAY = 30.0
-"""A truth that is this many nats below its best rival counts no further."""
+"""In nats. No field counts for more in the response to beta."""
 
 
 def terms_of(cut: np.ndarray, code: np.ndarray) -> np.ndarray:
@@ -30,19 +29,21 @@ def power(coefficients: np.ndarray, terms: np.ndarray) -> np.ndarray:
 
 
 def fit(log_l: np.ndarray, log_w: np.ndarray, terms: np.ndarray, evidence: float) -> np.ndarray:
-    """The coefficients (K,) for which prior x likelihood^beta best picks out the truth.
+    """The coefficients (K,) for which half the posterior, on average, outranks the truth.
 
     Each of n held-out fields has its true parameters first, and then draws of a proposal q.
     `log_l` (n, 1 + m) is the likelihood at those, and `log_w` is log(prior / q). The fields are
-    worth `evidence` independent ones.
+    worth `evidence` independent ones. Ranks are used, so that a few stray fields do not decide.
     """
-    inside = np.isfinite(log_w)
-    log_l = np.where(inside, log_l - log_l[:, :1], 0).clip(max=STRAY)
-    log_w = np.where(inside, log_w - log_w[:, :1], -np.inf)
-
-    def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
+    log_l = np.where(np.isfinite(log_w), log_l - log_l[:, :1], 0)
+    above, x = np.sign(log_l) / 2, np.zeros(terms.shape[1])
+    for _ in range(10):  # Gauss-Newton, on excesses that would be uniform, with variance 1 / 12
         scaled = power(x, terms)[:, None] * log_l
-        slope = (softmax(scaled + log_w, 1) * scaled).sum(1) @ terms / len(terms)
-        return evidence * logsumexp(scaled + log_w, 1).mean() + x @ x / 2, evidence * slope + x
-
-    return np.asarray(minimize(objective, 0 * terms[0], jac=True, method="L-BFGS-B").x)
+        # With the truth among the draws, a calibrated posterior's mean excess is exactly 0.
+        w = softmax(scaled + log_w, 1)
+        excess = (w * above).sum(1)
+        slope = (w * (above - excess[:, None]) * scaled.clip(-STRAY, STRAY)).sum(1).mean()
+        weight = 12 * slope * evidence / len(terms)
+        curvature = weight * slope * terms.T @ terms + np.eye(len(x))
+        x -= np.linalg.solve(curvature, weight * excess @ terms + x)
+    return x

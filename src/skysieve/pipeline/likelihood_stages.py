@@ -26,7 +26,7 @@ from skysieve.streams import stream
 MAX_FIELDS, PAIRS, MAX_CUTS = 100000, 40000, 32
 SIMULATIONS_PER_ENTRY = 100
 FRACTIONS = (0.25, 0.5)
-TEMPERED, RIVALS = 10000, 96
+TEMPERED, RIVALS = 12800, 96
 COMPARED, MIN_GAIN = 1000, 0.02
 """The flow needs no sampler, so the likelihood must beat it by that many nats to be chosen."""
 
@@ -177,9 +177,11 @@ class LikelihoodStages(Stages):
         observed = likelihoods.batch(likelihoods.data(t, cut), cut)
         u, log_q = proposal.beside(truth, observed, RIVALS, stream(self.seed, "tempering"))
         log_l = self._log_likelihood(t, cut, u.clip(-prior.edges, prior.edges))
-        # A field tells something new with each set of probes, and a box's fields nearly do.
-        fields = min(len(np.unique(rows)), 8 * len(np.unique(self.ids[rows])))
-        evidence = min(len(rows), fields * (2 * cut.shape[1] - 1))
+        # A field tells something new at each rung, and so do up to eight of a simulation's fields.
+        rungs = np.searchsorted([0, *self.trained.cuts.ladder], cut, "right")
+        evidence = len(np.unique(np.column_stack([rows, rungs]), axis=0)) * min(
+            1, 8 / self.fields_each
+        )
         return tempering.fit(log_l, prior.log_density(u) - log_q, likelihoods.terms(cut), evidence)
 
     def _gain(self) -> tuple[float, float]:
