@@ -25,7 +25,7 @@ def main(folder):
     if not (folder / "run").exists():
         skysieve.run(configure(folder, 128), folder / "run")
     trained, config = skysieve.load(folder / "run")._trained, read_config(folder / "des.toml")
-    settings = {"seed": 1, "simulations": config.simulations.model_dump(exclude_unset=True)}
+    settings = {"seed": 2, "simulations": config.simulations.model_dump(exclude_unset=True)}
     settings["simulations"]["shells"]["n"] = 125
     source = open_source(parse_config(settings, folder), folder)
     with RunFolder(folder / "new").locked() as new:

@@ -1,11 +1,13 @@
-"""A whole run on 0.5 GB of fields and on 5 GB: each pass's time, and the memory. About 15 minutes.
+"""A whole run on 0.5 GB of fields and on 5 GB: each pass's time, and the memory. About 25 minutes.
 
-The fields are 256^2 in double precision, and training has the same few steps in both. A pass is a
-stage of the run, or the check of the fields before them. `ratio` is the most that one grows, of
-those that take a second or more on 5 GB. Memory is the peak of what is not mapped from files.
+The fields are 256^2 in double precision, and neither file starts in the system's cache. Training
+has the same few steps in both, with the network alone, so that every later pass must read the fields.
+A pass is a stage of the run, or the check of the fields before them. `ratio` is the most that one
+grows, of those that take a second or more on 5 GB. Memory is the peak, less mapped files.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -32,11 +34,15 @@ def simulate(folder, gigabytes):
     for field, amp in zip(fields, theta, strict=True):
         field[:] = np.exp(amp * rng.standard_normal(field.shape, "f4"))
     fields.flush()
+    del fields, field
+    with (folder / "fields.npy").open() as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     np.savetxt(folder / "theta.txt", theta, header="amp")
     (folder / "analysis.toml").write_text(
         '[simulations]\nkind = "arrays"\nfields = "fields.npy"\nparameters = "theta.txt"\n'
         f"[geometry]\n{BOX}\n[priors]\namp = {{ uniform = [0.5, 1.0] }}\n"
         "[scales]\nladder = [1.0, inf]\n[training]\nsteps = 30\nbatch = 8\n"
+        "[compression]\nstatistics = false\n"
     )
 
 
