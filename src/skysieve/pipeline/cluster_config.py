@@ -37,18 +37,33 @@ Address = Annotated[str, _like(r"(tcp|tls)://[\w.:\[\]-]+:\d{1,5}", 'like "tls:/
 
 
 class Cluster(Section):
+    """The workers. No result depends on them."""
+
     kind: Literal["local", "scheduler", "slurm", "pbs"] = "local"
+    """This machine, a running dask scheduler, or a queue of jobs."""
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None = None
+    """On this machine, exactly so many; by default, as many cores as pay. For a queue it is
+    required, and is for each job."""
     address: Address | None = None
+    """The scheduler's, like `"tls://HOST:8786"`. That kind requires it."""
     jobs: Annotated[int, Field(ge=1, le=MAX_JOBS)] = 1
+    """The most jobs in the queue at a time."""
     memory_gb: Annotated[Positive, Field(le=10**5)] | None = None
+    """Of each job. A queue requires it."""
     walltime: Time = "02:00:00"
+    """Of each job, as hours:minutes:seconds. It must exceed one task."""
     queue: Word | None = None
+    """One word. By default, the site's."""
     account: Word | None = None
+    """One word. By default, the site's."""
     options: Annotated[list[Option], Field(max_length=64)] = []
+    """More `#SBATCH` or `#PBS` lines, like `"--constraint=cpu"`."""
     interface: Word | None = None
+    """The one network that workers and scheduler listen on, like `"ib0"`. A queue requires it."""
     host: Word | None = None
+    """The scheduler's address on that network, if its machine names the interface differently."""
     wait_hours: Positive = 24.0
+    """How long a queue or a scheduler may give no worker."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

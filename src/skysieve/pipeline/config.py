@@ -40,70 +40,117 @@ Cut = Annotated[float | str | dict[str, float | str], BeforeValidator(_cut)]
 
 
 class Arrays(Section):
+    """Fields in your own files."""
+
     kind: Literal["arrays"]
     fields: str
+    """Raw values `(n, ...)` or `(n, channels, ...)`, in any unit, real dtype and byte order."""
     parameters: str
+    """A table with a row for each simulation. `n / rows` consecutive fields belong to each."""
     columns: list[Name] | None = None
+    """The names of the columns, if `parameters` is an array file."""
     noise: Positive | None = None
+    """The standard deviation of white noise to add to each simulated value."""
 
 
 class Camels(Section):
+    """The CAMELS Multifield Dataset. It supplies the geometry and the priors."""
+
     kind: Literal["camels"]
     folder: str
+    """As downloaded. Up to three levels of subfolders are searched."""
     suite: Name
+    """Astrid, IllustrisTNG, SIMBA, Nbody_Astrid, ..."""
     set: Name = "LH"
+    """The suite's set of simulations."""
     fields: Annotated[
         list[Name], BeforeValidator(lambda x: [x] if isinstance(x, str) else x), Field(min_length=1)
     ]
+    """Such as Mtot or Mgas. Each is a channel."""
     grid: Annotated[int, Field(ge=1)] | None = None
+    """Read the 3-D grids with this many cells on a side, in place of the maps."""
     redshift: Finite = 0.0
+    """As in the files' names."""
 
 
 class Function(Section):
+    """Fields from the `simulator` that is given to `skysieve.run`."""
+
     kind: Literal["function"]
     n: int = Field(ge=1, le=10**7)
+    """The number of simulations."""
 
 
 class LognormalBoxes(Section):
+    """The built-in slabs of matter. They supply the geometry and the priors."""
+
     kind: Literal["lognormal"]
     n: int = Field(1500, ge=1, le=10**6)
+    """The number of simulations."""
     pixels: int = 128
+    """On a side, within the limits of a box."""
     side_mpc_h: float = Field(100.0, ge=5, le=5000)
+    """The slab's side."""
     depth_mpc_h: float = Field(200.0, ge=5, le=1000)
+    """The depth that is projected."""
     baryons: Finite = 0.0
+    """Suppresses P(k) by exp(-0.18 `baryons` k^2 / (k^2 + 1.6^2)). It is 0 to 4: 1 is near BAHAMAS,
+    and 2.5 near Illustris."""
 
 
 class BoxGeometry(Section):
+    """Periodic squares or cubes. A scale is k in h/Mpc."""
+
     kind: Literal["box"]
     side_mpc_h: Positive
+    """The box's comoving side."""
     dimensions: Literal[2, 3] = 2
+    """2 for maps, and 3 for cubes."""
 
 
 class PatchGeometry(Section):
+    """Flat, rectangular pieces of sky. A scale is a multipole."""
+
     kind: Literal["patch"]
     pixel_arcmin: Positive
+    """A pixel's side. It is never taken from a FITS header."""
     mask: str | None = None
+    """An image that is 1 where the sky is observed, and 0 elsewhere."""
 
 
 class VectorGeometry(Section):
+    """Spectra, profiles and the like."""
+
     kind: Literal["vector"]
     entry_scales: str | None = None
+    """A file with a positive number for each entry, larger for finer. A cut keeps the entries at or
+    below it."""
 
 
 class SphereGeometry(Section):
+    """HEALPix maps. A scale is a multipole, or a comoving length."""
+
     kind: Literal["sphere"]
     ordering: Ordering | None = None
+    """Needed for bare arrays. A FITS file gives its own."""
     mask: MapFile | None = None
+    """1 where observed, at the maps' nside."""
     distances_mpc_h: list[Positive] | None = None
+    """The comoving distance of each channel, for cuts that are lengths."""
 
 
 AnyGeometry = BoxGeometry | PatchGeometry | SphereGeometry | VectorGeometry
 
 
 class PriorEntry(Section):
+    """One parameter's prior. Give exactly one key."""
+
     uniform: Pair | None = None
+    """`[low, high]`."""
     log_uniform: Pair | None = None
+    """`[low, high]`, both positive."""
     normal: Pair | None = None
+    """`[mean, sigma]`."""
 
     @model_validator(mode="after")
     def _one_valid_kind(self) -> Self:
@@ -125,15 +172,29 @@ class PriorEntry(Section):
 
 
 class Scales(Section):
+    """Where the fields are cut."""
+
     ladder: Annotated[list[Rung], Field(min_length=1)] | None = None
+    """The scales that get a verdict: numbers, `inf`, or on the sphere lengths such as `"32 Mpc/h"`.
+    By default, octaves up to the resolution, and `inf`."""
     l_min: Annotated[int, Field(ge=0)] | None = None
+    """On the sphere, every cut removes the mean and the multipoles below this. By default it is 30
+    for a survey from nside 32, and else 0."""
     cut: Cut | None = None
+    """The one cut of `des-paper` on the sphere: a length, a last multipole or `"off"`, for all
+    probes or by name. By default a survey has the paper's."""
     threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """There, the share of the power that the beam leaves at the last multipole. By default,
+    0.01."""
 
 
 class Compression(Section):
+    """The compressor's two halves. At least one must be on."""
+
     statistics: bool = True
+    """Whether the fixed statistics inform the posterior."""
     network: bool = True
+    """Whether a network is trained on the fields."""
 
     @model_validator(mode="after")
     def _not_neither(self) -> Self:
@@ -143,33 +204,62 @@ class Compression(Section):
 
 
 class Training(Section):
+    """How long the networks train, and where."""
+
     steps: Annotated[int, Field(ge=1, le=10**8)] | None = None
+    """The most steps of each phase of training. By default it grows with the data."""
     batch: Annotated[int, Field(ge=2, le=4096)] | None = None
+    """Fields in a step of the network. By default 32 maps, or fewer large ones, or 256 vectors. A
+    preset has its paper's."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`"auto"` takes a CUDA GPU if torch finds one."""
     precision: Literal["auto", "float32"] = "auto"
+    """`"auto"` lets a preset's network learn in lower precision, on hardware that has it."""
 
 
 class CoverageTest(Section):
+    """The test of the posteriors on held-out simulations."""
+
     parameters: Annotated[list[str], Field(min_length=1)] | None = None
+    """Those that coverage, and a suite's bias, are tested on. By default, all."""
     simulations: Annotated[int, Field(ge=1)] | None = None
+    """How many to hold out for calibration and coverage, up to half. By default 20% up to 100, and
+    never under 10%."""
 
 
 class Inference(Section):
+    """How a single field gets its posterior."""
+
     route: Literal["auto", "flow", "likelihood"] = "auto"
+    """`"auto"` takes the flow where that is valid, and the likelihood validates no better."""
 
 
 class ValidationTests(Section):
+    """What the checks measure."""
+
     plane: Annotated[list[str], Field(min_length=1)] | None = None
+    """The parameters, inferred or derived, in which shifts and figures of merit are measured. By
+    default all the inferred ones, or for a survey Omega_m and S_8."""
     two_point: bool = True
+    """Whether maps get a two-point baseline."""
 
 
 class Contaminated(Section):
+    """Mocks with a known systematic. Give `fields` and `reference`, or a survey's `mock`."""
+
     fields: str | None = None
+    """The mocks with the systematic."""
     reference: str | None = None
+    """Their clean twins, in the same order."""
     groups: str | None = None
+    """A file with a number for each field's box."""
     mock: str | None = None
+    """The survey's contamination to draw at the fiducial point, as `NAME` or `NAME=STRENGTH`."""
     n: Annotated[int, Field(ge=2, le=MAX_MOCKS)] | None = None
+    """How many twins of `mock` to draw. By default, 32."""
     detect: bool | None = None
+    """Whether the verdict also looks for it, with a matched filter. By default, only for a
+    `mock`."""
 
     @property
     def looked_for(self) -> bool:
@@ -185,17 +275,31 @@ class Contaminated(Section):
 
 
 class Observation(Section):
+    """It is judged, fitted and shown in the report. Give one of `fields`, `suite` and `mock`."""
+
     fields: str | None = None
+    """One field or several, laid out as the simulations are. Each is judged alone."""
     parameters: str | None = None
+    """A table of the true values, as for the simulations."""
     columns: list[Name] | None = None
+    """The names of the columns, if `parameters` is an array file."""
     suite: Name | None = None
+    """With `kind = "camels"`, a suite in the same folder."""
     set: Name | None = None
+    """That suite's set. By default, CV."""
     together: bool = False
+    """Whether the fields show one universe, and so get one verdict and one posterior."""
     groups: str | None = None
+    """A file with a number for each field's box. By default, consecutive fields share one as in the
+    simulations."""
     blind: bool = False
+    """Whether its parameters are hidden until `skysieve unblind`."""
     mock: str | None = None
+    """With `kind = "survey"`, a mock at the fiducial point: `"clean"`, or a contamination."""
     n: Annotated[int, Field(ge=1, le=MAX_MOCKS)] | None = None
+    """How many of `mock` to draw. By default, 1."""
     at: dict[Name, Finite] = {}
+    """Parameters in which `mock` leaves the fiducial point, as in `{ w = -0.8 }`."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -215,7 +319,11 @@ class Observation(Section):
 
 
 class Comparison(Section):
+    """What suites are ranked against."""
+
     reference: Name | None = None
+    """An observation to rank suites at fixed parameters against. By default, the held-out
+    simulations."""
 
 
 class PriorChange(Section):
@@ -226,29 +334,53 @@ class PriorChange(Section):
 
 
 class Config(Section):
+    """An analysis."""
+
     seed: int = Field(0, ge=0)
+    """Every random stream derives from it."""
     preset: Literal["camels-paper", "camels-paper-unsmoothed", "des-paper"] | None = None
+    """A paper's recipe, in place of the defaults."""
     simulations: Annotated[
         Arrays | Camels | LognormalBoxes | Function | SurveySimulations, Field(discriminator="kind")
     ]
+    """Where the simulated fields come from."""
     catalogue: Annotated[AnyCatalogue, Field(discriminator="kind")] | None = None
+    """The galaxies that `skysieve maps` turns into a survey's maps."""
     geometry: Annotated[AnyGeometry, Field(discriminator="kind")] | None = None
+    """What a scale is. It is required for `arrays` and `function`; other kinds supply it."""
     priors: dict[Name, PriorEntry] = Field({}, max_length=MAX_PARAMETERS)
+    """What is inferred, in order. It is required for `arrays` and `function`."""
     marginalised: dict[Name, PriorEntry] = Field({}, max_length=MAX_PARAMETERS)
+    """Priors of other parameters. By default they are marginalised as they were simulated."""
     constraints: dict[Name, str] = Field({}, max_length=MAX_PARAMETERS)
+    """Inequalities that cut off parts of the priors."""
     derived: dict[Name, str] = Field({}, max_length=MAX_PARAMETERS)
+    """Formulas of the inferred parameters."""
     labels: dict[Name, Label] = {}
+    """LaTeX for GetDist, without `#` or `!`. By default it is guessed from the name."""
     probes: dict[Name, Annotated[list[int], Field(min_length=1)]] = Field({}, max_length=8)
+    """Groups of channels, which count from 0. Each can have its own cut and verdict. By default
+    there is one."""
     scales: Scales = Scales()
+    """Where the fields are cut."""
     compression: Compression = Compression()
+    """What summarises a field."""
     training: Training = Training()
+    """How long the networks train, and where."""
     cluster: Cluster = Cluster()
+    """Where simulations and statistics are computed."""
     coverage: CoverageTest = CoverageTest()
+    """The test of the posteriors."""
     inference: Inference = Inference()
+    """The route to the posterior."""
     validation: ValidationTests = ValidationTests()
+    """The plane of shifts, and the baseline."""
     observations: dict[Name, Observation] = {}
+    """The data to judge and fit."""
     contaminations: dict[Name, Contaminated] = Field({}, max_length=MAX_CONTAMINATIONS)
+    """Mocks with known systematics, to which the default cut is robust."""
     comparison: Comparison = Comparison()
+    """What suites are ranked against."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

@@ -25,10 +25,16 @@ Ordering = Annotated[
 
 
 class MapFile(Section):
+    """A HEALPix map, or a list of good pixels. A path alone will do for the whole table."""
+
     file: str
+    """In FITS, `.npy`, HDF5 or text."""
     ordering: Ordering | None = None
+    """Needed where the file does not give it."""
     nside: Annotated[int, Field(ge=1)] | None = None
+    """Needed where the file does not give it."""
     column: str | None = None
+    """Which column to read, where the file leaves that open."""
 
     @model_validator(mode="before")
     @classmethod
@@ -38,17 +44,33 @@ class MapFile(Section):
 
 class Sample(Section):
     nz: Words | None = None
+    """The files of n(z), in order."""
     bins: Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1)] | None = None
+    """The bins to use, which count from 1; by default, all. DES, Buzzard and CosmoGrid files are
+    read by these."""
     per_arcmin2: PerBin | None = None
+    """The galaxies' density in each bin."""
 
 
 class SourceSample(Sample):
+    """The galaxies whose shapes are measured. Each key replaces its part of `survey`."""
+
     n_eff: PerBin | None = None
+    """The effective density in each bin, per arcmin^2. By default weights are equal, or have
+    des-y3's n_eff / n."""
     sigma_e: PerBin | None = None
+    """The shape noise in each bin, for one component, after the response."""
     shapes: str | None = None
+    """Real ellipticities and weights, in place of `n_eff` and `sigma_e`: the output of `skysieve
+    maps`, or HDF5 with `metacal1/cat`, ... as rows of e1/R, e2/R, weight."""
     bias: PerBin | None = None
+    """The source bias in each bin at sigma_8 = 0.84. By default 1, or des-y3's."""
     counts: str | None = None
+    """The output of `skysieve maps`. Each sky's bias is then fitted to the histogram of its source
+    counts."""
     trim: float = Field(default=0.0, ge=0, le=0.25)
+    """The share cut from each end of n(z) in the DES paper's eq. 8. The paper has 0, and its
+    authors' later code 0.05."""
 
     @model_validator(mode="after")
     def _one_of_each(self) -> Self:
@@ -60,58 +82,97 @@ class SourceSample(Sample):
 
 
 class LensSample(Sample):
+    """The galaxies that are counted. Each key replaces its part of `survey`."""
+
     weights: Annotated[list[MapFile], BeforeValidator(_listed)] | None = None
+    """A map for each bin that multiplies counts, and is 1 where unset. Mocks are thinned by it, and
+    weighted back."""
 
 
 class LognormalShells(Section):
+    """Built-in shells, which need no download. They are the default."""
+
     kind: Literal["lognormal"] = "lognormal"
     n: int = Field(default=2500, ge=1, le=10**5)
+    """The number of cosmologies."""
     narrow: bool = True
+    """Whether every second cosmology is from the DES paper's narrow prior."""
     spectrum: Spectrum = "camb"
+    """`"eisenstein_hu"` is ten times as quick, and has no neutrinos."""
 
 
 class CosmoGridShells(Section):
+    """The N-body shells of CosmoGridV1."""
+
     kind: Literal["cosmogrid"]
     folder: str
+    """It holds the metainfo and `raw/`."""
 
 
 class CosmoGridMaps(Section):
+    """The projected maps of CosmoGridV1."""
+
     kind: Literal["cosmogrid-maps"]
     folder: str
+    """It holds the metainfo."""
     maps: str
+    """The maps' folder in that, such as `"processed/v11desy3/CosmoGrid/bary"`."""
     sources: Name | None = None
+    """The sample's name in the files, such as `"stage3_lensing"`, if it is not DES's."""
     lenses: Name | None = None
+    """Likewise."""
 
 
 class GowerStreetShells(Section):
+    """The light cones of the Gower Street simulations."""
+
     kind: Literal["gower-street"]
     folder: str
+    """It holds the unpacked `simNNNNN`."""
     parameters: str
+    """A table of `simulation Omega_m sigma_8 w n_s Omega_b h`."""
     fiducial: int | None = None
+    """The number of a simulation that is withheld for mocks."""
 
 
 AnyShells = LognormalShells | CosmoGridShells | CosmoGridMaps | GowerStreetShells
 
 
 class SurveySimulations(Section):
+    """Mocks of a survey's lensing and clustering. They supply the geometry and the priors."""
+
     kind: Literal["survey"]
     survey: Literal["des-y3"] | None = None
+    """A built-in survey. Without it, give `mask` and one or both samples."""
     nside: int
+    """A power of 2, from 16 to 1024."""
     skies: int = Field(1, ge=1, le=1000)
+    """For each cosmology. The DES paper has 20."""
     draws: int = Field(2, ge=1, le=100)
+    """Mocks from each cut-out, each with its own alignment, bias, shear bias and noise."""
     folder: str | None = None
+    """Where the shards are, or are to be made; by default, `shards-...` in the run. A run never
+    deletes them."""
     baryons: bool = True
+    """Whether the shells have baryons."""
     mask: MapFile | None = None
+    """An equatorial map of the share observed, or a list of good pixels. UNSEEN and NaN are 0."""
     rotation_rad: Pair | None = None
+    """Of the axes, about y and then z. By default des-y3's, or else none."""
     sources: SourceSample | None = None
+    """The sample for lensing."""
     lenses: LensSample | None = None
+    """The sample for clustering."""
     shells: Annotated[
         AnyShells,
         Field(discriminator="kind"),
         BeforeValidator(lambda x: {"kind": "lognormal"} | x if isinstance(x, dict) else x),
     ] = LognormalShells()
+    """Where the matter comes from."""
     fiducial: dict[Name, Finite] = {}
+    """Moves the fiducial point, as in `{ b_TA = 0.0 }`."""
     fixed: list[Name] = []
+    """Parameters that are held at the fiducial point."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -126,13 +187,21 @@ class Galaxies(Section):
     """A table's file, and the names of its columns."""
 
     file: str
+    """FITS, HDF5 or Parquet. A `*` takes several files."""
     ra: str = "ra"
+    """The column of right ascension, in degrees."""
     dec: str = "dec"
+    """The column of declination, in degrees."""
     weight: str | None = None
+    """The column of weights."""
     z: str | None = None
+    """The column of redshifts, for the printed summary."""
     bin: str
+    """The column that decides each galaxy's bin. Give its `labels` or its `edges`."""
     labels: Annotated[list[int], Field(min_length=1)] | None = None
+    """Its value in each bin."""
     edges: Annotated[list[Finite], Field(min_length=2)] | None = None
+    """The bins' rising edges in it."""
 
     @model_validator(mode="after")
     def _binned(self) -> Self:
@@ -146,11 +215,18 @@ class Galaxies(Section):
 
 
 class ShearGalaxies(Galaxies):
+    """A table of sources, with their shapes."""
+
     e1: str = "e1"
+    """The column of the first component of ellipticity."""
     e2: str = "e2"
+    """The column of the second."""
     convention: Literal["des", "buzzard", "iau"]
+    """Which way e1 and e2 point."""
     response: PerBin | None = None
+    """The shear response of each bin, or 1 for calibrated shapes. Give this or the next."""
     response_columns: Words | None = None
+    """Columns whose mean is each galaxy's response."""
 
     @model_validator(mode="after")
     def _calibrated(self) -> Self:
@@ -162,43 +238,74 @@ class ShearGalaxies(Galaxies):
 
 
 class Tables(Section):
+    """Plain tables of galaxies."""
+
     kind: Literal["tables"]
     sources: ShearGalaxies | None = None
+    """The galaxies whose shapes are measured."""
     lenses: Galaxies | None = None
+    """The galaxies that are counted."""
 
 
 class DesCatalogue(Section):
+    """The DES Y3 catalogues."""
+
     kind: Literal["des-y3"]
     index: str
+    """`DESY3_indexcat.h5`, with the files that it links to beside it."""
     selection_response: list[Finite] | None = None
+    """For each bin. By default it is measured from the sheared selections."""
     unweighted_lenses: bool = False
+    """Whether to go on without Maglim's weight maps."""
 
 
 class BuzzardColumns(Section):
+    """The names of the columns of Buzzard's `galaxies`."""
+
     ra: str = "RA"
+    """Right ascension, in degrees."""
     dec: str = "DEC"
+    """Declination, in degrees."""
     z: str = "Z"
+    """The true redshift."""
     gamma1: str = "GAMMA1"
+    """The shear's first component."""
     gamma2: str = "GAMMA2"
+    """Its second."""
     g: str = "LMAG[0]"
+    """The magnitude in g."""
     r: str = "LMAG[1]"
+    """In r."""
     i: str = "LMAG[2]"
+    """In i."""
     z_band: str = "LMAG[3]"
+    """In z."""
     convention: Literal["des", "buzzard", "iau"] = "buzzard"
+    """Which way the shear's components point."""
 
 
 class Buzzard(Section):
+    """Buzzard's galaxies, to be selected as DES's are."""
+
     kind: Literal["buzzard"]
     galaxies: str
+    """The truth tables. A `*` takes several files."""
     injections: str
+    """A table of Balrog's injections of deep-field galaxies."""
     photo_z: str
+    """A table of galaxies with true and photometric redshifts."""
     photo_z_columns: Annotated[list[str], Field(min_length=2, max_length=2)] = ["z_true", "z_photo"]
+    """The names of those two columns."""
     columns: BuzzardColumns = BuzzardColumns()
+    """Other names for the columns of `galaxies`."""
 
 
 class BuzzardMaps(Section):
+    """The DES paper's own Buzzard mocks."""
+
     kind: Literal["buzzard-maps"]
     file: str
+    """HDF5, with `metacal/raw_gamma1_bin1` and so on."""
 
 
 AnyCatalogue = Tables | DesCatalogue | Buzzard | BuzzardMaps
