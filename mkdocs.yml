@@ -52,6 +52,7 @@ nav:
   - Home: index.md
   - Learn:
       - A first analysis: first-analysis.md
+      - The notebook (a file): tutorial.ipynb
       - Your own maps: own-maps.md
       - Reading the verdict: verdict.md
       - Python: python.md
