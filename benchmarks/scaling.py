@@ -1,7 +1,7 @@
 """A whole run on 0.5 GB of fields and on 5 GB: each pass's time, and the memory. About 25 minutes.
 
 The fields are 256^2 in double precision, and neither file starts in the system's cache. Training
-has the same few steps in both, with the network alone, so that every later pass must read the fields.
+has the same few steps in both, with the network alone, so that later passes read the fields too.
 A pass is a stage of the run, or the check of the fields before them. `ratio` is the most that one
 grows, of those that take a second or more on 5 GB. Memory is the peak, less mapped files.
 """

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import skysieve
 
-LAYERS = """errors sections devices streams progress storage geometry workers data survey training
-compression inference checks pipeline report analysis figures __init__ cli __main__""".split()  # noqa: SIM905
+LAYERS = """errors sections devices streams progress storage geometry data survey training compression
+inference checks workers pipeline report analysis figures __init__ cli __main__""".split()  # noqa: SIM905
 ROOT = Path(skysieve.__file__).parent
 
 

@@ -205,3 +205,10 @@ def test_a_worker_that_would_give_other_results_is_refused(tmp_path, pools, monk
     sent.versions = sent.versions | {"numpy": "1.0"}
     with pytest.raises(InputError, match=r"A worker has numpy .*, and the run has 1\.0"):
         sent(1)
+
+
+def test_a_slow_first_task_alone_starts_no_workers():
+    """It may be filling a cache, which each worker would have to fill again."""
+    assert tasks.worth_starting(40.0, 0.0, 1, 399, 8) == 0
+    assert tasks.worth_starting(40.0, 0.5, 51, 349, 8) == 0
+    assert tasks.worth_starting(40.0, 40.0, 2, 398, 8) == 8

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from skysieve.cli import app
 from skysieve.pipeline.config import Config
-from skysieve.pipeline.sections import Section
+from skysieve.sections import Section
 
 SCHEMA = Config.model_json_schema()
 TYPES = {"string": "text", "boolean": "true or false"}

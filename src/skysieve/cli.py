@@ -28,7 +28,7 @@ def _conclude(results: dict[str, Any], out: Path) -> None:
 
 
 @app.command()
-def init(path: Annotated[Path, typer.Argument()] = Path("analysis.toml")) -> None:
+def init(path: Annotated[Path, typer.Argument(help="A new file.")] = Path("analysis.toml")) -> None:
     """Write a commented analysis.toml."""
     from skysieve.pipeline.examples import template
     from skysieve.storage import write_new
@@ -38,7 +38,9 @@ def init(path: Annotated[Path, typer.Argument()] = Path("analysis.toml")) -> Non
 
 
 @app.command()
-def demo(out: RunOut, seed: Annotated[int, typer.Option(min=0)] = 0) -> None:
+def demo(
+    out: RunOut, seed: Annotated[int, typer.Option(min=0, help="Of the maps and the training.")] = 0
+) -> None:
     """Run the built-in example: lognormal maps, and a sky with baryons that they lack."""
     from skysieve.pipeline.examples import prepare_demo
 

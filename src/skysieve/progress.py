@@ -38,7 +38,9 @@ def track(items: Sequence[T], label: str, quiet: bool = False) -> Iterator[T]:
         start = last = time.monotonic()
         for done, item in enumerate(items, 1):
             yield item
-            if (now := time.monotonic()) - last > LOG_EVERY_S:
-                left = timedelta(seconds=round((now - start) * (len(items) / done - 1)))
+            if done == 1:  # it may have filled caches, and says little of the pace
+                start = time.monotonic()
+            elif (now := time.monotonic()) - last > LOG_EVERY_S:
+                left = timedelta(seconds=round((now - start) * (len(items) - done) / (done - 1)))
                 console.print(f"{label}: {done / len(items):.0%}, {left} left")
                 last = now

@@ -48,7 +48,9 @@ class Posterior(ABC):
     """The posteriors of n observations, each at its own cut."""
 
     def __init__(self, prior: Prior, cut: np.ndarray) -> None:
-        self.prior, self.names = prior, list(prior.names)
+        self.prior = prior
+        self.names = list(prior.names)
+        """The parameters, in the order of every array's last axis."""
         self.cut = cut
         """(n, n_probes) each probe's scale, with 0 for "off"."""
         self.trusted = np.ones(len(cut), dtype=bool)

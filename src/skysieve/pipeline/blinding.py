@@ -123,6 +123,9 @@ def record(run: RunFolder, results: Mapping[str, Any], digests: set[str]) -> Non
         "checks": {
             "coverage_passes": results["coverage"]["passes"],
             "procedure_coverage_passes": procedure and procedure["passes"],
+            "probes_coverage_passes": all(
+                p["coverage"]["passes"] for p in results["probes"].values()
+            ),
             "robust_cut": robustness and robustness["cut"],
             "observations": {
                 name: {key: found[key] for key in keys}

@@ -222,9 +222,10 @@ def unblinding_lines(results: Results) -> list[str]:
         checks, then = entry["checks"], entry["configuration_hash"]
         names = ", ".join(f"“{name}”" for name in checks["observations"])
         since = "is unchanged" if then == results["configuration_hash"] else "HAS CHANGED since"
+        tests = [checks[f"{of}coverage_passes"] for of in ("", "procedure_", "probes_")]
         lines.append(
             f"Unblinded {names} at {entry['time']}, when coverage "
-            f"{'passed' if checks['coverage_passes'] else 'FAILED'}. The configuration "
+            f"{'FAILED' if False in tests else 'passed'}. The configuration "
             f"({then[:12]}) {since}."
         )
     return lines
@@ -244,7 +245,10 @@ def coverage_sentence(results: Results) -> str:
         return text + " It passes for each probe alone too." * bool(alone)
     if coverage["n_failed"]:
         test += f", and the sampler failed for {coverage['n_failed']} fields"
-    return f"Coverage FAILS {test}: do not rely on these error bars. More simulations usually help."
+    return (
+        f"Coverage FAILS {test}: do not rely on these error bars. More simulations usually help, "
+        "and more steps if [training] limits them."
+    )
 
 
 def leak_sentence(results: Results) -> str:

@@ -44,7 +44,7 @@ def worth_starting(first: float, later: float, done: int, left: int, cores: int)
 
     The `first` also fills caches, as each new process would have to. The `later` tell the pace.
     """
-    if first < 4 * START_S and later < START_S / 10:
+    if first < 20 * START_S and later < START_S / 10:
         return 0
     pace = later / (done - 1) if done > 1 else first
     count = min(cores, left, int(pace * left / (START_S + max(first - pace, 0))))
@@ -113,7 +113,7 @@ class Pass:
             from skysieve.workers.dask_workers import open_dask
         except ModuleNotFoundError as error:
             raise InputError(
-                f"A cluster needs {error.name}: pip install 'skysieve[cluster]'."
+                f"A cluster needs {error.name}: install skysieve with its extra, [cluster]."
             ) from error
         return open_dask(parcel, self.cluster, count, self.folder / LOGS)
 
