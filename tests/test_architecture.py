@@ -3,8 +3,9 @@ from pathlib import Path
 
 import skysieve
 
-LAYERS = """errors sections devices streams progress storage geometry data survey training compression
-inference checks workers pipeline report analysis figures __init__ cli __main__""".split()  # noqa: SIM905
+ORDER = """errors sections devices streams progress storage geometry data survey training
+compression inference checks workers pipeline report analysis figures __init__ cli __main__"""
+LAYERS = ORDER.split()
 ROOT = Path(skysieve.__file__).parent
 
 
