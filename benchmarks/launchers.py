@@ -23,7 +23,7 @@ def torchrun(config, out):
 def srun(config, *outs):
     """With the variables that srun gives each task of a step. Returns the finished processes."""
     step = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1"}
-    step |= {"SLURM_NODEID": "0", "SLURM_NTASKS_PER_NODE": "2", "MASTER_PORT": free_port()}
+    step |= {"SLURM_NODEID": "0", "MASTER_PORT": free_port()}
     tasks = [
         subprocess.Popen(
             [sys.executable, "-m", "skysieve", "run", config, "--out", out],

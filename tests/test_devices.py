@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import launchers
 import numpy as np
@@ -14,16 +15,18 @@ from toys import small_analysis
 import skysieve
 from skysieve import InputError
 from skysieve.compression import deepsphere
+from skysieve.compression.networks import Renormalisation
 from skysieve.data.fields import Fields, ReadAhead
 from skysieve.devices import HOST, choose
 from skysieve.geometry import Cuts, SmoothedBox
 from skysieve.geometry.graph import laplacian
 from skysieve.geometry.pixels import Pixels
-from skysieve.geometry.transforms import Tables
+from skysieve.geometry.transforms import Tables, Transforms
 from skysieve.inference.camels_paper import Summariser
 from skysieve.storage import read_tensors
 from skysieve.streams import seeded_torch
-from skysieve.training.team import joined
+from skysieve.training.team import Team, joined
+from skysieve.workers.parcel import packed
 
 
 @pytest.mark.parametrize(("nside", "lmax"), [(4, 15), (16, 47), (32, 20)])
@@ -98,3 +101,21 @@ def test_two_processes_train_the_weights_that_one_does(tmp_path):
 def test_processes_with_different_analyses_do_not_train_together(tmp_path):
     for task in launchers.srun(small_analysis(tmp_path), tmp_path / "a", tmp_path / "b"):
         assert task.returncode == 2 and "the same analysis and folder" in task.stdout
+    assert not (tmp_path / "a").exists() and not (tmp_path / "b").exists()
+
+
+def test_many_processes_get_shares_that_are_large_and_distinct():
+    teams = [Team(HOST, SimpleNamespace(global_rank=i, world_size=16)) for i in range(16)]
+    shares = [team.share(np.arange(team.batch(4))) for team in teams]
+    assert sorted(np.concatenate(shares)) == list(range(256)) and {*map(len, shares)} == {16}
+
+
+def test_a_batch_of_two_passes_a_gradient(rng):
+    x = torch.tensor(rng.standard_normal((2, 5)), dtype=torch.float32, requires_grad=True)
+    assert torch.autograd.grad(Renormalisation(5)(x)[0].sum(), x)[0][0].abs().min() > 0.1
+
+
+def test_workers_are_not_sent_a_gpus_tables():
+    transforms = Transforms(Pixels(16, np.arange(1000)).rings, 47)
+    size = len(packed(transforms))
+    assert transforms._tables and len(packed(transforms)) == size

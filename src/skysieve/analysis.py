@@ -28,7 +28,7 @@ from skysieve.pipeline import assessment, blinding
 from skysieve.pipeline.config import PriorChange, parse, read_config
 from skysieve.pipeline.contaminations import search
 from skysieve.pipeline.design import Design, Parts, Simulator
-from skysieve.pipeline.folder import MANIFEST, OutputFolder, RunFolder
+from skysieve.pipeline.folder import MANIFEST, OutputFolder, RunFolder, key_of
 from skysieve.pipeline.hybrid import EXAMPLES, Hybrid
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.judgement import Judgement
@@ -331,7 +331,8 @@ def run(
     inputs = replace(Inputs.open(settings, Path(config).parent, parts), team=team)
     examples = inputs.source.examples() if statistics else np.empty(0)
     trained = _untrained(inputs.design, settings.seed, parts, examples, team.device)
-    team.barrier()  # all have looked at the folder before the leader changes it
+    # All have looked at the folder, and agree, before the leader changes it.
+    team.decide(f"{folder.path.resolve()} ({key_of(inputs.config.model_dump())})", lambda: True)
     with folder.locked() if team.leads else nullcontext():
         if team.leads:
             inputs.source.keep_mocks(folder)

@@ -50,6 +50,8 @@ class Renormalisation(nn.Module):
             self.mean.lerp_(mean, step)
             self.variance.lerp_(variance, step)
         batch, running = (variance + 1e-6).sqrt(), (self.variance + 1e-6).sqrt()
+        if len(x) < 4:  # two values, once normalised, are constants that have no gradient
+            return (x - self.mean) / running
         return ((x - mean) / batch * batch.detach() + mean.detach() - self.mean) / running
 
 

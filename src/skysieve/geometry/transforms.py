@@ -90,6 +90,10 @@ class Transforms:
     def __init__(self, rings: Rings, lmax: int) -> None:
         self.rings, self.lmax, self.device = rings, lmax, HOST
 
+    def __getstate__(self) -> dict[str, object]:
+        """Workers have no use for a GPU's tables."""
+        return {key: value for key, value in vars(self).items() if key != "_tables"}
+
     @cached_property
     def _tables(self) -> Tables | None:
         size = (self.lmax + 1) ** 2 * len(self.rings.geometry["theta"])

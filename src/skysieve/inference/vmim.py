@@ -142,7 +142,7 @@ def _phase(
 ) -> np.ndarray:
     network = model.compressor.network if name == "network" else None
     paper = isinstance(model.compressor, PaperCompressor)
-    batch = network.batch if network else des_paper.BATCH if paper else 256
+    batch = e.team.batch(network.batch if network else des_paper.BATCH if paper else 256)
     sampler, cuts, team = Sampler(e.split.training, e.weights), e.features.cuts, e.team
     draws = max(0 if paper else VALIDATION_DRAWS, min(len(e.split.validation), 5000))
     validation = [team.share(x) for x in _validation(e, draws, seed)]

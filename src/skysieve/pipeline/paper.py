@@ -109,7 +109,7 @@ class PaperStages(Stages):
             self.split,
             camels_paper.peak_rates(gas, inputs.design.any_scale),
             self.training.steps,
-            self.training.batch or camels_paper.BATCH,
+            inputs.team.batch(self.training.batch or camels_paper.BATCH),
             self.seed,
             inputs.team,
             self.training.precision == "float32",

@@ -41,13 +41,13 @@ class Stages:
         torch.set_num_threads(torch.get_num_threads())
         team = self.inputs.team
         undone = team.decide(str(path.resolve()), lambda: self.folder.needs_work(path, depends_on))
-        if team.leads:
-            if undone:
-                write_json(path / NOTES, work(path))
-            shutil.rmtree(path / CHECKPOINTS, ignore_errors=True)
+        if undone and team.leads:
+            write_json(path / NOTES, work(path))
         elif undone and shared:
             work(path)
         team.barrier()
+        if team.leads:
+            shutil.rmtree(path / CHECKPOINTS, ignore_errors=True)
         self.trained.load(work.__name__, path)
         return path.name
 

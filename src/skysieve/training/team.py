@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from lightning_fabric import Fabric
 
 T = TypeVar("T")
+LEAST_SHARE = 16
 PATIENCE = timedelta(days=20)
 """The others wait while the leader simulates, measures and reports."""
 
@@ -36,11 +37,13 @@ class Team:
     def alone(self) -> "Team":
         return Team(self.device)
 
+    def batch(self, wanted: int) -> int:
+        """Each process normalises its own share, and a small one would pass on little gradient."""
+        return max(wanted, LEAST_SHARE * self.size) if self.fabric else wanted
+
     def share(self, values: np.ndarray) -> np.ndarray:
-        """This process's rows. It gets two at least, which a batch norm needs."""
-        if self.fabric and len(values) < 2 * self.size:
-            values = np.resize(values, (2 * self.size, *values.shape[1:]))
-        return values[self.rank :: self.size]
+        """This process's rows. If there are too few to go round, some are used twice."""
+        return values[self.rank % len(values) :: self.size]
 
     def own(self, rng: np.random.Generator) -> np.random.Generator:
         """A stream that differs between the processes, from one that does not."""
@@ -102,6 +105,8 @@ def _launched(device: torch.device) -> "Fabric | None":
             f"{size} processes on {nodes} nodes: every node needs the same number, and each "
             "process must see all its node's GPUs, with one for itself."
         )
+    if not by_torchrun:  # Fabric insists on it, and on its being the step's
+        os.environ["SLURM_NTASKS_PER_NODE"] = str(size // nodes)
     launcher = TorchElasticEnvironment() if by_torchrun else SLURMEnvironment(auto_requeue=False)
     strategy = DDPStrategy(cluster_environment=launcher, timeout=PATIENCE)
     return Fabric(
