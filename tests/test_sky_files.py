@@ -64,4 +64,4 @@ def test_a_map_and_mask_in_any_byte_order_and_stride_give_one_cut(tmp_path, dtyp
 def test_the_presets_beam_does_not_pull_a_caps_edge_towards_zero(nside):
     cap = Pixels(nside, np.sort(hp.query_disc(nside, [0, 0.6, 0.8], 0.5, nest=True)))
     sphere = SmoothedSphere(cap, [np.radians(7) / FWHM], [0.0])
-    np.testing.assert_allclose(sphere.smoothed(np.ones((1, 1, len(cap)))), 1, rtol=1e-6)
+    np.testing.assert_allclose(sphere.smoothed(torch.ones((1, 1, len(cap)))), 1, rtol=1e-6)

@@ -112,7 +112,13 @@ def test_few_tasks_are_in_flight_and_their_results_keep_their_order(tmp_path, po
 
 @pytest.mark.parametrize(
     ("seconds", "count", "proof", "workers"),
-    [(0.01, 500, None, []), (1, 500, None, [8]), (60, 4, None, [3]), (1, 500, np.ones, [])],
+    [
+        (0.01, 500, None, []),
+        (1, 500, None, [8]),
+        (60, 4, None, [2]),  # a second task tells the pace
+        (120, 4, None, [3]),
+        (1, 500, np.ones, []),
+    ],
 )
 def test_processes_start_unasked_only_for_a_long_pass_of_our_own_code(
     tmp_path, pools, monkeypatch, seconds, count, proof, workers
