@@ -1,8 +1,10 @@
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+import zuko
 import torch
 from scipy import stats
 from scipy.integrate import trapezoid
@@ -10,10 +12,11 @@ from stand_ins import FIDUCIAL, latin_hypercube, write_set
 
 import skysieve
 from skysieve import InputError
-from skysieve.compression.resnet import resnet10t
+from skysieve.compression.resnet import Periodic, resnet10t
 from skysieve.data import camels
 from skysieve.data.simulations import paper_split
 from skysieve.geometry import SmoothedBox
+from skysieve.inference import camels_paper
 from skysieve.inference.camels_paper import MafPosterior, evidence_flow
 from skysieve.inference.priors import Marginal, Prior
 from skysieve.pipeline.config import read_config
@@ -151,6 +154,19 @@ def test_resnet_has_the_papers_size(channels, count):
     assert network[:-3](torch.zeros(1, channels, 256, 256)).shape == (1, 512, 8, 8)
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (2, 3), (7, 8)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_periodic_convolution_has_torchs_values_and_gradients(shape, stride, rng):
+    layer = Periodic(3, 4, 3, stride, 1, padding_mode="circular", bias=False).double()
+    x = torch.tensor(rng.standard_normal((2, 3, *shape)), requires_grad=True)
+    ours, theirs = (
+        [y, *torch.autograd.grad(y.sin().sum(), [x, layer.weight])]
+        for y in (layer(x), torch.nn.Conv2d.forward(layer, x))
+    )
+    torch.testing.assert_close(ours, theirs)
+    assert ours[0].is_contiguous(memory_format=torch.channels_last)
+
+
 def test_the_papers_smoothing_split_and_schedule():
     box, wave = SmoothedBox(256, 25.0), np.cos(2 * np.pi * 10 * np.arange(256) / 256)
     assert box.default_ladder() == [2, 2.83, 3.99, 5.65, 7.98, 11.3, 15.9, 22.5, 31.8, 45]
@@ -190,7 +206,9 @@ def test_the_mafs_posterior_is_folded_into_the_prior():
 
 
 @pytest.mark.parametrize("preset", ["camels-paper", "camels-paper-unsmoothed"])
-def test_the_preset_trains_and_reports(folder, preset):
+def test_the_preset_trains_and_reports(folder, preset, monkeypatch):
+    """With small flows, since the report's searches of the paper's take most of a minute."""
+    monkeypatch.setattr(camels_paper, "_maf", partial(zuko.flows.MAF, transforms=2))
     smoothed = preset == "camels-paper"
     keys = f"""suite = "Astrid"\nfields = "Mstar"
         [priors]\nOmega_m.uniform = [0.1, 0.5]

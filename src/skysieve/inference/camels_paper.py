@@ -92,7 +92,7 @@ class Summariser(nn.Module):
         if self.smoothed:
             g = torch.cat([g, self.code(k)[..., None, None].expand(-1, 1, *g.shape[2:])], dim=1)
         with torch.autocast(g.device.type, torch.bfloat16) if bfloat16 else nullcontext():
-            h = self.network[:-3](g.contiguous(memory_format=torch.channels_last))
+            h = self.network[:-3](g)
         t: Tensor = self.network[-3:](h.float())
         return t
 
