@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import zuko
 import torch
+import zuko
 from scipy import stats
 from scipy.integrate import trapezoid
 from stand_ins import FIDUCIAL, latin_hypercube, write_set

@@ -21,7 +21,7 @@ class _Wrap(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, g: Tensor) -> Tensor:
         out = g[..., 1:-1, 1:-1].clone(memory_format=torch.channels_last)
         for edge in (0, -1):
             out[..., ~edge, :] += g[..., edge, 1:-1]
