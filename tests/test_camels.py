@@ -177,6 +177,9 @@ def test_the_papers_smoothing_split_and_schedule():
     split = paper_split(np.arange(15000) // 15, np.ones(1000, bool))
     assert set(split.calibration // 15) == set(order[950:])
     assert (len(split.training), len(split.validation)) == (13500, 750)
+    rates = [camels_paper.peak_rates(gas, cut) for cut in (True, False) for gas in (False, True)]
+    assert [rate["compressor"] for rate in rates] == [1e-4, 7e-5, 7e-5, 7e-5]
+    assert [rate["evidence"] for rate in rates[:2]] == [7e-3, 5e-3]
     optimiser = torch.optim.AdamW([torch.zeros(1, requires_grad=True)], 1e-4)
     theirs, ours = (
         torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 30, 1e-6),

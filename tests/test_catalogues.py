@@ -321,6 +321,11 @@ def test_each_cut_of_the_source_selection(change):
     assert buzzard.is_metacal(columns).tolist() == [True, False]
 
 
+def test_the_lenses_magnitude_limit_rises_with_redshift():
+    i, z = np.array([[18.7, 18.9, 21.1, 21.3], [0.2, 0.2, 0.8, 0.8]])
+    assert buzzard.is_maglim(i, z).tolist() == [True, False, True, False]
+
+
 def test_imputed_redshifts_follow_the_known_errors(rng):
     z = rng.uniform(0, 1, 50000)
     photo_z = buzzard.PhotoZ(z, z + 0.1 * z + 0.05 * z * rng.standard_normal(len(z)))

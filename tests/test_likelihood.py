@@ -11,13 +11,23 @@ import skysieve
 from skysieve import InputError
 from skysieve.inference import likelihood, mcmc, tempering
 from skysieve.inference.density import Batch, Ensemble
-from skysieve.inference.des_paper import SigmoidFlow
+from skysieve.inference.des_paper import MixtureHead, SigmoidFlow
 from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood
 from skysieve.streams import seeded_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
 
 NOISE, OFFSET = 0.2, 0.08
+
+
+def test_the_mixture_head_is_a_density_with_the_mean_that_it_gives():
+    with seeded_torch(0, "test"):
+        head = MixtureHead(2, 3, 1).requires_grad_(False)
+        t, code = torch.randn(1, 3), torch.ones(1, 1)
+    u = torch.cartesian_prod(*[torch.arange(-8, 8, 0.05)] * 2)
+    p = head.log_prob(u[:, None], t, code).exp() * 0.05**2
+    assert p.sum() == pytest.approx(1, abs=1e-3)
+    np.testing.assert_allclose((p * u).sum(0), head.centre(t, code)[0], atol=1e-3)
 
 
 def batch(x, given, kept=1.0):

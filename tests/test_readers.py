@@ -215,7 +215,7 @@ def test_a_real_camels_table(shared):
     [
         *("0.5\n1\n2\n", "# k\n0.5 1 2", "k [h/Mpc]\n0,5\n1\n2", "0.5,1,2\n", "0,5;1;2"),
         *("0.5, 1, 2", ",0\n0,0.5\n1,1\n2,2\n", '"","x"\n"1",0.5\n"2",1\n"3",2\n'),
-        *(";k\n;0,5\n;1\n;2\n", "Scales\n,0.5\n,1\n,2\n"),
+        *(";k\n;0,5\n;1\n;2\n", "Scales\n,0.5\n,1\n,2\n", "2024-05-03\nk1\n0.5\n1\n2"),
     ],
 )
 def test_lists_of_scales(tmp_path, text):
@@ -234,6 +234,8 @@ def test_a_pandas_series_of_whole_numbers_has_no_decimal_commas(tmp_path):
         ("0,1\n1,1\n2,2\n", "two columns, or decimal commas"),
         ("box,field\n7,1\n7,2\n", "two columns, or decimal commas"),
         ("pixel\nn/a\n12\n", "line 2: 'n/a'"),
+        ("pixel\n1O23\n12\n", "line 2: '1O23'"),
+        ("O.5\n1\n2\n", "line 1: 'O.5'"),
         ("#DIV/0!\n12\n", "line 1"),
         ("LH_0\nLH_1\n", "has none"),
         ("", "has none"),

@@ -16,6 +16,15 @@ from skysieve.geometry.sphere import FWHM, Sphere
 SKY = Pixels(4, np.arange(192))
 
 
+def test_pandas_name_for_a_column_is_not_taken_for_pixel_0(tmp_path):
+    (path := tmp_path / "pixels.csv").write_text("0\n40\n41\n")
+    with pytest.raises(InputError, match="column's name"):
+        read_sparse(path, "nested", 4)
+    for pixels in ([0, 1, 40], [40, 41, 0]):
+        np.savetxt(path, pixels, "%d")
+        assert read_sparse(path, "nested", 4).pixels.tolist() == sorted(pixels)
+
+
 def opened(source, pixels=SKY, ordering=None):
     layout = Layout(1, ordering, ordering, [], "", [0.0, 0.0])
     return layout.fields(*open_skies(source), pixels)

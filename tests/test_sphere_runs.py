@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import gaussian_skies as skies
 import healpy as hp
@@ -18,6 +19,10 @@ from skysieve.pipeline.config import read_config
 from skysieve.pipeline.design import Parts
 from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.inputs import Inputs
+from skysieve.pipeline.probes import Breakdown
+from skysieve.pipeline.sky_notes import SkyNotes
+from skysieve.storage import read_record
+from skysieve.survey.redshifts import mean_evolution
 
 NSIDE, EXAMPLES = 8, Path(__file__).parents[1] / "examples"
 SPHERE = 'kind = "sphere"\nordering = "RING"\nmask = "mask.fits"'
@@ -76,6 +81,29 @@ def test_a_sky_is_drawn_against_its_baseline(analysis, rng):
     maps, spectra = finding.breakdown.samples[:, 0, :, 0]
     assert abs(maps.mean() - spectra.mean()) < 2 * spectra.std()
     assert figures.maps_against_spectra(finding).axes and finding.blinded().breakdown is None
+
+
+def test_the_spectra_that_are_drawn_stop_at_each_cut(analysis):
+    notes = read_record(analysis._trained.folders["sky"] / "sky.safetensors", SkyNotes)
+    raw, *cut = notes.spectra[:, 0]
+    for k, cl in zip(analysis.scales[:-1], cut, strict=False):
+        assert cl[int(k) + 2 :].sum() < 0.02 * raw[int(k) + 2 :].sum() and cl[2:].sum() > 0
+
+
+def test_each_bins_alignment_and_each_probes_interval_are_drawn_where_they_are(tmp_path, rng):
+    survey, names = skysieve.ForwardModel(configure(tmp_path)).survey, ["A_IA", "eta_IA"]
+    theta = [0.5, 2.0] + 0.01 * rng.standard_normal((2, 3, 500, 2))
+    theta[..., 0] += np.arange(6).reshape(2, 3, 1)
+    breakdown = Breakdown(["maps", "spectra"], ["a", "b", "a + b"], theta)
+    finding = SimpleNamespace(
+        names=names, derived=[], quoted=theta[0, 0], truth=None, breakdown=breakdown
+    )
+    dots = [line.get_xdata() for line in figures.credible_intervals(finding).axes[0].lines]
+    np.testing.assert_allclose(np.ravel(dots), 0.5 + np.arange(6), atol=0.01)
+    diagonal = figures.alignment_by_bin(finding, survey).axes[::5]
+    expected = 0.5 * mean_evolution(survey.sources.nz, 2.0, survey.sources.trim)
+    drawn = [np.average(x, weights=y) for x, y in (ax.lines[0].get_data() for ax in diagonal)]
+    np.testing.assert_allclose(drawn, expected, rtol=0.01)
 
 
 def test_the_preset_trains_the_papers_networks_at_its_one_cut(tmp_path, rng):

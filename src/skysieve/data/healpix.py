@@ -129,6 +129,11 @@ def read_sparse(
         if array.ndim != 1 or array.dtype.kind not in "fiub":
             raise InputError(f"{path} must hold one map, or a list of pixels, not {array.shape}.")
         listed = nside and len(array) != 12 * nside**2
+        if listed and not binary and array[0] == 0 and 1 not in array:
+            raise InputError(
+                f"{path} starts with a lone 0, which may be a column's name, as pandas writes it. "
+                "Remove it, or if it is a pixel, move it to the end."
+            )
         pixels, values = (array, None) if listed else (None, array)
     if coordinates and (frame := coordinates_of(header)) not in ("", coordinates):
         wanted = "equatorial" if coordinates == "C" else "the maps'"

@@ -33,6 +33,7 @@ MAX_CATEGORIES = 20
 
 _ARRAY_FILE = re.compile(r"\.(npy|npz|h5|hdf5)(:.*)?$", re.I)
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.I)
+_MISTYPED = re.compile(r"[+-]?(\.?\d|[OlI][\d.])[\d.]*[^\s\d.]?[\d.]*")
 _GAP = re.compile(rf"{SPREADSHEET_ERROR}.*|n/?a|null|none|[-?]", re.I)
 """What stands where a number was meant to be, and so is no title."""
 
@@ -227,6 +228,8 @@ def _listed(path: Path) -> list[Line]:
     start = next((i for i, (_, line) in enumerate(lines) if starts(line)), None)
     if start is None:
         raise InputError(f"{path} must hold one column or one row of numbers, but has none.")
+    if start and _MISTYPED.fullmatch(lines[start - 1][1]):
+        start -= 1  # a fault to report, and not a title
     lines = _without_index(path, lines[start - 1][1] if start else "", lines[start:])
     cells = [(n, cell) for n, line in lines for cell in split(line.replace(";", " "), None)]
     if len(lines) > 1 and len(cells) > len(lines):

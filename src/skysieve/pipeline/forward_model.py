@@ -17,7 +17,6 @@ from skysieve.pipeline import survey_config
 from skysieve.pipeline.config import Config, read_config
 from skysieve.pipeline.shard_making import ShardMaker, flattened, in_signal, signals_of
 from skysieve.pipeline.shards import Mock, ShardFolder, Shards
-from skysieve.pipeline.shell_files import marks
 from skysieve.pipeline.sources import resolve
 from skysieve.pipeline.survey_inputs import catalogue_maps, open_survey, read_mask
 from skysieve.pipeline.survey_priors import PHOTO_Z, TABLE_1, Parameters
@@ -237,12 +236,12 @@ class ForwardModel:
     def file_signature(self) -> list[str]:
         """It changes with the files that the shards are made from. Empty if there are none."""
         skies = self._skies
-        return [mark for n in skies.grid for mark in marks(skies, n, self._settings.skies)]
+        return [mark for n in skies.grid for mark in skies.marks(n, self._settings.skies, CLEAN)]
 
     def mock_signature(self, n: int, *faults: Systematics) -> list[Any]:
         """All that `n` mocks with each of `faults` depend on, but for their changes and seed."""
         shells = self._settings.shells.model_dump(exclude={"n", "narrow", "folder", "parameters"})
-        files = [marks(self._skies, None, self._skies_for(n), one) for one in faults]
+        files = [self._skies.marks(None, self._skies_for(n), one) for one in faults]
         model = [self.fiducial, shells, self._settings.baryons, [*map(repr, faults)], files]
         return [self.noise_signature(), model]
 

@@ -12,7 +12,6 @@ import numpy as np
 from skysieve.errors import InputError
 from skysieve.pipeline.folder import key_of
 from skysieve.pipeline.shards import SURVEY, ShardFolder
-from skysieve.pipeline.shell_files import marks
 from skysieve.pipeline.survey_priors import TABLE_1
 from skysieve.progress import console
 from skysieve.storage import check_disk, is_whole, parts, read_record, size_in_words, write_record
@@ -23,6 +22,7 @@ from skysieve.survey.mocks import Map, Signal, cut_out
 from skysieve.survey.shells import Projected
 from skysieve.survey.skies import Request, Skies
 from skysieve.survey.survey import Survey
+from skysieve.survey.systematics import CLEAN
 from skysieve.workers.cluster_config import Cluster
 from skysieve.workers.tasks import Pass
 
@@ -107,7 +107,7 @@ class ShardMaker:
 
     def _files(self, number: int) -> list[Recipe]:
         """For each sky, the rest of its recipe."""
-        found = marks(self.skies, number, self.each)
+        found = self.skies.marks(number, self.each, CLEAN)
         return [{"files": mark} for mark in found] or [{}] * self.each
 
     def _missing(self) -> dict[int, list[int]]:

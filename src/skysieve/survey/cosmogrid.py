@@ -11,6 +11,7 @@ from skysieve.data.hdf5 import dataset, open_hdf5
 from skysieve.errors import InputError
 from skysieve.geometry.harmonics import symmetric
 from skysieve.survey.cosmogrid_files import (
+    METAINFO,
     SHELL_FILES,
     Entry,
     read_metainfo,
@@ -20,7 +21,7 @@ from skysieve.survey.cosmogrid_files import (
 from skysieve.survey.cosmology import Cosmology
 from skysieve.survey.redshifts import mean_redshift
 from skysieve.survey.shells import Projected, Shells
-from skysieve.survey.skies import Request, ShellSkies, Skies, contrasts, degraded
+from skysieve.survey.skies import Request, ShellSkies, Skies, contrasts, degraded, mark
 from skysieve.survey.survey import Lenses, Sources, Survey
 from skysieve.survey.systematics import Systematics
 
@@ -81,6 +82,10 @@ class CosmoGridShells(CosmoGrid, ShellSkies):
 
     def check(self, number: int | None, skies: int, systematics: Systematics) -> None:
         self._files(number, systematics)
+
+    def marks(self, number: int | None, skies: int, systematics: Systematics) -> list[str]:
+        own, metainfo = mark(self._files(number, systematics)), (self.root / METAINFO).stat()
+        return [f"{own} {metainfo.st_size} {int(metainfo.st_mtime)}"] * skies
 
     def shells(self, request: Request, nside: int, rng: np.random.Generator) -> Shells:
         """Each box length of shells comes from another run, under another symmetry."""
@@ -146,6 +151,10 @@ class CosmoGridMaps(CosmoGrid):
         if [path.parent.name for path in files] != [f"perm_{i:04d}" for i in range(skies)]:
             folder = files[0].parents[1]
             raise InputError(f"{skies} skies need perm_0000 to perm_{skies - 1:04d} in {folder}.")
+
+    def marks(self, number: int | None, skies: int, systematics: Systematics) -> list[str]:
+        self.check(number, skies, systematics)
+        return [mark([path]) for path in self._files(number, systematics)[:skies]]
 
     def project(self, request: Request, survey: Survey, rng: np.random.Generator) -> Projected:
         path, nside = (

@@ -12,7 +12,7 @@ from skysieve.data.tables import read_table
 from skysieve.errors import InputError
 from skysieve.survey.cosmology import BARYONS, Cosmology, Point
 from skysieve.survey.shells import Shells
-from skysieve.survey.skies import Request, ShellSkies, contrasts
+from skysieve.survey.skies import Request, ShellSkies, contrasts, mark
 from skysieve.survey.systematics import Systematics
 
 COLUMNS = ("simulation", "Omega_m", "sigma_8", "w", "n_s", "Omega_b", "h")
@@ -93,6 +93,11 @@ class GowerStreet(ShellSkies):
         if skies > 1:
             raise InputError(f"A Gower Street simulation is one sky, and this needs {skies}.")
         self._steps(self._folder(number))
+
+    def marks(self, number: int | None, skies: int, systematics: Systematics) -> list[str]:
+        self.check(number, skies, systematics)
+        folder = self._folder(number)
+        return [mark([*self._steps(folder)[0], folder / "z_values.txt", folder / "control.par"])]
 
     def shells(self, request: Request, nside: int, rng: np.random.Generator) -> Shells:
         folder, cosmology = self._folder(request.number), Cosmology(request.point)

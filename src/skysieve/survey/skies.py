@@ -1,10 +1,12 @@
 """The one interface to where skies come from, and the built-in origin."""
 
 import atexit
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from pathlib import Path
 
 import healpy as hp
 import numpy as np
@@ -28,6 +30,16 @@ class Request:
     systematics: Systematics = CLEAN
 
 
+def mark(paths: Iterable[Path]) -> str:
+    """It changes when the files do.
+
+    Reading terabytes again would take as long as using them, so a file is known by its name, its
+    size and its time, in the whole seconds that every copying tool can keep.
+    """
+    found = [(p.parent.name, p.name, (s := p.stat()).st_size, int(s.st_mtime)) for p in paths]
+    return hashlib.sha256(repr(found).encode()).hexdigest()[:16]
+
+
 class Skies(ABC):
     """Building one is quick, and checks all that it can."""
 
@@ -45,6 +57,10 @@ class Skies(ABC):
         """Refuse at once what `project` could not give."""
         if systematics.benchmark:
             raise InputError("That contamination needs CosmoGrid's benchmark runs.")
+
+    def marks(self, number: int | None, skies: int, systematics: Systematics) -> list[str]:
+        """Of the files of each of a cosmology's first `skies`. Empty if they are read from none."""
+        return []
 
 
 class ShellSkies(Skies):
