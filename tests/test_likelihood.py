@@ -83,6 +83,13 @@ def pairs(s, u):
     return Pairs(s[:, None], ones * np.ones(s.shape[1]), ones, u, ones[:, 0, 0], np.arange(len(s)))
 
 
+@pytest.mark.parametrize("members", [1, 3])
+def test_training_batches_reach_every_field(members, rng):
+    u = np.arange(200.0)[:, None]
+    seen = [pairs(u, u).draw(members, 20, rng).given[0] for _ in range(150)]
+    assert len(np.unique(seen)) == 200
+
+
 @pytest.mark.parametrize("guarded", [True, False])
 def test_summaries_that_were_fitted_too_well_do_not_make_it_overconfident(guarded, rng):
     """A compressor has memorised its training fields: it halves an error, and invents a signal."""

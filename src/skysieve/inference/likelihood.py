@@ -55,7 +55,8 @@ class Pairs:
 
     def draw(self, members: int, n: int, rng: np.random.Generator) -> Batch:
         sampler, first, count, s, phi = self._tables
-        rows = sampler.draw(n * members, rng) if members > 1 else sampler.evenly(n)
+        holds_all = members == 1 and n >= len(self.ids)
+        rows = sampler.evenly(n) if holds_all else sampler.draw(n * members, rng)
         cut = rng.integers(self.s.shape[1], size=len(rows))
         # One field and the whole box are the usual cases, and the clip gives each a fair share.
         size = (self.box ** rng.uniform(-0.3, 1.5, len(rows)).clip(0, 1)).round().astype(int)

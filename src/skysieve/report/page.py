@@ -92,7 +92,9 @@ def _observation_figures(finding: Finding, cuts: Cuts, survey: Survey | None) ->
     if not diagnosis.passes and (diagnosis.causes or diagnosis.anomaly is not None):
         drawn["diagnosis"] = where_it_is_wrong(finding)
     if finding.predictive is not None:
-        drawn["predictive"] = validation_figures.predicted_spectra(finding.predictive, unit)
+        drawn["predictive"] = validation_figures.predicted_spectra(
+            finding.predictive, unit, finding.channels
+        )
     if finding.recovery is not None:
         drawn["recovery"] = validation_figures.recovery_of_truth(finding.recovery)
     if finding.predictions is not None and np.isfinite(finding.predictions.truth).all(0).any():

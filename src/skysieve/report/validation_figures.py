@@ -1,5 +1,6 @@
 """The DES paper's figures of validation, and that of the search for a cut."""
 
+from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
@@ -13,7 +14,7 @@ from skysieve.checks.robustness import MAX_OFFSET, MAX_SHIFT, Robustness
 from skysieve.compression.statistics import Family
 from skysieve.inference.summary import covariance
 from skysieve.pipeline.assessment import Recovered
-from skysieve.report.observation_figures import draw_contours
+from skysieve.report.observation_figures import MAX_CHANNELS, draw_contours
 from skysieve.report.style import (
     BLUE,
     GREEN,
@@ -27,7 +28,7 @@ from skysieve.report.style import (
     styled,
 )
 
-MAX_SERIES, MAX_REALISATIONS = 6, 15
+MAX_REALISATIONS = 15
 
 
 def _ellipse(c: np.ndarray, sigmas: float) -> np.ndarray:
@@ -157,23 +158,21 @@ def _draw_series(ax: Axes, found: Predictive, rows: np.ndarray, unit: str, ratio
         ax.yaxis.set_major_formatter("{x:g}")  # the default is mathtext, which is switched off
         ax.yaxis.set_minor_formatter(NullFormatter())
     ax.set_xlabel("entry" if is_entry else "band's upper edge" + f" [{unit}]" * bool(unit))
-    if len({label.channels for label in found.labels}) > 1:
-        ax.set_title(
-            f"channel{'s' * (len(label.channels) > 1)} {' and '.join(map(str, label.channels))}"
-        )
 
 
 @styled
-def predicted_spectra(found: Predictive, unit: str = "") -> Figure:
-    """Figure 9: each spectrum in its 95% predictive band, and relative to the median."""
+def predicted_spectra(found: Predictive, unit: str = "", names: Sequence[str] = ()) -> Figure:
+    """Figure 9: each spectrum in its 95% predictive band. `names` are those of the channels."""
     channels = sorted({label.channels for label in found.labels}, key=lambda c: (len(c), c))
-    series = [
-        np.flatnonzero([s.channels == c for s in found.labels]) for c in channels[:MAX_SERIES]
-    ]
+    shown = channels[:MAX_CHANNELS]
+    series = [np.flatnonzero([s.channels == c for s in found.labels]) for c in shown]
     views = [True] if found.relative or len(series) > 3 else [False, True]
     figure, axes = panels(
         len(series) * len(views), 2 * len(views) if len(series) < 3 else 3, 3.6, 2.9
     )
     for ax, (view, i) in zip(axes, np.ndindex(len(views), len(series)), strict=True):
         _draw_series(ax, found, series[i], unit, views[view])
+        if len(channels) > 1:
+            titles = (short(names[c]) if names else f"channel {c}" for c in shown[i])
+            ax.set_title(" and ".join(titles))
     return figure
