@@ -53,7 +53,7 @@ def trained_alone(inputs, fields, shared, cut, folder):
 
 def main(run):
     config = read_config(EXAMPLE).model_copy(update={"observations": {}, "contaminations": {}})
-    analysis = skysieve.load(run) if run.exists() else skysieve.run(EXAMPLE, run)
+    analysis = skysieve.load(run) if (run / "report.html").exists() else skysieve.run(EXAMPLE, run)
     inputs, shared = Inputs.open(config, EXAMPLE.parent, Parts()), analysis._trained
     inputs = replace(inputs, design=replace(inputs.design, baseline=False))
     fields, mocks, figures = inputs.source.fields(RunFolder(run)), shared.mocks.from_prior(250), {}

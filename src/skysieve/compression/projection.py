@@ -9,6 +9,7 @@ from skysieve.progress import track
 
 FOLDS = 5
 HARDENING = 10.0
+ROWS_PER_INPUT, MAX_JOINED, MAX_KEPT = 40, 2048, 4096
 
 
 class Projection:
@@ -34,6 +35,12 @@ class Projection:
         self.parameters = parameters
         self.width = parameters + moments(np.zeros((1, parameters))).shape[1]
         self.estimators: list[Estimator] = []
+        self.join(np.empty(0))
+
+    def join(self, gram: np.ndarray) -> None:
+        """By the mean products of (every node's summaries, 1, u), or if empty by averaging."""
+        self.gram = gram
+        self._slopes: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}
 
     def fit(
         self,
@@ -61,7 +68,29 @@ class Projection:
             self.estimators.append(Estimator.fit(blurred, u, weights))
             for held in fold == np.arange(FOLDS)[:, None]:
                 out[held, node] = Estimator.fit(blurred[~held], u[~held], weights[~held])(x[held])
+        self.join(np.empty(0))
+        enough = len(z) >= ROWS_PER_INPUT * len(self.groups) * self.width
+        if len(self.groups) > 1 and enough and out[0].size <= MAX_JOINED:
+            x = np.column_stack([out.reshape(len(z), -1), np.ones(len(z)), u])
+            self.join(x.T * (weights / weights.sum()) @ x)
         return out
+
+    def _joined(self, chosen: np.ndarray, nodes: np.ndarray) -> np.ndarray:
+        """The best linear estimate of u (n, d) from `nodes` (n_groups,), of which -1 is none.
+
+        Where probes are cut differently, each group knows what the others do not. Such cuts are
+        too many, and each too rare in training, for a network to learn how to weigh them.
+        """
+        if (key := nodes.tobytes()) not in self._slopes:
+            if len(self._slopes) > MAX_KEPT:
+                self._slopes.clear()
+            used, d = (nodes >= 0).repeat(self.width), self.parameters
+            columns = (nodes[:, None] * self.width + np.arange(self.width)).ravel()
+            rows = self.gram[[*columns[used], -d - 1]]
+            block = rows[:, [*columns[used], -d - 1]] + 1e-5 * np.eye(len(rows))
+            self._slopes[key] = used, np.linalg.solve(block, rows[:, -d:])
+        used, slopes = self._slopes[key]
+        return np.asarray(chosen[:, used] @ slopes[:-1] + slopes[-1])
 
     def __call__(self, z: np.ndarray) -> np.ndarray:
         """Summaries (n, n_groups * n_levels, width) from standardised statistics (n, p)."""
@@ -71,7 +100,7 @@ class Projection:
     def select(self, projected: np.ndarray, cut: np.ndarray) -> np.ndarray:
         """The inputs (n, n_groups * width + d) that `cut` (n, n_probes) allows.
 
-        The last d are the groups' mean estimate of u. A group with no level left gives zeros.
+        The last d are the groups' joint estimate of u. A group with no level left gives zeros.
         """
         finest = np.where(self.groups, cut[:, None], np.inf).min(-1)
         level = np.searchsorted(self.levels, finest, side="right") - 1
@@ -79,4 +108,9 @@ class Projection:
         on = level[..., None] >= 0
         chosen = np.where(on, projected[np.arange(len(cut))[:, None], node], 0)
         estimate = chosen[..., : self.parameters].sum(1) / np.maximum(on.sum(1), 1)
-        return np.hstack([chosen.reshape(len(cut), -1), estimate]).astype(np.float32)
+        chosen = chosen.reshape(len(cut), -1)
+        if self.gram.size:
+            kinds, kind = np.unique(np.where(level < 0, -1, node), axis=0, return_inverse=True)
+            for i, nodes in enumerate(kinds):
+                estimate[kind == i] = self._joined(chosen[kind == i], nodes)
+        return np.hstack([chosen, estimate]).astype(np.float32)

@@ -159,8 +159,10 @@ class Hybrid(Trained):
                 self._same_part("statistics", folder)
                 load_weights(self.features.scaling, folder / "scaling.safetensors")
             case "projection":
-                path = folder / "estimators.safetensors"
-                self.features.projection.estimators = read_record(path, list[Estimator])
+                projection, path = self.features.projection, folder / "estimators.safetensors"
+                projection.estimators = read_record(path, list[Estimator])
+                if len(projection.groups) > 1:
+                    projection.join(read_record(folder / "gram.safetensors", np.ndarray))
             case "compressor":
                 load_weights(self.model, folder / "weights.safetensors")
                 self._same_part("network", folder)

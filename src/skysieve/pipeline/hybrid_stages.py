@@ -117,6 +117,8 @@ class HybridStages(Stages):
         u, weights = self.framed[rows], self.inputs.levelled[rows]
         cross_fitted = projection.fit(z, u, weights, self.ids[rows], leaks)
         write_record(path / "estimators.safetensors", projection.estimators)
+        if len(projection.groups) > 1:
+            write_record(path / "gram.safetensors", projection.gram)
         shape = (len(self.fields), *cross_fitted.shape[1:])
         with RowWriter(path / "projected.npy", shape, "<f4") as writer:
             for start in range(writer.done, shape[0], BLOCK):
