@@ -1,4 +1,4 @@
-"""The DES analysis at nside 128: coverage, Table 6, and non-linear galaxy bias. About 90 minutes.
+"""The DES analysis at nside 128: coverage, Table 6, and non-linear galaxy bias. About an hour.
 
     python benchmarks/des_analysis.py [FOLDER [NSIDE]]
 

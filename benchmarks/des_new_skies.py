@@ -1,4 +1,4 @@
-"""Coverage of des_analysis.py's run on 1000 mocks of 125 new cosmologies. About 12 minutes more.
+"""Coverage of des_analysis.py's run on 1000 mocks of 125 new cosmologies. About 7 minutes more.
 
     python benchmarks/des_new_skies.py [FOLDER]
 

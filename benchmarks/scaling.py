@@ -1,4 +1,4 @@
-"""A whole run on 0.5 GB of fields and on 5 GB: each pass's time, and the memory. About 25 minutes.
+"""A whole run on 0.5 GB of fields and on 5 GB: each pass's time, and the memory. About 20 minutes.
 
 The fields are 256^2 in double precision, and neither file starts in the system's cache. Training
 has the same few steps in both, with the network alone, so that later passes read the fields too.

@@ -1,4 +1,4 @@
-"""One training for every cut, against one for each of three cuts. About an hour.
+"""One training for every cut, against one for each of three cuts. About 40 minutes.
 
     python benchmarks/shared_network.py [RUN]
 
