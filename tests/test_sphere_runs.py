@@ -8,7 +8,7 @@ import gaussian_skies as skies
 import healpy as hp
 import numpy as np
 import pytest
-from surveys import DES, configure
+from surveys import DES, configure, model_of
 from toys import write_analysis
 
 import skysieve
@@ -91,7 +91,7 @@ def test_the_spectra_that_are_drawn_stop_at_each_cut(analysis):
 
 
 def test_each_bins_alignment_and_each_probes_interval_are_drawn_where_they_are(tmp_path, rng):
-    survey, names = skysieve.ForwardModel(configure(tmp_path)).survey, ["A_IA", "eta_IA"]
+    survey, names = model_of(tmp_path).survey, ["A_IA", "eta_IA"]
     theta = [0.5, 2.0] + 0.01 * rng.standard_normal((2, 3, 500, 2))
     theta[..., 0] += np.arange(6).reshape(2, 3, 1)
     breakdown = Breakdown(["maps", "spectra"], ["a", "b", "a + b"], theta)

@@ -40,7 +40,7 @@ class Projection:
     def join(self, gram: np.ndarray) -> None:
         """By the mean products of (every node's summaries, 1, u), or if empty by averaging."""
         self.gram = gram
-        self._slopes: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}
+        self._slopes: dict[bytes, np.ndarray] = {}
 
     def fit(
         self,
@@ -81,15 +81,15 @@ class Projection:
         Where probes are cut differently, each group knows what the others do not. Such cuts are
         too many, and each too rare in training, for a network to learn how to weigh them.
         """
+        used, d = (nodes >= 0).repeat(self.width), self.parameters
         if (key := nodes.tobytes()) not in self._slopes:
             if len(self._slopes) > MAX_KEPT:
                 self._slopes.clear()
-            used, d = (nodes >= 0).repeat(self.width), self.parameters
             columns = (nodes[:, None] * self.width + np.arange(self.width)).ravel()
-            rows = self.gram[[*columns[used], -d - 1]]
-            block = rows[:, [*columns[used], -d - 1]] + 1e-5 * np.eye(len(rows))
-            self._slopes[key] = used, np.linalg.solve(block, rows[:, -d:])
-        used, slopes = self._slopes[key]
+            inputs = [*columns[used], -d - 1]  # and the constant
+            block = self.gram[np.ix_(inputs, inputs)] + 1e-5 * np.eye(len(inputs))
+            self._slopes[key] = np.linalg.solve(block, self.gram[inputs, -d:])
+        slopes = self._slopes[key]
         return np.asarray(chosen[:, used] @ slopes[:-1] + slopes[-1])
 
     def __call__(self, z: np.ndarray) -> np.ndarray:

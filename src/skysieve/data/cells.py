@@ -15,7 +15,7 @@ MAX_BYTES = 2**28
 SEPARATORS = (";", "\t", ",", None)
 """None is any run of white space."""
 
-NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|\.\d+)([ed][+-]?\d+)?|nan|inf|infinity)", re.I | re.A)
+NUMBER = re.compile(r"[+-]?((\d+([.,]\d*)?|\.\d+)([ed][+-]?\d+)?|nan|inf|infinity)", re.I | re.A)
 UNIT = re.compile(r"\[.*\]|\(.*\)|-{3,}|={3,}")
 SPREADSHEET_ERROR = r"#(N/A|DIV/0|NUM!|VALUE!|REF!|NAME\?|NULL!|NV\b|WERT!|ZAHL!)"
 COMMENT = re.compile(rf"\s*(?!{SPREADSHEET_ERROR})#")

@@ -33,7 +33,8 @@ MAX_CATEGORIES = 20
 
 _ARRAY_FILE = re.compile(r"\.(npy|npz|h5|hdf5)(:.*)?$", re.I)
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.I)
-_MISTYPED = re.compile(r"[+-]?(\.?\d|[OlI][\d.])[\d.]*[^\s\d.]?[\d.]*")
+_MISTYPED = re.compile(r"[+-]?(\.?\d|[OlI][\d.])[\d.]*([^\s\d.][\d.]*)?")
+"""A number with one stray character, such as 1O23."""
 _GAP = re.compile(rf"{SPREADSHEET_ERROR}.*|n/?a|null|none|[-?]", re.I)
 """What stands where a number was meant to be, and so is no title."""
 
