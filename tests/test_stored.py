@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from stored.archive import unpack
+from stored.cases import CASES, answers
 from stored.make import results_of
 
 import skysieve
@@ -28,6 +30,21 @@ def test_a_stored_run_and_shard_give_their_stored_results(version, tmp_path, mon
     for name, values in expected.items():
         slack = SLACK.get(name, 0.01 * np.abs(values).max())
         np.testing.assert_allclose(found[name], values, rtol=0, atol=slack, err_msg=name)
+
+
+@pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
+@pytest.mark.parametrize("name", CASES)
+def test_each_kind_of_format_2_run_gives_its_answers(name, tmp_path):
+    """P-values to 0.001, means to 0.1 sigma and widths to 10%."""
+    expected = dict(np.load(STORED / f"format2/cases/{name}.npz"))
+    run = unpack(STORED / f"format2/cases/{name}.zip", tmp_path)
+    found = answers(name, run, expected.pop("fields"))
+    assert found.keys() == expected.keys()
+    for key, values in expected.items():
+        if key.startswith("moments"):
+            assert (np.abs(found[key] - values) < 0.1 * values[1]).all(), key
+        else:
+            np.testing.assert_allclose(found[key], values, rtol=0, atol=1e-3, err_msg=key)
 
 
 @pytest.mark.parametrize(("name", "reader"), [("run", "load"), ("sims", "Shards")])
