@@ -156,10 +156,10 @@ class Fields:
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker needs none of the digests, of which there may be millions."""
-        return {key: value for key, value in vars(self).items() if key != "_digests"}
+        return {key: value for key, value in vars(self).items() if key != "digests"}
 
     @cached_property
-    def _digests(self) -> list[bytes]:
+    def digests(self) -> list[bytes]:
         digests: list[bytes] = []
         for rows in self.batches("checking fields"):
             x = self._stored(rows)
@@ -178,12 +178,12 @@ class Fields:
     def verify(self) -> str:
         """Refuse NaN and infinity, naming the place. Returns a digest of the values."""
         layout = repr((self.shape, self.dtype.kind, self.dtype.itemsize, self.noise)).encode()
-        return hashlib.sha256(layout + b"".join(self._digests)).hexdigest()
+        return hashlib.sha256(layout + b"".join(self.digests)).hexdigest()
 
     def originals(self) -> np.ndarray:
         """For each field (n,), the first one that it is a copy of, which is usually itself."""
         first: dict[bytes, int] = {}
-        rows = np.array([first.setdefault(digest, i) for i, digest in enumerate(self._digests)])
+        rows = np.array([first.setdefault(digest, i) for i, digest in enumerate(self.digests)])
         copied = np.flatnonzero(np.bincount(rows) > 1) if self.shape[-1] > 1 else rows[:0]
         real = [i for i in copied if len(np.unique(self._stored(np.array([i])))) > DISTINCTIVE]
         return np.where(np.isin(rows, real), rows, np.arange(self.n))

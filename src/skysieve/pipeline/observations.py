@@ -12,7 +12,8 @@ from skysieve.data.tables import read_numbers
 from skysieve.errors import InputError
 from skysieve.pipeline.config import Contaminated, Observation
 from skysieve.pipeline.design import Design
-from skysieve.pipeline.sources import CamelsSource, Source, open_table, resolve
+from skysieve.pipeline.file_sources import CamelsSource
+from skysieve.pipeline.sources import Source, open_table, resolve
 from skysieve.pipeline.survey_source import SurveySource
 
 TWINS = 32

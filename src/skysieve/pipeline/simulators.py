@@ -25,8 +25,9 @@ from skysieve.pipeline.config import (
     SphereGeometry,
 )
 from skysieve.pipeline.design import Simulator
+from skysieve.pipeline.file_sources import ArraySource, CamelsSource
 from skysieve.pipeline.folder import RunFolder
-from skysieve.pipeline.sources import ArraySource, CamelsSource, Source
+from skysieve.pipeline.sources import Source
 from skysieve.pipeline.survey_config import SurveySimulations
 from skysieve.pipeline.survey_source import SurveySource
 from skysieve.storage import RowWriter
