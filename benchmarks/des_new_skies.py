@@ -16,7 +16,7 @@ from des_analysis import PROBES, configure
 
 import skysieve
 from skysieve.pipeline.config import parse_config, read_config
-from skysieve.pipeline.folder import RunFolder
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.simulators import open_source
 from skysieve.pipeline.validation import Mocks
 

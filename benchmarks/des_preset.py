@@ -19,9 +19,9 @@ from skysieve.data.simulations import Split
 from skysieve.inference import vmim
 from skysieve.pipeline.config import read_config
 from skysieve.pipeline.design import Parts
-from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.inputs import design_of
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.simulators import open_source
 
 ROOT = Path(__file__).parents[1]

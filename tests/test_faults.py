@@ -19,8 +19,8 @@ from toys import BOX, VECTOR, box_fields, edit, write_analysis
 import skysieve
 from skysieve import InputError, storage
 from skysieve.pipeline.config import read_config
-from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.forward_model import ForwardModel
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.simulators import open_source
 from skysieve.storage import RowWriter, read_json, write_json, write_tensors
 

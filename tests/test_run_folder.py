@@ -11,7 +11,7 @@ import skysieve
 from skysieve import InputError
 from skysieve.inference.flows import PosteriorFlow
 from skysieve.pipeline.examples import prepare_demo
-from skysieve.pipeline.folder import RunFolder
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.storage import RowWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")

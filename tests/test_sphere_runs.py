@@ -17,9 +17,9 @@ from skysieve.compression.des_paper import PaperNetwork
 from skysieve.inference.des_paper import Compression
 from skysieve.pipeline.config import read_config
 from skysieve.pipeline.design import Parts
-from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.probes import Breakdown
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.sky_notes import SkyNotes
 from skysieve.storage import read_record
 from skysieve.survey.redshifts import mean_evolution

@@ -24,8 +24,8 @@ from skysieve.errors import WorkerError
 from skysieve.geometry import Box, Cuts, Patch, Sphere
 from skysieve.geometry.pixels import Pixels
 from skysieve.pipeline.config import parse_config
-from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.measuring import cache_statistics
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.simulators import open_source
 from skysieve.workers import parcel, processes, tasks
 from skysieve.workers.cluster_config import Cluster

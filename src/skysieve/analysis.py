@@ -1,5 +1,6 @@
 """The Python face: run or load an analysis, and ask it about fields."""
 
+import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -17,27 +18,36 @@ from skysieve.checks.predictive import Predictive
 from skysieve.checks.ranks import Verdict
 from skysieve.checks.robustness import Robustness
 from skysieve.compression.own import Measure
-from skysieve.data.simulations import MIN_SIMULATIONS
 from skysieve.devices import choose
 from skysieve.errors import InputError, SamplingError, UntrustedScaleWarning
 from skysieve.geometry import Scale
 from skysieve.inference.posterior import Posterior
 from skysieve.inference.priors import Prior
-from skysieve.inference.weights import MAX_UNCOVERED, prior_weights
+from skysieve.inference.support import (
+    MAX_UNCOVERED,
+    cut_sentence,
+    cut_to_simulations,
+    past_the_simulations,
+    refuse_uncovered,
+)
 from skysieve.pipeline import assessment, blinding
 from skysieve.pipeline.config import PriorChange, parse, read_config
 from skysieve.pipeline.contaminations import search
 from skysieve.pipeline.design import Design, Parts, Simulator
-from skysieve.pipeline.folder import MANIFEST, OutputFolder, RunFolder, key_of
+from skysieve.pipeline.folder import OutputFolder
 from skysieve.pipeline.hybrid import EXAMPLES, Hybrid
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.judgement import Judgement
 from skysieve.pipeline.observations import Observed, Twins, observe
 from skysieve.pipeline.paper import Paper
+from skysieve.pipeline.run_folder import RunFolder, open_finished
+from skysieve.pipeline.stages import check_versions
 from skysieve.pipeline.training import train
+from skysieve.pipeline.trust import doubts
 from skysieve.pipeline.validation import Validation
-from skysieve.report.outputs import REPORT, RESULTS, publish, reveal
-from skysieve.storage import plain, read_json, read_record
+from skysieve.progress import console
+from skysieve.report.outputs import REPORT, RESULTS, publish, read_results, reveal
+from skysieve.storage import key_of, plain, read_record
 from skysieve.training.team import joined
 
 
@@ -60,6 +70,7 @@ class Analysis:
 
     def __init__(self, folder: RunFolder, parts: Parts, device: torch.device) -> None:
         self._folder, self.path = folder, folder.path
+        check_versions(folder)
         design = Design(**folder.manifest["design"])
         if design.parts != parts.trained_with:
             call = "".join(f", {name}=my_{name}" for name in design.parts)
@@ -71,8 +82,9 @@ class Analysis:
         if parts.statistics:
             examples = read_record(folder.finished("statistics") / EXAMPLES, np.ndarray)
         self._trained = _untrained(design, folder.manifest["seed"], parts, examples, device)
-        for stage in folder.manifest["stages"]:
+        for stage in folder.manifest["records"]:
             self._trained.load(stage, folder.finished(stage))
+        self._results = read_results(folder)
 
     @property
     def names(self) -> list[str]:
@@ -86,8 +98,14 @@ class Analysis:
 
     @property
     def results(self) -> dict[str, Any]:
-        """The run's results.json."""
-        return dict(read_json(self.path / RESULTS))
+        """The run's results.json. If a rerun has since changed the model, it is as it was."""
+        self._results = read_results(self._folder) or self._results
+        if self._results is None:
+            raise InputError(
+                f"{self.path / RESULTS} is missing, was edited, or is of an earlier model. Move it "
+                "away, and let `skysieve run` make it again."
+            )
+        return copy.deepcopy(self._results)
 
     @property
     def calibration_rows(self) -> np.ndarray:
@@ -138,16 +156,18 @@ class Analysis:
         change, old = parse(PriorChange, changes, "posterior"), self._trained.prior
         self._trained.design.subset(list(change.priors) or None)
         marginals = old.marginals | {name: e.marginal() for name, e in change.priors.items()}
-        prior = Prior(marginals, old.constraints | change.constraints, old.derived, old.labels)
+        # What was cut off a prior that is replaced no longer applies.
+        boundaries = [b for b in old.boundaries if change.priors.keys().isdisjoint(b.names)]
+        constraints = old.constraints | change.constraints
+        prior = old.changed(marginals=marginals, constraints=constraints, boundaries=boundaries)
         prior.check()
-        weights = prior_weights(prior, self._hybrid("another prior").likelihoods.layout.simulated)
-        # Too few simulations cannot show a gap, but the run's own prior is known to have none.
-        outside = 1 - old.contains(prior.reference).mean()
-        if np.count_nonzero(weights) < MIN_SIMULATIONS and outside > MAX_UNCOVERED:
-            raise InputError(
-                f"This prior reaches well beyond the simulations: {outside:.0%} of it lies outside "
-                f"the run's, and it holds only {np.count_nonzero(weights)} of them."
-            )
+        simulated = self._hybrid("another prior").likelihoods.layout.simulated
+        # A part of the run's own prior is known to be simulated, however few simulations it holds.
+        if 1 - old.contains(prior.reference).mean() > MAX_UNCOVERED:
+            prior = cut_to_simulations(prior, simulated)
+            refuse_uncovered(prior, simulated)
+            if len(prior.boundaries) > len(boundaries):
+                console.print(cut_sentence(prior), markup=False, soft_wrap=True)
         return prior
 
     def _hybrid(self, wanted: str) -> Hybrid:
@@ -172,6 +192,7 @@ class Analysis:
         `scale` is any number in the geometry's range, `inf`, or a scale or "off" for each probe.
         The default is the coarser of each probe's trusted scale and the cut that is robust to the
         contaminations. One beyond that gives an `UntrustedScaleWarning`, and `trusted` is False.
+        So does a run that fails its coverage test, or that learned nothing.
 
         `mean` gives one posterior, of one field whose summaries are the fields' mean (DES paper,
         eq. 19). `priors` and `constraints` replace or add to the run's, by name. `two_point` takes
@@ -198,14 +219,20 @@ class Analysis:
             posterior = trained.posterior(t.mean(0, keepdim=True), cut, prior, quoted=True)
         else:
             posterior = judgement.posterior(cut, np.arange(len(cut)), prior, quoted=True)
-        posterior.trusted = (cut <= limit).all(1) & self._is_robust(cut)
-        if not posterior.trusted.all():
-            warnings.warn(
-                f"This scale is not trusted for {_which(~posterior.trusted)}, so the posterior "
-                "may be biased. See Analysis.check and Analysis.robustness.",
-                UntrustedScaleWarning,
-                stacklevel=2,
+        reasons = doubts(self._trained, cut, scale is None, two_point)
+        for row in np.flatnonzero(~((cut <= limit).all(1) & self._is_robust(cut))):
+            reasons[row] = "the scale is not trusted (see Analysis.check and Analysis.robustness)"
+        if all(beyond := past_the_simulations(posterior)):
+            raise InputError(
+                f"There is no posterior, since {beyond[0]}. Add simulations there, or state a "
+                "prior that stops where they do."
             )
+        reasons = [past or reason for past, reason in zip(beyond, reasons, strict=True)]
+        posterior.trusted = np.array(reasons) == ""
+        for reason in filter(None, dict.fromkeys(reasons)):
+            which = _which(np.array(reasons) == reason)
+            message = f"The posterior of {which} may be wrong: {reason}."
+            warnings.warn(message, UntrustedScaleWarning, stacklevel=2)
         return posterior
 
     def _is_robust(self, cut: np.ndarray) -> np.ndarray:
@@ -296,10 +323,15 @@ class Analysis:
         together: bool = False,
         groups: Any = None,
     ) -> dict[str, Any]:
-        """Write the report, results and chains for new fields into `out`. Returns the results."""
+        """Write the report, results and chains for new fields into `out`. Returns the results.
+
+        A folder that holds the results of other fields, or of another model, is refused.
+        """
         folder = OutputFolder(Path(out))
         observed = self._observe(fields, parameters, together, groups)
+        asked = [name, observed.fields.verify(), observed.boxes, observed.truth, observed.together]
         with folder.locked():
+            folder.claim(key_of([self._folder.manifest["checksum"], *asked]))
             return publish(self._trained, self._folder, {name: observed}, None, folder)
 
 
@@ -341,7 +373,7 @@ def run(
         if team.leads:
             publish(trained, folder, inputs.observations, settings.comparison.reference, folder)
         team.barrier()
-        return Analysis(_finished(out), Parts(statistics, network), team.device)
+        return Analysis(open_finished(out), Parts(statistics, network), team.device)
 
 
 def load(
@@ -355,19 +387,10 @@ def load(
 
     `device` is "auto", "cpu" or "cuda", whichever it was trained on.
     """
-    return Analysis(_finished(path), Parts(statistics, network), choose(device))
+    return Analysis(open_finished(path), Parts(statistics, network), choose(device))
 
 
 def unblind(path: str | Path) -> dict[str, Any]:
     """Reveal a run's blinded observations, and record its state. Returns the results."""
-    with _finished(path).locked() as folder:
+    with open_finished(path).locked() as folder:
         return reveal(folder)
-
-
-def _finished(path: str | Path) -> RunFolder:
-    if not (Path(path) / MANIFEST).is_file():
-        raise InputError(f"{path} is not a skysieve run: it has no {MANIFEST}.")
-    folder = RunFolder(Path(path))
-    if "stages" not in folder.manifest:
-        raise InputError(f"{path} has not finished training. Run it again to resume.")
-    return folder

@@ -1,5 +1,6 @@
-"""Atomic writes of the three formats that a run holds: strict JSON, `.npy` and safetensors."""
+"""Atomic, checksummed files in the formats that a run holds: JSON, `.npy` and safetensors."""
 
+import hashlib
 import io
 import json
 import math
@@ -26,6 +27,7 @@ from skysieve.progress import console
 T = TypeVar("T")
 BLOCK = 1024
 PARTIAL = ".skysieve-partial"
+CHECKSUM = "sha256"
 SYNC_S = 5.0
 
 
@@ -46,6 +48,29 @@ def atomic(path: Path) -> Iterator[Path]:
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as scratch:
         scratch.write_bytes(content)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return [value.shape, digest(value.tobytes())]
+    return [_hashable(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def key_of(value: Any) -> str:
+    """A hash of plain values and arrays, nested in lists.
+
+    Stored simulations are found by it, so it must never change, down to the leading 2.
+    """
+    return digest(to_json([2, _hashable(value)]))
 
 
 def refuse_existing(paths: Iterable[Path]) -> None:
@@ -72,16 +97,16 @@ def check_disk(path: Path, size: int) -> None:
 
 
 def is_whole(path: Path) -> bool:
-    """Whether a stored file is there, and as long as its header says. Its values are not read."""
+    """Whether a stored file is there, as long as its header says, and true to any checksum in it."""
     try:
         match path.suffix:
             case ".npy":
                 np.lib.format.open_memmap(path, "r")
             case ".safetensors":
-                safetensors.safe_open(path, "numpy")
+                read_tensors(path)
             case ".json":
                 json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError, safetensors.SafetensorError):
+    except (FileNotFoundError, ValueError):
         return False
     return path.exists()
 
@@ -190,14 +215,26 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor | np.ndarray]) -> Non
         name: torch.as_tensor(value).detach().cpu().clone(memory_format=torch.contiguous_format)
         for name, value in tensors.items()
     }
-    write_bytes(path, safetensors.torch.save(copies))
+    write_bytes(path, safetensors.torch.save(copies, {CHECKSUM: _checksum_of(copies)}))
+
+
+def _checksum_of(tensors: Mapping[str, Tensor]) -> str:
+    total = hashlib.sha256()
+    for name, x in sorted(tensors.items()):
+        total.update(to_json([name, str(x.dtype), list(x.shape)]) + x.numpy().tobytes())
+    return total.hexdigest()
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
-        return safetensors.torch.load(path.read_bytes())
+        with safetensors.safe_open(path, "pt") as file:
+            stated = (file.metadata() or {}).get(CHECKSUM)
+        tensors = safetensors.torch.load(path.read_bytes())
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{path} is missing or damaged: {error}") from error
+    if stated and stated != _checksum_of(tensors):
+        raise InputError(f"{path} is damaged: its values do not match their checksum.")
+    return tensors
 
 
 def write_record(path: Path, record: Any) -> None:

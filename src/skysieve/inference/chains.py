@@ -78,7 +78,9 @@ def chain_files(root: str, chain: Chain, prior: Prior) -> dict[str, bytes]:
         marginal = prior.marginals.get(name)
         names += f"{word}{'' if marginal else '*'}\t{prior.labels.get(name, latex(word))}\n"
         if marginal:
-            edges = _range(prior, i, chain.samples[:, i]) if prior.constraints else marginal.support
+            edges = (
+                _range(prior, i, chain.samples[:, i]) if prior.is_constrained else marginal.support
+            )
             low, high = (repr(edge) if np.isfinite(edge) else "N" for edge in edges)
             ranges += f"{word} {low} {high}\n"
     return {

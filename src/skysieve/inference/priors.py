@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from scipy.special import ndtr, ndtri
-from scipy.stats import qmc
+from scipy.stats import qmc, truncnorm
 
 from skysieve.errors import InputError, suggest
 from skysieve.inference.expressions import Expression
@@ -78,9 +78,82 @@ class Marginal:
     def quantile(self, p: np.ndarray) -> np.ndarray:
         return self.physical(ndtri(p) if self.kind == "normal" else EDGE * (2 * p - 1))
 
+    def within(self, low: float, high: float) -> "Marginal":
+        """The same prior, cut to the range from `low` to `high`."""
+        if self.kind == "normal":
+            reach = NORMAL_EDGE * self.b
+            low, high = max(low, self.a - reach), min(high, self.a + reach)
+            return TruncatedNormal("normal", self.a, self.b, low, high)
+        return Marginal(self.kind, max(low, self.a), min(high, self.b))
+
+
+@dataclass(frozen=True)
+class TruncatedNormal(Marginal):
+    """A normal prior between two limits. Its standard coordinate is that of a uniform one."""
+
+    low: float
+    high: float
+
+    @property
+    def edge(self) -> float:
+        return EDGE
+
+    @property
+    def support(self) -> tuple[float, float]:
+        return self.low, self.high
+
+    @property
+    def _affine(self) -> tuple[float, float]:
+        return (self.low + self.high) / 2, (self.high - self.low) / (2 * EDGE)
+
+    @cached_property
+    def _distribution(self) -> Any:
+        return truncnorm(
+            (self.low - self.a) / self.b, (self.high - self.a) / self.b, self.a, self.b
+        )
+
+    def log_density(self, u: np.ndarray) -> np.ndarray:
+        return np.asarray(self._distribution.logpdf(self.physical(u)) + math.log(self._affine[1]))
+
+    def cdf(self, theta: np.ndarray) -> np.ndarray:
+        return np.asarray(self._distribution.cdf(theta))
+
+    def quantile(self, p: np.ndarray) -> np.ndarray:
+        return np.asarray(self._distribution.ppf(p))
+
+    def within(self, low: float, high: float) -> Marginal:
+        return super().within(max(low, self.low), min(high, self.high))
+
+
+def marginal_of(kind: Any, *numbers: float) -> Marginal:
+    """The inverse of `dataclasses.astuple`."""
+    return Marginal(kind, *numbers) if len(numbers) == 2 else TruncatedNormal(kind, *numbers)
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """Where a prior was cut to the simulations: sum(coefficients * parameters) <= limit."""
+
+    names: list[str]
+    coefficients: list[float]
+    limit: float
+    depth: float
+    """How far past the limit the stated prior reaches."""
+
+    def distance(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        """How far inside the parameters' `values` are, in the units of `limit`."""
+        terms = zip(self.coefficients, self.names, strict=True)
+        return np.asarray(self.limit - sum(c * values[name] for c, name in terms))
+
+    def __str__(self) -> str:
+        if len(self.names) > 1:
+            return f"{' and '.join(self.names)} within their convex hull"
+        (name,), (sign,) = self.names, self.coefficients
+        return f"{name} {'≤' if sign > 0 else '≥'} {self.limit / sign:.4g}"
+
 
 class Prior:
-    """A product of named marginals, kept where the `constraints` hold.
+    """A product of named marginals, kept where the `constraints` hold and inside the `boundaries`.
 
     Arrays have the parameters on their last axis, in order. Flows and samplers see standard
     coordinates u: theta, or its log, at the marginal's zero mean and unit variance.
@@ -92,7 +165,12 @@ class Prior:
         constraints: Mapping[str, str] | None = None,
         derived: Mapping[str, str] | None = None,
         labels: Mapping[str, str] | None = None,
+        boundaries: Sequence[Boundary] = (),
     ) -> None:
+        self.boundaries = list(boundaries)
+        self._corners = [boundary for boundary in boundaries if len(boundary.names) > 1]
+        self.is_constrained = bool(constraints or self._corners)
+        """Whether it is less than the whole product of its marginals."""
         self.marginals, self.names = dict(marginals), list(marginals)
         self.constraints, self.derived = dict(constraints or {}), dict(derived or {})
         self.labels = dict(labels or {})
@@ -110,9 +188,14 @@ class Prior:
             for name, text in self.constraints.items()
         ]
 
+    def changed(self, **changes: Any) -> "Prior":
+        """A copy with other values for some of the constructor's arguments."""
+        keys = ("marginals", "constraints", "derived", "labels", "boundaries")
+        return Prior(**{key: getattr(self, key) for key in keys} | changes)
+
     def joined(self, more: Mapping[str, Marginal]) -> "Prior":
         """With further, independent parameters after these."""
-        return Prior(self.marginals | dict(more), self.constraints, self.derived)
+        return self.changed(marginals=self.marginals | dict(more))
 
     def without(self, names: Collection[str]) -> "Prior":
         """Of the other parameters, with what is derived from them alone."""
@@ -121,7 +204,8 @@ class Prior:
         for name, text in self.derived.items():
             with suppress(InputError):
                 derived = Prior(kept, {}, derived | {name: text}).derived
-        return Prior(kept, self.constraints, derived)
+        boundaries = [b for b in self.boundaries if kept.keys() >= set(b.names)]
+        return Prior(kept, self.constraints, derived, boundaries=boundaries)
 
     def index(self, names: Sequence[str]) -> list[int]:
         """Where `names` stand in `all_names`."""
@@ -150,7 +234,7 @@ class Prior:
         """Refuse constraints that keep too little, and formulas that fail inside the prior."""
         if not (self.constraints or self.derived):
             return
-        for name, values in self._values(self.reference).items():
+        for name, values in self.values(self.reference).items():
             if not np.isfinite(values).all():
                 raise InputError(f"derived.{name} is not a finite number everywhere in the prior.")
             if name in self.derived and np.ptp(values) == 0:
@@ -178,7 +262,8 @@ class Prior:
     def log_jacobian(self, theta: np.ndarray) -> np.ndarray:
         return self._each("log_jacobian", theta).sum(-1)
 
-    def _values(self, theta: np.ndarray) -> dict[str, np.ndarray]:
+    def values(self, theta: np.ndarray) -> dict[str, np.ndarray]:
+        """The parameters and the derived ones (...), by name."""
         values = dict(zip(self.names, np.moveaxis(theta, -1, 0), strict=True))
         for name, formula in self._formulas.items():
             values[name] = formula(values)
@@ -186,13 +271,15 @@ class Prior:
 
     def with_derived(self, theta: np.ndarray) -> np.ndarray:
         """theta (..., d), followed by the derived parameters."""
-        return np.stack(list(self._values(theta).values()), axis=-1)
+        return np.stack(list(self.values(theta).values()), axis=-1)
 
     def allows(self, theta: np.ndarray) -> np.ndarray:
         """Whether the constraints hold."""
-        values, allowed = self._values(theta), np.ones(theta.shape[:-1], bool)
+        values, allowed = self.values(theta), np.ones(theta.shape[:-1], bool)
         for condition in self._conditions:
             allowed &= condition(values)
+        for corner in self._corners:
+            allowed &= corner.distance(values) >= 0
         return allowed
 
     def contains(self, theta: np.ndarray) -> np.ndarray:
@@ -221,11 +308,11 @@ class Prior:
     @property
     def volume(self) -> float:
         """The share of the marginals' mass that the constraints keep."""
-        return self._filled[1] if self.constraints else 1.0
+        return self._filled[1] if self.is_constrained else 1.0
 
     def ranks(self, theta: np.ndarray) -> np.ndarray:
         """The share of the whole prior below each value of theta (n, d)."""
-        if not self.constraints:
+        if not self.is_constrained:
             return self.cdf(theta)
         levels = np.linspace(0, 1, 1001)
         pairs = zip(theta.T, np.quantile(self.reference, levels, axis=0).T, strict=True)
@@ -247,7 +334,7 @@ class Prior:
     def log_density(self, u: np.ndarray) -> np.ndarray:
         """Of standard coordinates (..., d). It is -inf outside the prior."""
         inside = (np.abs(u) <= self.edges * (1 + 1e-6)).all(-1)
-        if self.constraints:
+        if self.is_constrained:
             inside &= self.allows(self.physical(u.clip(-self.edges, self.edges)))
         log_p = self.log_factors(u).sum(-1) - math.log(self.volume)
         return np.where(inside, log_p, -np.inf)
@@ -255,7 +342,7 @@ class Prior:
     def log_marginal(self, u: np.ndarray, chosen: list[int]) -> np.ndarray:
         """The log density (n,) of the `chosen` columns of points u (n, d) inside the prior."""
         log_p: np.ndarray = self.log_factors(u)[:, chosen].sum(1) - math.log(self.volume)
-        if not self.constraints:
+        if not self.is_constrained:
             return log_p
         others = self.quantile(qmc.Sobol(len(self.names), seed=0).random(512).clip(1e-12))
         theta = np.tile(others, (len(u), 1, 1))

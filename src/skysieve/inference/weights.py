@@ -1,6 +1,7 @@
 """Weights that make simulations stand for the stated prior, whatever they were drawn from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import combinations
 from math import comb
 
@@ -9,14 +10,14 @@ from scipy import stats
 from scipy.spatial import ConvexHull
 from scipy.special import rel_entr
 
-from skysieve.errors import InputError
 from skysieve.inference.priors import NORMAL_EDGE, Marginal, Prior
 
 FALSE_ALARM = 1e-3
 """How often simulations that were drawn from the prior are reweighted all the same."""
 
-MAX_UNCOVERED = 0.03
-MAX_DISTANCE = 0.1
+MIN_EMPTY = 0.06
+"""The share of a plane that must have no simulation, for a design to count as leaving it empty."""
+
 MIN_CELL, SPLIT_COST = 8, 5.0
 MAX_LEVELLING, MIN_REACHED = 3.0, 0.01
 
@@ -30,21 +31,11 @@ def prior_weights(prior: Prior, theta: np.ndarray) -> np.ndarray:
 
     The weights are exactly 1 if the simulations inside the prior follow it. If not, they are
     matched to each marginal and, where that is not enough, to the simulations' local density.
-    A prior that reaches well beyond the simulations is refused.
     """
-    _refuse_uncovered(prior, theta)
     inside = prior.contains(theta)
     if inside.sum() < 20:
         return inside.astype(float)  # the caller refuses so few
-    p, reference = prior.ranks(theta[inside]), prior.ranks(prior.reference)
-    w = _matched(p, reference)
-    if pair := _worst_pair(p, w, reference) or next(_empty_pairs(p, reference), None):
-        a, b = (prior.names[i] for i in pair)
-        raise InputError(
-            f"The prior reaches well beyond the simulations: they leave part of the plane of "
-            f"{a} and {b} empty, or nearly so. Narrow the prior, cut that part off under "
-            "[constraints], or add simulations there."
-        )
+    w = _matched(prior.ranks(theta[inside]), prior.ranks(prior.reference))
     weights = np.zeros(len(theta))
     weights[inside] = w / w.mean()
     return weights
@@ -53,9 +44,9 @@ def prior_weights(prior: Prior, theta: np.ndarray) -> np.ndarray:
 def _matched(p: np.ndarray, reference: np.ndarray) -> np.ndarray:
     """Weights (n,) that make the ranks p (n, d) follow those of `reference` (m, d)."""
     w = np.ones(len(p))
-    if _marginal_misfit(p) or _worst_pair(p, w, reference):
+    if _marginal_misfit(p) or _pairs_misfit(p, w, reference):
         w = _rake(p, w)
-    if _worst_pair(p, w, reference):
+    if _pairs_misfit(p, w, reference):
         w = _rake(p, _cell_weights(p, reference)[0])
     return w
 
@@ -91,7 +82,7 @@ def levelling_weights(frame: Prior, theta: np.ndarray) -> np.ndarray:
     """
     p, reference = frame.ranks(theta), frame.ranks(frame.reference)
     reached = np.ones(len(reference), bool)
-    for pair in map(list, _empty_pairs(p, reference)):
+    for pair, _ in empty_cells(p, reference):
         sides = ConvexHull(p[:, pair], qhull_options="QJ").equations
         reached &= (reference[:, pair] @ sides[:, :2].T + sides[:, 2]).max(1) < 1 / len(p)
     if MIN_REACHED < reached.mean() < 1:
@@ -106,30 +97,6 @@ def _ranks(x: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     return np.column_stack([*map(np.searchsorted, ordered.T, x.T)]) / len(ordered)
 
 
-def _refuse_uncovered(prior: Prior, theta: np.ndarray) -> None:
-    inside = prior.contains(theta)
-    for name, values, p in zip(prior.names, theta.T, prior.ranks(theta).T, strict=True):
-        low, high = values.min(), values.max()
-        if high - low <= 1e-7 * max(abs(low), abs(high)):
-            raise InputError(
-                f"{name} is {low:g} in every simulation, so it cannot be inferred. Drop its prior."
-            )
-        gaps = np.diff(np.concatenate([[0.0], np.unique(p), [1.0]]))
-        ends = (p.min(), 1 - p.max())
-        # n draws from the prior leave gaps of about 1 / n, and rarely ten times that.
-        chance = 10 / max(inside.sum(), 100)
-        if sum(ends) > MAX_UNCOVERED + chance:
-            raise InputError(
-                f"The prior of {name} reaches well beyond the simulations, which span {low:.4g} to "
-                f"{high:.4g}: {sum(ends):.0%} of it lies outside. Narrow the prior."
-            )
-        if inside.sum() >= 100 and gaps.max() > MAX_DISTANCE + chance:
-            raise InputError(
-                f"The prior of {name} reaches well beyond the simulations: a stretch that holds "
-                f"{gaps.max():.0%} of it has none. Narrow the prior, or add simulations."
-            )
-
-
 def uniformity(p: np.ndarray) -> list[float]:
     """P-values that each column of prior quantiles (n, d) is uniform, whole and in its spread."""
     return [stats.kstest(x, "uniform").pvalue for x in (*p.T, *np.abs(2 * p.T - 1))]
@@ -140,37 +107,61 @@ def _marginal_misfit(p: np.ndarray) -> bool:
     return bool(min(tests) < FALSE_ALARM / len(tests))
 
 
+def _independent(x: np.ndarray, w: np.ndarray) -> float:
+    """The effective number of distinct rows of x (n, k), with weights w. Repeats count once."""
+    return effective_size(np.bincount(np.unique(x, axis=0, return_inverse=True)[1].ravel(), w))
+
+
+def _cells(p: np.ndarray, pair: list[int], side: int) -> np.ndarray:
+    """Where the ranks p (n, d) fall on a side x side grid over the plane of `pair`."""
+    return np.asarray(np.minimum((p[:, pair] * side).astype(int), side - 1) @ [side, 1])
+
+
 def _planes(
     p: np.ndarray, w: np.ndarray, reference: np.ndarray, expected: float
-) -> Iterator[tuple[tuple[int, int], np.ndarray, np.ndarray]]:
-    """For each pair of parameters, the simulations' and the prior's shares of a grid's cells."""
-    side = int(np.clip(np.sqrt(effective_size(w) / expected), 2, 6))
-    ours, theirs = (np.minimum((x.T * side).astype(int), side - 1) for x in (p, reference))
-    for i, j in combinations(range(p.shape[1]), 2):
-        share = np.bincount(ours[i] * side + ours[j], w, side**2) / w.sum()
+) -> Iterator[tuple[list[int], float, np.ndarray, np.ndarray]]:
+    """Each pair of parameters, its effective number of points, and two histograms of its plane.
+
+    They are the simulations' and the prior's shares of a grid with `expected` points in a cell.
+    """
+    repeats = [len(np.unique(x)) < len(x) for x in p.T]
+    for pair in map(list, combinations(range(p.shape[1]), 2)):
+        n = _independent(p[:, pair], w) if all(repeats[i] for i in pair) else effective_size(w)
+        side = int(np.clip(np.sqrt(n / expected), 2, 6))
+        share = np.bincount(_cells(p, pair, side), w, side**2) / w.sum()
         yield (
-            (i, j),
+            pair,
+            n,
             share,
-            np.bincount(theirs[i] * side + theirs[j], None, side**2) / len(theirs.T),
+            np.bincount(_cells(reference, pair, side), None, side**2) / len(reference),
         )
 
 
-def _worst_pair(p: np.ndarray, w: np.ndarray, reference: np.ndarray) -> tuple[int, int] | None:
-    """A pair of parameters whose weighted counts are not the prior's, by a chi-squared, if any."""
-    n = 1 / (1 / effective_size(w) + 1 / len(reference))
-    for pair, share, mass in _planes(p, w, reference, 12):
+def _pairs_misfit(p: np.ndarray, w: np.ndarray, reference: np.ndarray) -> bool:
+    """Whether the weighted counts in any plane are not the prior's, by a chi-squared test."""
+    for _, points, share, mass in _planes(p, w, reference, 12):
+        n = 1 / (1 / points + 1 / len(reference))
         # The floor is for slivers of cells that a constraint leaves.
         chi2 = n * ((share - mass) ** 2 / np.maximum(mass, 3 / n)).sum()
         if stats.chi2.sf(chi2, np.count_nonzero(mass) - 1) < FALSE_ALARM / comb(p.shape[1], 2):
-            return pair
-    return None
+            return True
+    return False
 
 
-def _empty_pairs(p: np.ndarray, reference: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Those whose plane has cells with no simulation, where the prior expects a dozen or more."""
-    for pair, share, mass in _planes(p, np.ones(len(p)), reference, 16):
-        if mass[(share == 0) & (mass * len(p) >= 12)].sum() > 2 * MAX_UNCOVERED:
-            yield pair
+def empty_cells(
+    p: np.ndarray, reference: np.ndarray
+) -> Iterator[tuple[list[int], Callable[[np.ndarray], np.ndarray]]]:
+    """The planes with cells where `reference` expects a dozen of the ranks p (n, d), and none is.
+
+    Each comes with a function that tells which of other ranks (m, d) lie in those cells.
+    """
+
+    def is_empty(pair: list[int], empty: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+        return np.asarray(empty[_cells(ranks, pair, round(np.sqrt(len(empty))))])
+
+    for pair, n, share, mass in _planes(p, np.ones(len(p)), reference, 16):
+        if mass[empty := (share == 0) & (mass * n >= 12)].sum() > MIN_EMPTY:
+            yield pair, partial(is_empty, pair, empty)
 
 
 def _rake(p: np.ndarray, w: np.ndarray) -> np.ndarray:

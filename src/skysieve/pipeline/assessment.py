@@ -14,11 +14,13 @@ from skysieve.errors import SamplingError
 from skysieve.inference.chains import Chain
 from skysieve.inference.posterior import DRAWS, Diagnostics
 from skysieve.inference.summary import Summary
+from skysieve.inference.support import past_the_simulations
 from skysieve.pipeline.comparison import compare
 from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.judgement import Judgement
 from skysieve.pipeline.observations import varies
 from skysieve.pipeline.probes import Breakdown, break_down
+from skysieve.pipeline.trust import doubts
 from skysieve.pipeline.validation import SHOWN_PREDICTIONS, Predictions
 from skysieve.progress import track
 from skysieve.streams import stream
@@ -60,6 +62,10 @@ class Finding:
     chains: dict[int, Chain]
     sampling: dict[int, Diagnostics]
     """Both by result, at its cut."""
+    doubts: list[str]
+    """For each result, why its constraints are not to be trusted, or ""."""
+    beyond: list[str]
+    """For each result, why the simulations' limited range leaves it no constraints, or ""."""
     shown: int
     """The result that the next six describe: of several, that with the median p-value."""
     diagnosis: Diagnosis
@@ -94,6 +100,7 @@ class Finding:
             constraints={key: np.nan * values for key, values in self.constraints.items()},
             merit=np.nan * self.merit,
             chains={},
+            beyond=[""] * len(self.beyond),
             breakdown=None,
             predictive=self.predictive and self.predictive.blinded(),
             pictures=[picture if is_map else np.nan * picture for picture in self.pictures],
@@ -113,7 +120,11 @@ class _Fits:
         empty = np.full((len(cut), 2, len(prior.all_names)), np.nan)
         self.table, self.merit = Summary(prior, empty, empty[:, 0]).table(), empty[:, 0, 0].copy()
         self.chains, self.sampling = dict[int, Chain](), dict[int, Diagnostics]()
-        for row in usable[:MAX_CHAINS].tolist():
+        self.beyond = np.full(len(cut), "", object)
+        if prior.boundaries and len(usable):
+            self.beyond[usable] = past_the_simulations(judgement.posterior(cut[usable], usable))
+        fitted = usable[self.beyond[usable] == ""]
+        for row in fitted[:MAX_CHAINS].tolist():
             posterior = judgement.posterior(cut[[row]], np.array([row]), quoted=True)
             with suppress(SamplingError):
                 summary = posterior.summary(DRAWS, rng)
@@ -121,8 +132,8 @@ class _Fits:
                 self.chains[row] = Chain(summary.samples[0], log_p[0])
                 self._enter(np.array([row]), summary)
             self.sampling[row] = posterior.diagnostics
-        for start in track(range(MAX_CHAINS, len(usable), 256), "drawing posteriors"):
-            rows = usable[start : start + 256]
+        for start in track(range(MAX_CHAINS, len(fitted), 256), "drawing posteriors"):
+            rows = fitted[start : start + 256]
             u = judgement.posterior(cut[rows], rows).draw(5 * trained.draws, rng)
             samples = prior.with_derived(prior.physical(u))
             self._enter(rows, Summary(prior, samples, np.nan * samples[:, 0]))
@@ -187,7 +198,7 @@ def examine(
 
     by_rung, cut = np.array([samples(cut) for cut in trained.cuts.rungs]), judgement.cut[shown]
     quoted = np.nan * by_rung[0]
-    if cut.any():
+    if cut.any() and not fits.beyond[shown]:
         quoted = fits.chains[shown].samples if shown in fits.chains else samples(cut)
     diagnosis = judgement.diagnose(shown)
     if (anomaly := diagnosis.anomaly) is not None:
@@ -204,6 +215,8 @@ def examine(
         merit=fits.merit,
         chains=fits.chains,
         sampling=fits.sampling,
+        doubts=doubts(trained, judgement.cut, default=True),
+        beyond=list(fits.beyond),
         shown=shown,
         diagnosis=diagnosis,
         predictive=judgement.predictive(shown, cut) if cut.any() else None,

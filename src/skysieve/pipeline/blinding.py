@@ -1,6 +1,7 @@
 """Blinding. It guards against seeing a result by accident, and is not encryption.
 
-A run remembers its blinded fields by their digests, so they stay blind under any other name.
+A run remembers a blinded observation in two ways. Its name and its file stay blind in every rerun.
+Its fields are known by their values, so they stay blind under any other name or mask.
 """
 
 import hashlib
@@ -13,32 +14,25 @@ from typing import Any
 import numpy as np
 
 from skysieve.data.fields import Fields
+from skysieve.data.fingerprints import Sample, fingerprints, recognised
 from skysieve.errors import InputError
-from skysieve.pipeline.folder import MANIFEST, RunFolder
+from skysieve.pipeline.folder import MANIFEST
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.observations import Observed
-from skysieve.storage import read_json, to_json
+from skysieve.pipeline.run_folder import RunFolder
+from skysieve.storage import to_json
 
 SEALED, DIGESTS = "sealed.bin", "digests.json"
 
 
-def _digests(fields: Fields) -> set[str]:
-    """They survive a change of file format, byte order, or float64 for float32."""
-    digests = set()
-    for rows in fields.batches(None):
-        for field in fields.read(rows) + 0.0:
-            mantissa, exponent = np.frexp(field)
-            mantissa, carry = np.frexp(mantissa.astype("<f4"))
-            content = mantissa.tobytes() + (exponent + carry).astype("<i4").tobytes()
-            digests.add(hashlib.sha256(content).hexdigest()[:16])
-    return digests
+def _hidden(run: RunFolder) -> dict[str, Sample | None]:
+    """The blinded fields, by digest. Read afresh: that may have changed since the run was opened."""
+    current = RunFolder(run.path) if (run.path / MANIFEST).exists() else run
+    return dict(current.manifest.get("blinded", {}))
 
 
 def is_blind(run: RunFolder, fields: Fields) -> bool:
-    # Read afresh: the run may have been blinded, or unblinded, since it was opened.
-    on_disk = run.path / MANIFEST
-    hidden = (read_json(on_disk) if on_disk.exists() else run.manifest).get("blinded")
-    return bool(hidden) and not _digests(fields).isdisjoint(hidden or ())
+    return bool(recognised(fields, _hidden(run)))
 
 
 def refuse_blind(run: RunFolder, fields: Fields, what: str) -> None:
@@ -61,12 +55,21 @@ def refuse_reference(run: RunFolder, observed: Observed) -> None:
 
 
 def register(run: RunFolder, inputs: Inputs) -> None:
-    """Note the fields that the configuration blinds. Only `skysieve unblind` takes one off."""
-    hidden = set(run.manifest.get("blinded", []))
+    """Note the observations that are blind. Only `skysieve unblind` takes one off."""
+    hidden, sources = _hidden(run), dict(run.manifest.get("blind_sources", {}))
+    revealed = run.manifest.get("revealed", [])
     for name, entry in inputs.config.observations.items():
-        hidden |= _digests(inputs.observations[name].fields) if entry.blind else set()
-    if hidden := hidden - set(run.manifest.get("revealed", [])):
-        run.save(blinded=sorted(hidden))
+        observed, file = inputs.observations[name], entry.fields
+        was_blind = observed.truth is None and (name in sources or file in sources.values())
+        if entry.blind or was_blind or recognised(observed.fields, hidden):
+            new = {
+                key: s for key, s in fingerprints(observed.fields).items() if key not in revealed
+            }
+            known = new if entry.blind or was_blind else new.keys() & hidden.keys()
+            hidden |= {key: new[key] for key in known}
+            sources |= {name: file} if known else {}
+    if hidden:
+        run.save(blinded=hidden, blind_sources=sources)
     for twins in inputs.contaminations.values():
         for observed in (twins.contaminated, twins.clean):
             refuse_blind(run, observed.fields, "it cannot serve as a contamination's mocks")
@@ -87,10 +90,11 @@ def _scrambled(content: bytes, key: bytes) -> bytes:
     return (np.frombuffer(content, np.uint8) ^ np.frombuffer(pad, np.uint8)).tobytes()
 
 
-def seal(files: Mapping[str, bytes], blind: Iterable[Fields]) -> bytes:
+def seal(run: RunFolder, files: Mapping[str, bytes], blind: Iterable[Fields]) -> bytes:
     """The outputs as they would be unblinded, in a form that no viewer shows."""
-    content = io.BytesIO()
-    files = {**files, DIGESTS: to_json(sorted(set().union(*map(_digests, blind))))}
+    content, hidden = io.BytesIO(), _hidden(run)
+    digests = set[str]().union(*(recognised(fields, hidden) for fields in blind))
+    files = {**files, DIGESTS: to_json(sorted(digests))}
     with zipfile.ZipFile(content, "w") as archive:
         for name, data in files.items():
             archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
@@ -117,7 +121,7 @@ def record(run: RunFolder, results: Mapping[str, Any], digests: set[str]) -> Non
         return  # it was recorded, and then interrupted
     keys = ("passes", "p_value", "trusted_scale", "cut", "predictive")
     procedure, robustness = results["procedure"]["coverage"], results["robustness"]
-    entry = {
+    entry: dict[str, Any] = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "configuration_hash": configuration_hash(run),
         "checks": {
@@ -134,9 +138,12 @@ def record(run: RunFolder, results: Mapping[str, Any], digests: set[str]) -> Non
             },
         },
     }
-    manifest = run.manifest
+    manifest, checked = run.manifest, entry["checks"]["observations"]
+    files = [manifest["configuration"]["observations"][name].get("fields") for name in checked]
+    sources = manifest["blind_sources"].items()
     run.save(
-        blinded=sorted(set(manifest["blinded"]) - digests),
+        blinded={key: s for key, s in manifest["blinded"].items() if key not in digests},
+        blind_sources={n: file for n, file in sources if n not in checked and file not in files},
         revealed=sorted({*manifest.get("revealed", []), *digests}),
         unblindings=[*manifest.get("unblindings", []), entry],
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from skysieve.errors import InputError
 from skysieve.pipeline.config import read_config
-from skysieve.pipeline.folder import RunFolder
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.simulators import LognormalSource, open_source
 from skysieve.storage import atomic, check_disk, npy_header, refuse_existing, write_bytes
 

@@ -20,7 +20,7 @@ from skysieve.pipeline.config import (
     Config,
     SphereGeometry,
 )
-from skysieve.pipeline.folder import RunFolder
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.sources import Source, open_table, resolve
 
 

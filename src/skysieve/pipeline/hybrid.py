@@ -32,7 +32,7 @@ from skysieve.inference.priors import Prior
 from skysieve.pipeline.design import Design, Parts
 from skysieve.pipeline.likelihoods import Likelihoods
 from skysieve.pipeline.trained import BASELINE, HeldOut, Measured, Trained, load_weights
-from skysieve.storage import read_json, read_record
+from skysieve.storage import read_record
 from skysieve.streams import seeded_torch
 
 EXAMPLES = "examples.safetensors"
@@ -74,6 +74,9 @@ class Hybrid(Trained):
     goodness: list[GoodnessOfFit]
     anomaly: list[AnomalyMap]
     probes: ProbeTests | None = None
+    catalogue: Catalogue
+    cached_statistics: np.ndarray
+    cached_projection: np.ndarray
 
     def __init__(
         self,
@@ -115,6 +118,14 @@ class Hybrid(Trained):
         names = names_of_tests(self.features.statistics.labels, bool(self.goodness[0].known))
         return [EVIDENCE, *names, *probe_tests(self.cuts.probes)]
 
+    @cached_property
+    def labels(self) -> list[str]:
+        """What each column of the stored statistics is."""
+        return [
+            f"{s.name} of channels {list(s.channels)} from {s.band[0]:.5g} to {s.band[1]:.5g}"
+            for s in self.features.statistics.labels
+        ]
+
     def _network(self) -> Network:
         own = self.parts.network
         if own is None:
@@ -152,15 +163,22 @@ class Hybrid(Trained):
             case "likelihood":
                 self.likelihoods.load(folder)
             case "route":
-                self.route = read_json(folder / "notes.json")["route"]
+                self.route = self.notes[stage]["route"]
                 if self.route == "likelihood":
                     self.likelihoods.load_proposal(folder)
             case "statistics":
                 self._same_part("statistics", folder)
+                if self.notes[stage].get("labels", self.labels) != self.labels:
+                    raise InputError(
+                        f"{folder} holds other statistics than this version of skysieve computes. "
+                        "Upgrade skysieve, or let `skysieve run` make them again."
+                    )
                 load_weights(self.features.scaling, folder / "scaling.safetensors")
+                self.cached_statistics = np.load(folder / "statistics.npy", mmap_mode="r")
             case "projection":
                 projection, path = self.features.projection, folder / "estimators.safetensors"
                 projection.estimators = read_record(path, list[Estimator])
+                self.cached_projection = np.load(folder / "projected.npy", mmap_mode="r")
                 if len(projection.groups) > 1:
                     projection.join(read_record(folder / "gram.safetensors", np.ndarray))
             case "compressor":
@@ -175,19 +193,14 @@ class Hybrid(Trained):
                     tests.probes,
                 )
                 self.calibration, self.held_out = tests.calibration, tests.held_out
+                self.catalogue = read_record(folder / "catalogue.safetensors", Catalogue)
 
     def cached(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The standardised and the projected statistics of simulated fields."""
         return self.cached_z(rows), self.cached_projection[rows]
 
     def cached_z(self, rows: np.ndarray) -> np.ndarray:
-        statistics = np.load(self.folders["statistics"] / "statistics.npy", mmap_mode="r")
-        return self.features.standardiser(statistics[rows])
-
-    @property
-    def cached_projection(self) -> np.ndarray:
-        projected: np.ndarray = np.load(self.folders["projection"] / "projected.npy", mmap_mode="r")
-        return projected
+        return self.features.standardiser(self.cached_statistics[rows])
 
     def summaries(
         self, fields: Fields, rows: np.ndarray, projected: np.ndarray, cuts: np.ndarray

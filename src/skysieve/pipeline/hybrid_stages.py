@@ -16,11 +16,11 @@ from skysieve.data.fields import Fields
 from skysieve.devices import tensor_cores
 from skysieve.inference import vmim
 from skysieve.inference.evidence import train_evidence
-from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.hybrid import EXAMPLES, Catalogue, Hybrid, Tests
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.measuring import cache_statistics
 from skysieve.pipeline.observations import Twins
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.stages import Stages
 from skysieve.pipeline.trained import Measured
 from skysieve.progress import track
@@ -50,7 +50,7 @@ class HybridStages(Stages):
 
     def measure(self) -> str:
         design, own = self.trained.design, self.trained.fingerprint("statistics").astype("f4")
-        layout = [design.geometry, design.cuts.ladder, own]
+        layout = [design.geometry, design.cuts.ladder, own, self.trained.labels]
         data = [self.inputs.digest, self.split.training]
         statistics = self.stage(self.statistics, data, layout, self.seed)
         if self.cuts.geometry.leaks:
@@ -89,7 +89,7 @@ class HybridStages(Stages):
         write_tensors(path / "scaling.safetensors", self.features.scaling.state_dict())
         write_record(path / "part.safetensors", self.trained.fingerprint("statistics"))
         write_record(path / EXAMPLES, self.trained.examples)
-        return {"n_statistics": len(statistics.labels)}
+        return {"labels": self.trained.labels}
 
     def _louder(self, rows: np.ndarray, k: float) -> Fields:
         """Pairs of the fields in `rows`, with more power above k."""

@@ -9,10 +9,9 @@ import numpy as np
 
 from skysieve.data.fields import Fields
 from skysieve.data.views import View
-from skysieve.pipeline.folder import key_of
 from skysieve.pipeline.shards import Mock
 from skysieve.progress import track
-from skysieve.storage import RowWriter, is_whole
+from skysieve.storage import RowWriter, is_whole, key_of
 
 MOCKS = "mocks"
 

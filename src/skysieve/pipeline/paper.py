@@ -17,8 +17,8 @@ from skysieve.inference import camels_paper
 from skysieve.inference.priors import Prior
 from skysieve.pipeline.config import Camels
 from skysieve.pipeline.design import Design
-from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.inputs import Inputs
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.stages import Stages
 from skysieve.pipeline.trained import HeldOut, Measured, Trained, load_weights
 from skysieve.storage import read_record, write_record, write_tensors

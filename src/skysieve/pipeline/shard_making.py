@@ -10,11 +10,18 @@ from typing import Any
 import numpy as np
 
 from skysieve.errors import InputError
-from skysieve.pipeline.folder import key_of
 from skysieve.pipeline.shards import SURVEY, ShardFolder
 from skysieve.pipeline.survey_priors import TABLE_1
 from skysieve.progress import console
-from skysieve.storage import check_disk, is_whole, parts, read_record, size_in_words, write_record
+from skysieve.storage import (
+    check_disk,
+    is_whole,
+    key_of,
+    parts,
+    read_record,
+    size_in_words,
+    write_record,
+)
 from skysieve.streams import stream
 from skysieve.survey.cosmology import Point
 from skysieve.survey.files import read_recipe, shard_bytes, write_shard

@@ -26,7 +26,7 @@ from skysieve.pipeline.config import (
 )
 from skysieve.pipeline.design import Simulator
 from skysieve.pipeline.file_sources import ArraySource, CamelsSource
-from skysieve.pipeline.folder import RunFolder
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.sources import Source
 from skysieve.pipeline.survey_config import SurveySimulations
 from skysieve.pipeline.survey_source import SurveySource

@@ -23,7 +23,7 @@ from skysieve.pipeline.config import (
     VectorGeometry,
 )
 from skysieve.pipeline.design import pack_mask
-from skysieve.pipeline.folder import RunFolder
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.spheres import describe_sphere, lay_out_skies, mean_spectra, paper_cut
 
 

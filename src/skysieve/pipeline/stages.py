@@ -11,11 +11,33 @@ from torch import Tensor
 
 from skysieve.data.fields import Fields
 from skysieve.data.simulations import fields_each
+from skysieve.errors import InputError
 from skysieve.inference.vmim import Sampler
-from skysieve.pipeline.folder import CHECKPOINTS, NOTES, RunFolder
 from skysieve.pipeline.inputs import Inputs
+from skysieve.pipeline.run_folder import CHECKPOINTS, NOTES, RunFolder
 from skysieve.pipeline.trained import BASELINE, HeldOut, Trained
 from skysieve.storage import write_json
+
+VERSIONS = {
+    "statistics": 1,
+    "leaks": 1,
+    "projection": 1,
+    "compressor": 1,
+    "evidence": 1,
+    "likelihood": 1,
+    "route": 1,
+    "verdict": 1,
+    "validation": 1,
+    "safeguards": 1,
+    "sky": 1,
+}
+"""Raise a stage's version with any change to what it computes. A rerun then redoes it."""
+
+
+def check_versions(folder: RunFolder) -> None:
+    for name, record in folder.manifest["records"].items():
+        if record["version"] > VERSIONS.get(name.removeprefix(BASELINE), -1):
+            raise InputError(f"A later release made the {name} of {folder.path}. Upgrade skysieve.")
 
 
 class Stages:
@@ -30,12 +52,13 @@ class Stages:
     def stage(
         self, work: Callable[[Path], dict[str, Any]], *depends_on: Any, shared: bool = False
     ) -> str:
-        """Returns a name for later stages to depend on. Its notes, written last, mark it done.
+        """Returns a name for later stages to depend on.
 
         A team works on a `shared` stage together, and waits for its leader on any other.
         """
         prefix = BASELINE if self.trained.design.two_point else ""
-        path = self.folder.stage(prefix + work.__name__, *depends_on)
+        version = VERSIONS[work.__name__]
+        path = self.folder.stage(prefix + work.__name__, version, *depends_on)
         # Setting the count also stops MKL choosing its own. A pass sets it, so a resumed run that
         # skips the pass must too, or it could round differently.
         torch.set_num_threads(torch.get_num_threads())
@@ -43,6 +66,7 @@ class Stages:
         undone = team.decide(str(path.resolve()), lambda: self.folder.needs_work(path, depends_on))
         if undone and team.leads:
             write_json(path / NOTES, work(path))
+            self.folder.finish(path, version)
         elif undone and shared:
             work(path)
         team.barrier()

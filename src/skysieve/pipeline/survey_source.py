@@ -20,9 +20,9 @@ from skysieve.geometry.pixels import Pixels
 from skysieve.inference.priors import Marginal
 from skysieve.inference.weights import own_marginal
 from skysieve.pipeline.config import Config
-from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.forward_model import STANDARD, ForwardModel
 from skysieve.pipeline.kept_mocks import Draw, KeptMocks, keep_all
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.shards import Mock, Shards
 from skysieve.pipeline.sources import Source, resolve
 from skysieve.pipeline.spheres import describe_sphere, paper_cut

@@ -20,9 +20,8 @@ from skysieve.checks.universes import (
 )
 from skysieve.compression.statistics import Family, Statistic
 from skysieve.data.simulations import fields_each
-from skysieve.pipeline.hybrid import Catalogue, Hybrid
+from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.trained import Measured
-from skysieve.storage import read_record
 from skysieve.streams import stream
 
 MAX_SIMULATIONS, MAX_VALUES = 4000, 2**25
@@ -71,9 +70,7 @@ class Together:
 
     def __init__(self, trained: Hybrid) -> None:
         self.trained, self.features, self.cuts = trained, trained.features, trained.cuts
-        self.catalogue = read_record(
-            trained.folders["verdict"] / "catalogue.safetensors", Catalogue
-        )
+        self.catalogue = trained.catalogue
         self.p, self.edges = len(self.features.statistics.labels), trained.prior.edges
         self.labels = [*self.features.statistics.labels] + [
             Statistic(f"scatter of {name} between fields", Family.AGREEMENT, (), k, (0.0, k))

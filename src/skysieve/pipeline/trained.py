@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +20,9 @@ from skysieve.errors import InputError
 from skysieve.inference.posterior import Posterior
 from skysieve.inference.priors import Prior
 from skysieve.pipeline.design import Design
+from skysieve.pipeline.sky_notes import SkyNotes
 from skysieve.pipeline.validation import MOCKS, Mocks, Tested, Validation, try_posteriors
-from skysieve.storage import read_record, read_tensors
+from skysieve.storage import read_json, read_record, read_tensors
 from skysieve.streams import stream
 
 BASELINE = "baseline_"
@@ -87,6 +89,8 @@ class Trained(ABC):
         self.cuts, self.prior = design.cuts, design.prior
         self.plane = design.prior.index(design.plane)
         self.folders: dict[str, Path] = {}
+        self.notes: dict[str, dict[str, Any]] = {}
+        self.sky: SkyNotes | None = None
 
     def _move(self, device: torch.device, *parts: object) -> None:
         """They are built on the host, so that a seed gives the same weights on every device."""
@@ -94,7 +98,10 @@ class Trained(ABC):
         move([self.cuts.geometry, *parts], device)
 
     def load(self, stage: str, folder: Path) -> None:
-        self.folders[stage] = folder
+        """Read all that is needed of a stage now, since a rerun may replace its folder."""
+        self.folders[stage], self.notes[stage] = folder, read_json(folder / "notes.json")
+        if stage == "sky":
+            self.sky = read_record(folder / "sky.safetensors", SkyNotes)
         if stage == "validation":
             self.validation = read_record(folder / "validation.safetensors", Validation)
         if stage == "safeguards":

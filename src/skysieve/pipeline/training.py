@@ -1,20 +1,16 @@
 """Every stage of a run, in order."""
 
 from dataclasses import asdict, replace
-from importlib.metadata import version
 
-from skysieve import __version__
 from skysieve.data.fields import Fields
 from skysieve.pipeline.check_stages import CheckStages
-from skysieve.pipeline.folder import RunFolder
 from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.hybrid_stages import HybridStages
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.likelihood_stages import LikelihoodStages
 from skysieve.pipeline.paper import Paper, PaperStages
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.trained import Trained
-
-LIBRARIES = ("torch", "zuko", "numpy", "scipy", "pyccl", "emcee")
 
 
 def _networks(inputs: Inputs, folder: RunFolder, trained: Trained, fields: Fields) -> list[str]:
@@ -39,9 +35,8 @@ def _hybrid(
     names = [LikelihoodStages(inputs, folder, trained, fields).update(compressor, route)]
     stages.judge(names[0])
     if baseline := trained.baseline:
-        baseline.folders |= {
-            n: p for n, p in trained.folders.items() if n in ("statistics", "leaks")
-        }
+        baseline.folders |= {n: p for n, p in trained.folders.items() if n == "leaks"}
+        baseline.cached_statistics = trained.cached_statistics
         compressor = HybridStages(inputs, folder, baseline, fields).compress(statistics)
         route = trained.route  # the same, so that the comparison is of the statistics
         names.append(LikelihoodStages(inputs, folder, baseline, fields).update(compressor, route))
@@ -66,5 +61,4 @@ def train(inputs: Inputs, folder: RunFolder, trained: Trained) -> None:
         seed=inputs.config.seed,
         counts=inputs.counts(),
         configuration=inputs.config.model_dump(exclude_none=True),
-        versions={"skysieve": __version__} | {name: version(name) for name in LIBRARIES},
     )

@@ -7,9 +7,10 @@ from skysieve.errors import InputError
 from skysieve.inference.chains import chain_files
 from skysieve.pipeline import assessment, blinding
 from skysieve.pipeline.assessment import Finding
-from skysieve.pipeline.folder import OutputFolder, RunFolder
+from skysieve.pipeline.folder import OutputFolder
 from skysieve.pipeline.judgement import Judgement
 from skysieve.pipeline.observations import Observed
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.trained import Trained
 from skysieve.report import page
 from skysieve.report.results import Results, chain_roots, describe
@@ -22,7 +23,7 @@ def _files(trained: Trained, run: RunFolder, findings: Mapping[str, Finding]) ->
     results = describe(trained, run.manifest["counts"], findings)
     results["configuration_hash"] = blinding.configuration_hash(run)
     files = {RESULTS: to_json(results)}
-    files[REPORT] = page.render(trained, results, findings, run.manifest).encode()
+    files[REPORT] = page.render(trained, results, findings, run).encode()
     for name, roots in chain_roots(findings).items():
         for i, root in roots.items():
             files |= chain_files(root, findings[name].chains[i], trained.prior)
@@ -56,9 +57,23 @@ def publish(
     files = _files(trained, run, findings | {name: findings[name].blinded() for name in blind})
     if blind and out is run:  # so that unblinding reveals exactly what was checked
         files[blinding.SEALED] = blinding.seal(
-            _files(trained, run, findings), [observations[name].fields for name in blind]
+            run, _files(trained, run, findings), [observations[name].fields for name in blind]
         )
     return _write(files, run, out)
+
+
+def read_results(run: RunFolder) -> Results | None:
+    """results.json, if it is as skysieve wrote it, and is of the model that `run` was opened with."""
+    now = RunFolder(run.path)
+    if now.manifest.get("checksum") != run.manifest["checksum"] or not now.is_ours(RESULTS):
+        return None
+    results: Results = read_json(run.path / RESULTS)
+    finished = "stages" in now.manifest
+    return (
+        results
+        if finished and results["configuration_hash"] == blinding.configuration_hash(now)
+        else None
+    )
 
 
 def reveal(run: RunFolder) -> Results:

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from skysieve.geometry import Cuts
 from skysieve.pipeline.assessment import Finding
+from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.sky_notes import SkyNotes
 from skysieve.pipeline.trained import Trained
 from skysieve.report import observation_figures as figures
@@ -24,12 +25,14 @@ from skysieve.report import (
 )
 from skysieve.report.diagnosis_figure import where_it_is_wrong
 from skysieve.report.style import BLUE, RED, data_uri, house_style, rung_title
-from skysieve.storage import plain, read_json, read_record
+from skysieve.storage import plain
 from skysieve.survey.survey import Survey
 
 
 def _is_clean(finding: Finding) -> bool:
     suite = finding.suite
+    if finding.doubts[finding.shown] or finding.beyond[finding.shown]:
+        return False
     if finding.recovery and finding.recovery.result.passes is False:
         return False
     if suite and (suite.detected[-1] or (suite.biased is not None and suite.biased[-1])):
@@ -41,7 +44,8 @@ def _corner_sets(finding: Finding, cuts: Cuts) -> list[tuple[str, np.ndarray, st
     """The result, and the finest rung if that is another."""
     cut, finest = finding.cut[finding.shown], cuts.ladder[-1]
     title = rung_title(cut[0], finding.unit) if len(set(cut)) == 1 else "each probe's own cut"
-    sets = [(f"{title}: trusted", finding.quoted, BLUE, True)]
+    doubted = bool(finding.doubts[finding.shown])
+    sets = [(f"{title}: {'not ' * doubted}trusted", finding.quoted, RED if doubted else BLUE, True)]
     if (cut != finest).any():
         sets.append(
             (f"{rung_title(finest, finding.unit)}: not trusted", finding.samples[-1], RED, False)
@@ -105,10 +109,7 @@ def _observation_figures(finding: Finding, cuts: Cuts, survey: Survey | None) ->
 
 def _run_figures(trained: Trained) -> dict[str, Figure]:
     cuts, found, unit = trained.cuts, trained.validation, trained.cuts.geometry.unit
-    stages = [
-        s for s in ("compressor", "evidence", "verdict", "likelihood") if s in trained.folders
-    ]
-    notes = [read_json(trained.folders[stage] / "notes.json") for stage in stages]
+    notes = [trained.notes.get(s, {}) for s in ("compressor", "evidence", "verdict", "likelihood")]
     histories = {name: rows for note in notes for name, rows in note.get("histories", {}).items()}
     drawn = {
         "predictions": run_figures.predicted_against_true(found.predictions, trained.prior.names),
@@ -137,10 +138,9 @@ def render(
     trained: Trained,
     results: Mapping[str, Any],
     findings: Mapping[str, Finding],
-    manifest: Mapping[str, Any],
+    run: RunFolder,
 ) -> str:
-    folder = trained.folders.get("sky")
-    notes = read_record(folder / "sky.safetensors", SkyNotes) if folder else None
+    notes = trained.sky
     with house_style():
         observations = [
             {
@@ -172,7 +172,7 @@ def render(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    stated = {key: value for key, value in manifest["configuration"].items() if value != {}}
+    stated = {key: value for key, value in run.manifest["configuration"].items() if value != {}}
     return environment.get_template("report.html.jinja").render(
         results=results,
         observations=observations,
@@ -180,6 +180,7 @@ def render(
         coverage_sentence=words.coverage_sentence(results),
         leak_sentence=words.leak_sentence(results),
         sentences={
+            "learning": words.learning_sentence(results),
             "robustness": words.robustness_sentence(results),
             "dangers": words.danger_lines(results),
             "procedure": words.procedure_sentence(results),
@@ -191,7 +192,7 @@ def render(
         preset=trained.design.camels_paper or trained.design.fixed_cut,
         channels=trained.cuts.channels,
         configuration=json.dumps(plain(stated), indent=2, ensure_ascii=False),
-        versions=manifest["versions"],
+        versions=run.libraries,
     )
 
 

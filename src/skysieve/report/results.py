@@ -12,11 +12,13 @@ from skysieve.checks.robustness import MAX_OFFSET, MAX_SHIFT, Contamination, Rec
 from skysieve.checks.suites import Suite
 from skysieve.geometry import Cuts, Geometry, SmoothedSphere, Sphere
 from skysieve.inference.chains import safe_names
+from skysieve.inference.support import cut_sentence
 from skysieve.pipeline.assessment import Finding, Recovered
 from skysieve.pipeline.folder import FORMAT_VERSION
 from skysieve.pipeline.trained import Trained
+from skysieve.pipeline.trust import has_learned
 from skysieve.pipeline.validation import Gains
-from skysieve.storage import plain, read_json
+from skysieve.storage import plain
 
 Results = dict[str, Any]
 
@@ -70,6 +72,8 @@ def _observation(finding: Finding, cuts: Cuts, roots: dict[int, str]) -> Results
     verdict, names = finding.verdict, finding.names + finding.derived
     pick: Any = 0 if len(verdict.p_value) == 1 else slice(None)
     named, words = zip(*(_cut(cuts, cut) for cut in finding.cut), strict=True)
+    doubts = [past or doubt for past, doubt in zip(finding.beyond, finding.doubts, strict=True)]
+    trusted = np.isfinite(finding.constraints["mean"][:, 0]) & (np.array(doubts) == "")
     constraints = {
         name: {key: values[pick, i] for key, values in finding.constraints.items()}
         for i, name in enumerate(names)
@@ -89,6 +93,8 @@ def _observation(finding: Finding, cuts: Cuts, roots: dict[int, str]) -> Results
             for i, (name, own) in enumerate(verdict.probes.items())
         },
         "tests": {test: verdict.test_p_values[pick, :, i] for i, test in enumerate(verdict.tests)},
+        "trusted": None if finding.blind else trusted[pick],
+        "doubt": [doubt or None for doubt in doubts][pick],
         "cut": named[pick],
         "cut_name": words[pick],
         "constraints": None if finding.blind else constraints,
@@ -161,13 +167,14 @@ def describe(
     rate, error = calibration.false_alarms(prior.ranks(trained.held_out.theta))
     validation, safeguards, roots = trained.validation, trained.safeguards, chain_roots(findings)
     more, procedure = validation.sufficiency, safeguards.coverage
-    notes = read_json(trained.folders["verdict"] / "notes.json")
     results = {
         "format_version": FORMAT_VERSION,
         **counts,
         "parameters": prior.names,
         "derived": list(prior.derived),
         "plane": trained.design.plane,
+        "prior_cut": cut_sentence(prior) or None,
+        "learned": has_learned(validation),
         "route": trained.route,
         "scales": cuts.ladder,
         "scale_names": [cuts.describe(k) for k in cuts.ladder],
@@ -192,7 +199,7 @@ def describe(
         },
         "sphere": _sphere(cuts.geometry),
         "more_simulations": more and asdict(more) | {"would_help": more.more_would_help},
-        "mask_leak_sigmas": notes.get("mask_leak_sigmas"),
+        "mask_leak_sigmas": trained.notes["verdict"].get("mask_leak_sigmas"),
         "observations": {
             name: _observation(finding, cuts, roots[name]) for name, finding in findings.items()
         },

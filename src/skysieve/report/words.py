@@ -119,11 +119,14 @@ def constraint_lines(name: str, results: Results) -> list[str]:
         return ["No scale is trusted, so no constraints are given."]
     if found["cut"] is None:
         return ["No trusted scale passes every contamination, so no constraints are given."]
-    if found["sampling"][0]["failed"]:
-        return ["The sampler failed, so no constraints are given."]
     if found["blind"]:
         return [hidden]
-    return [f"{p} = {plus_minus(c['mean'], c['std'])}" for p, c in found["constraints"].items()]
+    if not found["sampling"]:
+        return [f"No constraints are given, since {found['doubt']}."]
+    if found["sampling"][0]["failed"]:
+        return ["The sampler failed, so no constraints are given."]
+    lines = [f"{p} = {plus_minus(c['mean'], c['std'])}" for p, c in found["constraints"].items()]
+    return lines + [f"NOT to be quoted: {found.get('doubt')}."] * bool(found.get("doubt"))
 
 
 def remarks(name: str, results: Results) -> list[str]:
@@ -231,12 +234,25 @@ def unblinding_lines(results: Results) -> list[str]:
     return lines
 
 
+def learning_sentence(results: Results) -> str:
+    if results.get("learned", True):
+        return ""
+    return (
+        "NOTHING WAS LEARNED: on held-out simulations the posterior is no better than the prior. "
+        "Most often the table's rows are in another order than the fields, as when files were "
+        "sorted as text (0, 1, 10, 100). The priors may also name the wrong columns, the "
+        "parameters may not affect these fields, or [training] may allow too few steps."
+    )
+
+
 def coverage_sentence(results: Results) -> str:
     coverage = results["coverage"]
     test = f"on {coverage['n_simulations']} held-out simulations (p = {coverage['p_value']:.2g})"
     if coverage["names"] != results["parameters"]:
         test = f"for {', '.join(coverage['names'])} {test}"
     gain = f"{coverage['information_bits'][-1]:.1f} bits"
+    if coverage["passes"] and learning_sentence(results):
+        return "Coverage says nothing here, since the prior itself would pass."
     if coverage["passes"]:
         text = f"Coverage passes {test}. The finest scale gains {gain} over the prior."
         alone = [(name, one["coverage"]) for name, one in results["probes"].items()]
@@ -267,6 +283,7 @@ def terminal_summary(results: Results) -> str:
     lines = [coverage_sentence(results), leak_sentence(results), robustness_sentence(results)]
     if (procedure := results["procedure"]["coverage"]) and not procedure["passes"]:
         lines.insert(1, procedure_sentence(results))
+    lines = [learning_sentence(results), *lines, results.get("prior_cut") or ""]
     lines = [*filter(None, lines), *danger_lines(results), *unblinding_lines(results)]
     for name in results["observations"]:
         lines += ["", verdict_sentence(name, results)]
