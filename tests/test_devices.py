@@ -1,8 +1,10 @@
 """What a GPU does differently, and training by two processes."""
 
 import json
+import os
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,6 +20,7 @@ from skysieve.compression import deepsphere
 from skysieve.compression.networks import Renormalisation
 from skysieve.data.fields import Fields, ReadAhead
 from skysieve.devices import HOST, choose
+from skysieve.errors import WorkerError
 from skysieve.geometry import Cuts, SmoothedBox
 from skysieve.geometry.graph import laplacian
 from skysieve.geometry.pixels import Pixels
@@ -25,6 +28,7 @@ from skysieve.geometry.transforms import Tables, Transforms
 from skysieve.inference.camels_paper import Summariser
 from skysieve.storage import read_tensors
 from skysieve.streams import seeded_torch
+from skysieve.training import team as team_module
 from skysieve.training.team import Team, joined
 from skysieve.workers.parcel import packed
 
@@ -83,6 +87,80 @@ def test_reading_ahead_gives_the_rows_asked_for_whatever_was_expected(rng):
 def test_an_allocation_of_many_tasks_is_no_team(monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "16")
     assert joined("cpu").size == 1
+
+
+@pytest.fixture
+def step(monkeypatch):
+    """The variables of the first task of `srun -n 2`, on this machine's loopback."""
+    variables = launchers.LOOPBACK | {"MASTER_PORT": launchers.free_port()}
+    variables |= dict.fromkeys(["SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"], "2")
+    variables |= dict.fromkeys(["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"], "0")
+    monkeypatch.setattr(os, "environ", os.environ | variables | {"SLURM_STEP_NUM_NODES": "1"})
+    monkeypatch.setattr(team_module, "JOIN_TIMEOUT", timedelta(seconds=0.5))
+    return os.environ
+
+
+def test_a_command_typed_in_an_interactive_step_runs_alone(step):
+    controller, terminal = os.openpty()
+    with subprocess.Popen(["cat"], stdin=terminal) as shell:
+        step.update(SLURM_PTY_PORT="1", SLURM_TASK_PID=str(shell.pid))
+        try:
+            assert joined("cpu").size == 1
+        finally:
+            shell.terminate()
+            os.close(controller)
+            os.close(terminal)
+
+
+@pytest.mark.parametrize("launch", ["batch", "from a shell", "from a shell, by a wrapper"])
+def test_a_task_whose_peer_never_starts_stops_and_says_so(step, launch):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as wrapper:
+        step["SLURM_TASK_PID"] = str(wrapper.pid if "wrapper" in launch else os.getpid())
+        if "shell" in launch:
+            step["SLURM_PTY_PORT"] = "1"
+        with pytest.raises(WorkerError, match="process 0 of 2, but they did not all meet"):
+            joined("cpu")
+
+
+def test_a_task_whose_leader_never_starts_stops_too(step):
+    step.update(SLURM_PROCID="1", SLURM_LOCALID="1")
+    with pytest.raises(WorkerError, match="process 1 of 2"):
+        joined("cpu")
+
+
+def test_tf32_follows_us_and_then_the_callers_setting_in_any_of_torchs_styles():
+    """In a new process, since these settings are global and cannot all be undone."""
+    script = """
+import torch
+from skysieve import devices
+backends, matmul = torch.backends, torch.backends.cuda.matmul
+
+def check(read):
+    before = read()
+    for wanted, name in ((True, "tf32"), (False, "ieee")):
+        with devices.tensor_cores(wanted):
+            assert matmul.fp32_precision == name
+        assert read() == before
+
+backends.fp32_precision = "tf32"
+check(lambda: matmul.fp32_precision)
+backends.fp32_precision = "ieee"
+assert matmul.fp32_precision == "ieee"
+matmul.fp32_precision = "tf32"
+check(lambda: matmul.fp32_precision)
+for matmul.allow_tf32 in (False, True):
+    check(lambda: matmul.allow_tf32)
+torch.set_float32_matmul_precision("medium")
+check(torch.get_float32_matmul_precision)
+
+backends.fp32_precision = "tf32"
+torch.cuda.is_available, torch.cuda.current_device = lambda: True, lambda: 0
+devices.choose()
+assert matmul.fp32_precision == backends.cudnn.conv.fp32_precision == "ieee"
+assert not matmul.allow_tf32 and not backends.cudnn.allow_tf32
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_two_processes_train_the_weights_that_one_does(tmp_path):

@@ -18,6 +18,15 @@ T = TypeVar("T")
 HOST = torch.device("cpu")
 
 
+def _disable_tf32() -> None:
+    """With TF32's ten bits of mantissa, a run would not carry over from a GPU to a CPU."""
+    torch.set_float32_matmul_precision("highest")
+    # Reading allow_tf32 raises unless it agrees with fp32_precision, so both are set.
+    cudnn: Any = torch.backends.cudnn
+    cudnn.allow_tf32 = False
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+
+
 def choose(name: str = "auto") -> torch.device:
     """A CUDA GPU if there is one, for "auto"."""
     if name not in ("auto", "cpu", "cuda"):
@@ -28,8 +37,8 @@ def choose(name: str = "auto") -> torch.device:
         )
     if name == "cpu" or not torch.cuda.is_available():
         return HOST
-    # Convolutions default to ten bits of mantissa, and a run would then not carry over to a CPU.
-    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+    _disable_tf32()
+    torch.backends.cudnn.deterministic = True
     return torch.device("cuda", torch.cuda.current_device())
 
 
@@ -88,15 +97,18 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether its hardware multiplies in that type. Emulation is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device == HOST and torch.cpu._is_avx512_bf16_supported()
+    return device == HOST and torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
 @contextmanager
 def tensor_cores(wanted: bool) -> Iterator[None]:
-    """Let a GPU multiply float32 matrices with ten bits of mantissa."""
+    """Let a GPU multiply float32 matrices in TF32, or forbid it, and then restore the setting."""
     matmul = torch.backends.cuda.matmul
-    before, matmul.allow_tf32 = matmul.allow_tf32, wanted
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "tf32" if wanted else "ieee"
     try:
         yield
     finally:
-        matmul.allow_tf32 = before
+        matmul.fp32_precision = "none"  # it follows torch.backends.fp32_precision again
+        if matmul.fp32_precision != before:
+            matmul.fp32_precision = before

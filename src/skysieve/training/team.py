@@ -4,22 +4,27 @@ import os
 import zlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from skysieve.devices import HOST, choose
-from skysieve.errors import InputError
+from skysieve.errors import InputError, WorkerError
 from skysieve.progress import console
 
 if TYPE_CHECKING:
     from lightning_fabric import Fabric
+    from lightning_fabric.strategies import DDPStrategy
 
 T = TypeVar("T")
 LEAST_SHARE = 16
-PATIENCE = timedelta(days=20)
+JOIN_TIMEOUT = timedelta(minutes=5)
+"""For every process to start."""
+
+WORK_TIMEOUT = timedelta(days=20)
 """The others wait while the leader simulates, measures and reports."""
 
 
@@ -89,11 +94,25 @@ class Team:
 ALONE = Team()
 
 
+def _in_interactive_shell() -> bool:
+    """In `srun -n 4 --pty bash`, SLURM's variables say four tasks, but a command runs once.
+
+    A further srun from that shell inherits SLURM_PTY_PORT. Each of its tasks is either this
+    process, or a wrapper around it whose input is srun's pipe and not a terminal.
+    """
+    task = os.environ.get("SLURM_TASK_PID")
+    return (
+        "SLURM_PTY_PORT" in os.environ
+        and task != str(os.getpid())
+        and not Path(f"/proc/{task}/fd/0").is_fifo()
+    )
+
+
 def _launched(device: torch.device) -> "Fabric | None":
     """An allocation of many tasks is not enough: it is a step of srun that starts them."""
     by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
     size = int(os.environ.get("WORLD_SIZE" if by_torchrun else "SLURM_STEP_NUM_TASKS", 1))
-    if size == 1:
+    if size == 1 or (not by_torchrun and _in_interactive_shell()):
         return None
     from lightning_fabric import Fabric
     from lightning_fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
@@ -108,10 +127,30 @@ def _launched(device: torch.device) -> "Fabric | None":
     if not by_torchrun:  # Fabric insists on it, and on its being the step's
         os.environ["SLURM_NTASKS_PER_NODE"] = str(size // nodes)
     launcher = TorchElasticEnvironment() if by_torchrun else SLURMEnvironment(auto_requeue=False)
-    strategy = DDPStrategy(cluster_environment=launcher, timeout=PATIENCE)
+    strategy = DDPStrategy(cluster_environment=launcher, timeout=WORK_TIMEOUT)
     return Fabric(
         accelerator=device.type, strategy=strategy, devices=size // nodes, num_nodes=nodes
     )
+
+
+def _connect(fabric: "Fabric") -> None:
+    """Fabric has one timeout for starting and for working, so take a roll call first."""
+    launcher = cast("DDPStrategy", fabric.strategy).cluster_environment
+    assert launcher is not None
+    rank, size = launcher.global_rank(), launcher.world_size()
+    host, port = launcher.main_address, launcher.main_port
+    os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+    try:
+        store, *_ = next(distributed.rendezvous("env://", rank, size, timeout=JOIN_TIMEOUT))
+        store.set(f"skysieve/{rank}", "started")
+        store.wait([f"skysieve/{i}" for i in range(size)], JOIN_TIMEOUT)
+    except distributed.DistError as error:
+        raise WorkerError(
+            f"This is process {rank} of {size}, but they did not all meet at {host}:{port} within "
+            f"{JOIN_TIMEOUT.total_seconds() / 60:g} minutes ({error}). Start the same command in "
+            "every task, or start one task alone with `srun --ntasks 1`."
+        ) from None
+    fabric.launch()  # while `store` lives, since they share its port
 
 
 def joined(device: str) -> Team:
@@ -119,6 +158,9 @@ def joined(device: str) -> Team:
     chosen = choose(device)
     if (fabric := _launched(chosen)) is None:
         return Team(chosen)
-    fabric.launch()
+    if distributed.is_initialized():  # by an earlier run of this process
+        fabric.launch()
+    else:
+        _connect(fabric)
     console.quiet = not fabric.is_global_zero
     return Team(fabric.device, fabric)
