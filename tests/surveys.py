@@ -110,14 +110,15 @@ def write_metainfo(root):
 
 
 def write_cosmogrid(root, form="npz", nside=32, runs=3):
-    """Baryons lower every contrast by a tenth."""
+    """Baryons lower every contrast by a tenth in version 1.1, and by a fifth in version 1.0."""
+    tree, factor = ("processed/v11/CosmoGrid/bary", 0.9) if form == "v11" else ("raw", 0.8)
     write_metainfo(root)
     for path, (_, Omega_m, _, w) in (GRID | FIDUCIAL | BENCHMARKS).items():
         table, chi = shell_info(Omega_m, w), distances(SHELL_Z, Omega_m, w)
         for run in range(runs):
-            (folder := root / "raw" / path / f"run_{run}").mkdir(parents=True)
-            dark, baryons = (particle_counts(f * contrasts(nside, run), chi) for f in (1, 0.9))
-            if "redshift_resolution" in path:
+            (folder := root / tree / path / f"run_{run}").mkdir(parents=True)
+            dark, baryons = (particle_counts(f * contrasts(nside, run), chi) for f in (1, factor))
+            if "redshift_resolution" in path and form != "v11":
                 with h5py.File(folder / "compressed_shells.h5", "w") as file:
                     file["shell_info"] = table[list(table.dtype.names[1:])]
                     for i, counts in enumerate(dark):
@@ -163,7 +164,7 @@ def write_gower_street(root, nside=32, Omega_m=0.3, w=-1.4, depth=99):
                 folder / f"run.{steps - i:05d}.{'lightcone' if i < depth else 'incomplete'}.npy",
                 shell,
             )
-    table = "simulation,Omega_m,sigma_8,w,Omega_b,h,n_s\n"
+    table = "simulation,Omega_m,sigma_8,w,Omega_b,h,n_s,m_nu\n"
     (root / "runs.csv").write_text(
-        table + "".join(f"{i},{Omega_m},0.8,{w},0.049,0.68,0.96\n" for i in (1, 2, 3))
+        table + "".join(f"{i},{Omega_m},0.8,{w},0.049,0.68,0.96,{0.06 * i}\n" for i in (1, 2, 3))
     )

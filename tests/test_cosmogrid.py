@@ -9,6 +9,7 @@ import pytest
 from surveys import (
     DES,
     SHELL_Z,
+    configure,
     contrasts,
     model_of,
     write_cosmogrid,
@@ -18,12 +19,16 @@ from surveys import (
 
 from skysieve import InputError
 from skysieve.geometry.harmonics import symmetric
+from skysieve.pipeline.config import read_config
+from skysieve.pipeline.simulators import open_source
 from skysieve.survey.cosmogrid import SYMMETRIES, CosmoGridShells
 from skysieve.survey.gower_street import GowerStreet
 from skysieve.survey.skies import Request
-from skysieve.survey.systematics import Systematics
+from skysieve.survey.systematics import CLEAN, Systematics
 
-COSMOGRID = DES + '[simulations.shells]\nkind = "cosmogrid"\nfolder = "cg"\n'
+V11 = DES + '[simulations.shells]\nkind = "cosmogrid"\nfolder = "cg"\n'
+COSMOGRID = V11 + 'version = "1.0"\n'
+MAPS = V11.replace('"cosmogrid"', '"cosmogrid-maps"') + 'maps = "maps"\n'
 GOWER = (
     DES + '[simulations.shells]\nkind = "gower-street"\nfolder = "gs"\nparameters = "gs/runs.csv"\n'
 )
@@ -38,13 +43,14 @@ def streamed(shells):
 @pytest.mark.parametrize("baryons", [True, False])
 def test_each_box_length_is_another_run_under_another_symmetry(tmp_path, form, baryons, rng):
     write_cosmogrid(tmp_path, form)
-    skies = CosmoGridShells(tmp_path, True)
+    version, factor = ("1.1", 0.9) if form == "v11" else ("1.0", 0.8)
+    skies = CosmoGridShells(tmp_path, True, version)
     assert skies.grid[7]["w"] == -1.3 and skies.fiducial["log10_Mc"] == pytest.approx(
         13.82, abs=0.01
     )
     shells = skies.shells(Request(7, 0, {}, Systematics(baryons=baryons)), 16, rng)
     np.testing.assert_allclose(shells.z[:, 1], SHELL_Z[1:], rtol=1e-6)
-    runs = [hp.ud_grade(contrasts(32, run), 16) * (0.9 if baryons else 1) for run in range(3)]
+    runs = [hp.ud_grade(contrasts(32, run), 16) * (factor if baryons else 1) for run in range(3)]
     origins = [symmetric(16, np.arange(3072), *move) for move in SYMMETRIES]
     assert len({origin.tobytes() for origin in origins}) == 16
     used = [
@@ -63,8 +69,8 @@ def test_each_box_length_is_another_run_under_another_symmetry(tmp_path, form, b
 
 
 def test_cosmogrid_gives_shards_mocks_and_benchmark_twins(tmp_path):
-    write_cosmogrid(tmp_path / "cg")
-    model = model_of(tmp_path, "skies = 2\n" + COSMOGRID, 16)
+    write_cosmogrid(tmp_path / "cg", "v11")
+    model = model_of(tmp_path, "skies = 2\n" + V11, 16)
     shards = model.simulate(tmp_path / "out", workers=1)
     assert shards.cosmologies.tolist() == [7] * 8 + [114996] * 8
     (first, point), (second, _) = shards.signal(8), shards.signal(12)
@@ -76,7 +82,46 @@ def test_cosmogrid_gives_shards_mocks_and_benchmark_twins(tmp_path):
     with pytest.raises(InputError, match="sigma_8 cannot be set"):
         model.mocks(changes={"sigma_8": 0.9})
     with pytest.raises(InputError, match="has nside 32, less than the 64"):
-        model_of(tmp_path, COSMOGRID, 64).sky()
+        model_of(tmp_path, V11, 64).sky()
+
+
+def spread(skies, systematics, rng):
+    """Of the shells' contrasts, over that of the stand-ins without baryons."""
+    return streamed(skies.shells(Request(None, 0, {}, systematics), 16, rng)).std() * 12**0.5
+
+
+def test_the_older_baryon_model_is_read_only_on_request(tmp_path, rng, capsys):
+    write_cosmogrid(root := tmp_path / "cg", nside=16, runs=1)
+    with pytest.raises(InputError, match=r'processed/v11.*set version = "1\.0"'):
+        model_of(tmp_path, V11, 16).sky()
+    old = model_of(tmp_path, COSMOGRID, 16).simulate(tmp_path / "out", workers=1).signal(0)[0]
+    write_cosmogrid(root, "v11", 16, runs=1)
+    found = [spread(CosmoGridShells(root, True, v), CLEAN, rng) for v in ("1.0", "1.1")]
+    np.testing.assert_allclose(found, [0.8, 0.9], rtol=0.01)
+    new = model_of(tmp_path, V11, 16).simulate(tmp_path / "out", workers=1).signal(0)[0]
+    assert "To be made again" in capsys.readouterr().err
+    assert new.lens_delta.std() / old.lens_delta.std() == pytest.approx(0.9 / 0.8, rel=0.01)
+    next(root.glob("processed/**/cosmo_000007/run_0/*.h5")).unlink()
+    with pytest.raises(InputError, match=r"has no baryonified_shells_v11\.h5"):
+        model_of(tmp_path, V11, 16).plan(tmp_path / "other")
+
+
+@pytest.mark.parametrize("benchmark", ["fiducial_bench", "redshift_resolution"])
+def test_benchmarks_have_baryons_if_the_simulations_do(tmp_path, rng, benchmark):
+    for form in ("npz", "v11"):
+        write_cosmogrid(tmp_path, form, 16, runs=1)
+    faults = Systematics(benchmark=benchmark)
+    found = [spread(CosmoGridShells(tmp_path, baryons), faults, rng) for baryons in (True, False)]
+    np.testing.assert_allclose(found, [0.9, 1], rtol=0.01)
+
+
+def test_projected_maps_of_two_versions_are_never_mixed(tmp_path):
+    write_metainfo(tmp_path / "cg")
+    for cosmology, version in (("000007", "v11dmb"), ("114996", "baryonified512")):
+        (folder := tmp_path / f"cg/maps/grid/cosmo_{cosmology}/perm_0000").mkdir(parents=True)
+        (folder / f"projected_probes_maps_{version}.h5").touch()
+    with pytest.raises(InputError, match=r"cosmo_114996 holds no .*v11dmb"):
+        model_of(tmp_path, MAPS, 16).plan(tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -118,15 +163,14 @@ def test_projected_maps_lose_their_means(tmp_path, rng, version, group, prefix):
         for name, maps in kinds.items():
             for i, values in enumerate(maps, 1):
                 file[f"{group}{name.format(prefix)}{i}"] = values.astype("f4")
-    settings = COSMOGRID.replace('"cosmogrid"', '"cosmogrid-maps"') + 'maps = "maps"\n'
-    model = model_of(tmp_path, settings, 16)
+    model = model_of(tmp_path, MAPS, 16)
     expected = hp.ud_grade(x.reshape(16, -1), 16)
     np.testing.assert_allclose(np.vstack([*vars(model.sky()).values()]), expected, atol=1e-6)
     assert "dz_s1" not in next(model.mocks()).parameters
     with pytest.raises(InputError, match="2 skies need perm_0000 to perm_0001"):
         model.mocks(5)
     with pytest.raises(InputError, match="has no dataset map/kg/stage3_lensing1"):
-        model_of(tmp_path, settings + 'sources = "stage3_lensing"', 16).sky()
+        model_of(tmp_path, MAPS + 'sources = "stage3_lensing"', 16).sky()
 
 
 def test_gower_streets_steps_run_towards_the_observer(tmp_path, rng):
@@ -148,6 +192,36 @@ def test_gower_streets_steps_run_towards_the_observer(tmp_path, rng):
         model_of(tmp_path, GOWER + "fiducial = 2", 16).mocks()
 
 
+def test_each_gower_street_run_has_its_own_neutrino_mass(tmp_path, monkeypatch, rng):
+    write_gower_street(tmp_path / "gs", 16)
+    masses, shells = [], GowerStreet.shells
+
+    def recorded(*arguments):
+        found = shells(*arguments)
+        masses.append(sum(found.cosmology.ccl["m_nu"]))
+        return found
+
+    monkeypatch.setattr(GowerStreet, "shells", recorded)
+    model = model_of(tmp_path, GOWER + "fiducial = 2", 16)
+    model.sky()
+    shards = model_of(tmp_path, GOWER, 16).simulate(tmp_path / "out", workers=1)
+    np.testing.assert_allclose(masses, [0.12, 0.06, 0.12])
+    assert shards.draw(4, rng, fresh=True).parameters["m_nu"] == 0.12
+    config = configure(tmp_path, GOWER + "[marginalised]\nm_nu.uniform = [0.06, 0.14]", 16)
+    source = open_source(read_config(config), tmp_path)
+    column = [*source.inferred, *source.marginalised].index("m_nu")
+    assert source.theta[:, column].tolist() == [0.06, 0.12]
+    (table := tmp_path / "gs/runs.csv").write_text(table.read_text().replace("0.12", "0.13"))
+    assert (
+        model_of(tmp_path, GOWER + "fiducial = 2", 16).mock_signature(1, CLEAN)[1]
+        != (model.mock_signature(1, CLEAN)[1])
+    )
+    with pytest.raises(InputError, match="choose another folder"):
+        model_of(tmp_path, GOWER, 16).plan(tmp_path / "out")
+    table.write_text(table.read_text().replace("m_nu", "other"))
+    assert "m_nu" not in model_of(tmp_path, GOWER, 16).design[1]
+
+
 @pytest.mark.parametrize("columns", [1, 4])
 def test_gower_streets_parquet_files_are_its_arrays_but_for_the_farthest(tmp_path, rng, columns):
     write_gower_street(root := tmp_path / "gs", 16)
@@ -160,7 +234,7 @@ def test_gower_streets_parquet_files_are_its_arrays_but_for_the_farthest(tmp_pat
         )
         path.unlink()
     skies = GowerStreet(root, root / "runs.csv", None)
-    tables, arrays = (skies.shells(Request(i, 0, skies.grid[i]), 16, rng) for i in (1, 2))
+    tables, arrays = (skies.shells(Request(i, 0, skies.grid[1]), 16, rng) for i in (1, 2))
     np.testing.assert_array_equal(tables.z, arrays.z[:-1])
     np.testing.assert_array_equal(streamed(tables), streamed(arrays)[:-1])
     (root / "sim00001/particles_12_16.parquet").unlink()

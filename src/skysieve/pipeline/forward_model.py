@@ -25,7 +25,7 @@ from skysieve.streams import stream
 from skysieve.survey import systematics
 from skysieve.survey.catalogues import CatalogueMaps, Galaxies, draw_galaxies
 from skysieve.survey.cosmogrid import CosmoGridMaps, CosmoGridShells
-from skysieve.survey.cosmology import BARYONS, COSMOLOGY, Cosmology, Point
+from skysieve.survey.cosmology import BARYONS, COSMOLOGY, MATTER, Cosmology, Point
 from skysieve.survey.gower_street import GowerStreet
 from skysieve.survey.mocks import Expectation
 from skysieve.survey.redshifts import shifted
@@ -53,12 +53,15 @@ class ForwardModel:
         self.seed, self.survey = self._config.seed, open_survey(settings, self._mask, self._base)
         stored = self._stored_skies()
         absent = (() if settings.baryons else BARYONS) + (stored.built_in if stored else ())
-        self.parameters = Parameters.of(self._config, settings, self.survey, absent)
+        neutrinos = stored is not None and any(
+            "m_nu" in point for point in (stored.fiducial, *stored.grid.values())
+        )
+        self.parameters = Parameters.of(self._config, settings, self.survey, absent, neutrinos)
         self._skies = stored or self._lognormal_skies()
         self._check_free(settings.fiducial)
         if (count := len(self._skies.grid) * settings.skies) > MAX_SKIES:
             raise InputError(f"These settings give {count:,} skies; the limit is {MAX_SKIES:,}.")
-        if stored and (fixed := {*settings.fixed} & {*COSMOLOGY, *BARYONS}):
+        if stored and (fixed := {*settings.fixed} & {*MATTER}):
             raise InputError(f"{min(fixed)} cannot be `fixed`: the simulations vary it.")
 
     def _stored_skies(self) -> Skies | None:
@@ -67,7 +70,7 @@ class ForwardModel:
             return None
         root = resolve(self._base, shells.folder)
         if isinstance(shells, survey_config.CosmoGridShells):
-            return CosmoGridShells(root, baryons)
+            return CosmoGridShells(root, baryons, shells.version)
         if isinstance(shells, survey_config.CosmoGridMaps):
             return CosmoGridMaps(root, root / shells.maps, baryons, (shells.sources, shells.lenses))
         return GowerStreet(root, resolve(self._base, shells.parameters), shells.fiducial)
@@ -214,9 +217,7 @@ class ForwardModel:
             "number": number,
             "sky": sky,
             "shells": settings.shells.model_dump(include=kinds) | {"baryons": settings.baryons},
-            "point": {
-                n: x for n, x in point.items() if n.startswith(COSMOLOGY + BARYONS + PHOTO_Z)
-            },
+            "point": {n: x for n, x in point.items() if n.startswith(MATTER + PHOTO_Z)},
         }
 
     def points(self) -> list[dict[str, float]]:
@@ -227,7 +228,8 @@ class ForwardModel:
     def signature(self) -> list[Any]:
         """It changes if the shards would, but not if there are only to be more of them."""
         first = [self._recipe(number, 0) for number in list(self._skies.grid)[:2]]
-        shells = self._settings.shells.model_dump(exclude={"n", "folder", "parameters"})
+        # A shard notes its files, and is made again if `version` chooses others.
+        shells = self._settings.shells.model_dump(exclude={"n", "folder", "parameters", "version"})
         return flattened([in_signal(self.survey), first, shells, self._config.constraints])
 
     def noise_signature(self) -> list[Any]:

@@ -106,7 +106,9 @@ class CosmoGridShells(Section):
 
     kind: Literal["cosmogrid"]
     folder: str
-    """It holds the metainfo and `raw/`."""
+    """It holds the metainfo, and `processed/v11/` or `raw/`."""
+    version: Annotated[Literal["1.1", "1.0"], BeforeValidator(str)] = "1.1"
+    """Of the baryonified shells. The DES paper's are 1.1, and 1.0 has an older baryon model."""
 
 
 class CosmoGridMaps(Section):
@@ -130,7 +132,8 @@ class GowerStreetShells(Section):
     folder: str
     """It holds the unpacked `simNNNNN`."""
     parameters: str
-    """A table of `simulation Omega_m sigma_8 w n_s Omega_b h`."""
+    """A table of `simulation Omega_m sigma_8 w n_s Omega_b h` and, optionally, `m_nu`: the sum of
+    the neutrino masses in eV."""
     fiducial: int | None = None
     """The number of a simulation that is withheld for mocks."""
 
@@ -253,10 +256,13 @@ class DesCatalogue(Section):
     kind: Literal["des-y3"]
     index: str
     """`DESY3_indexcat.h5`, with the files that it links to beside it."""
+    source_bins: Literal["bhat", "index"] | None = None
+    """Whether sources are binned by SOMPZ's `bhat` or by `index/select_bin1` and so on. It is
+    needed only if the catalogue has both, and they differ."""
     selection_response: list[Finite] | None = None
     """For each bin. By default it is measured from the sheared selections."""
     unweighted_lenses: bool = False
-    """Whether to go on without Maglim's weight maps."""
+    """Whether to leave out Maglim's weights, which correct for observing conditions."""
 
 
 class BuzzardColumns(Section):
@@ -272,13 +278,13 @@ class BuzzardColumns(Section):
     """The shear's first component."""
     gamma2: str = "GAMMA2"
     """Its second."""
-    g: str = "LMAG[0]"
-    """The magnitude in g."""
-    r: str = "LMAG[1]"
+    g: str = "TMAG[0]"
+    """The noise-free magnitude in DES's g."""
+    r: str = "TMAG[1]"
     """In r."""
-    i: str = "LMAG[2]"
+    i: str = "TMAG[2]"
     """In i."""
-    z_band: str = "LMAG[3]"
+    z_band: str = "TMAG[3]"
     """In z."""
     convention: Literal["des", "buzzard", "iau"] = "buzzard"
     """Which way the shear's components point."""
@@ -289,7 +295,7 @@ class Buzzard(Section):
 
     kind: Literal["buzzard"]
     galaxies: str
-    """The truth tables. A `*` takes several files."""
+    """The truth tables of a DES cut-out. A `*` takes several files."""
     injections: str
     """A table of Balrog's injections of deep-field galaxies."""
     photo_z: str
@@ -304,8 +310,9 @@ class BuzzardMaps(Section):
     """The DES paper's own Buzzard mocks."""
 
     kind: Literal["buzzard-maps"]
-    file: str
-    """HDF5, with `metacal/raw_gamma1_bin1` and so on."""
+    file: Words
+    """One mock's HDF5 files, as a list or with a `*`: that with `metacal/raw_gamma1_bin1` and so
+    on, and that with `maglim/galaxy_counts_bin1` and so on."""
 
 
 AnyCatalogue = Tables | DesCatalogue | Buzzard | BuzzardMaps

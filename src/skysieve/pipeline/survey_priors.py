@@ -14,7 +14,7 @@ from skysieve.pipeline.config import Config
 from skysieve.pipeline.survey_config import SurveySimulations
 from skysieve.streams import stream
 from skysieve.survey import des_y3
-from skysieve.survey.cosmology import BARYONS, COSMOLOGY, Point
+from skysieve.survey.cosmology import BARYONS, COSMOLOGY, M_NU, MATTER, Point
 from skysieve.survey.survey import Survey
 
 TABLE_1 = {
@@ -24,6 +24,7 @@ TABLE_1 = {
     "n_s": (0.9649, (0.87, 1.07), (0.7, 1.3)),
     "Omega_b": (0.0493, (0.03, 0.06), (0.02, 0.07)),
     "H0": (67.36, (64.0, 82.0), (50.0, 100.0)),
+    "m_nu": (M_NU, None, (0.0, 2.0)),
     "log10_Mc": (13.82, (12.0, 15.0), (10.0, 16.0)),
     "nu": (0.0, (-2.0, 2.0), (-4.0, 4.0)),
     "A_IA": (0.5, (-3.0, 3.0), (-20.0, 20.0)),
@@ -50,7 +51,8 @@ CONSTRAINTS = {
     "w_cut": (("Omega_m", "w"), "w >= -1 / (1 - Omega_m) + 0.01"),
 }
 NARROW_POLYGON = "1.275 <= sigma_8 + 2.5 * Omega_m <= 1.8"
-PHOTO_Z, SHEAR_BIAS, ASTROPHYSICS = ("dz_", "sz_"), ("m_",), ("A_IA", "eta_IA", "b_TA", "b_g")
+PHOTO_Z, ASTROPHYSICS = ("dz_", "sz_"), ("A_IA", "eta_IA", "b_TA", "b_g")
+SHEAR_BIAS = tuple(f"m_{digit}" for digit in digits)  # and not m_nu
 
 
 def _row(name: str) -> tuple[float, tuple[float, float] | None, tuple[float, float]]:
@@ -79,12 +81,17 @@ class Parameters:
 
     @classmethod
     def of(
-        cls, config: Config, settings: SurveySimulations, survey: Survey, absent: tuple[str, ...]
+        cls,
+        config: Config,
+        settings: SurveySimulations,
+        survey: Survey,
+        absent: tuple[str, ...],
+        neutrinos: bool,
     ) -> "Parameters":
-        """`absent` are the beginnings of the names to hide."""
+        """`absent` are the beginnings of the names to hide. `neutrinos` adds m_nu."""
         sources, lenses = len(survey.sources), len(survey.lenses)
         bins = {"b_g": lenses, "m_": sources, "dz_s": sources, "dz_l": lenses, "sz_l": lenses}
-        names = [name for name in TABLE_1 if name not in bins]
+        names = [name for name in TABLE_1 if name not in bins and (neutrinos or name != "m_nu")]
         names += [f"{name}{i + 1}" for name, count in bins.items() for i in range(count)]
         fiducial, marginals = {n: _row(n)[0] for n in names}, {n: _uniform(n) for n in names}
         if settings.survey:
@@ -165,7 +172,7 @@ class Parameters:
         own = {k: text for k, (names, text) in CONSTRAINTS.items() if self._as_published(names)}
         whole = Prior(self.marginals, own | config.constraints, config.derived)
         try:
-            return whole.without(self.marginals.keys() - {*COSMOLOGY, *BARYONS})
+            return whole.without(self.marginals.keys() - {*MATTER})
         except InputError:
             raise InputError(
                 "A survey's [constraints] may hold only the cosmology and baryons. Limit "

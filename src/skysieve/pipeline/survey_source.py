@@ -31,7 +31,7 @@ from skysieve.pipeline.survey_priors import ASTROPHYSICS, CONSTRAINTS, SHEAR_BIA
 from skysieve.storage import RowWriter
 from skysieve.streams import stream
 from skysieve.survey import des_y3, systematics
-from skysieve.survey.cosmology import BARYONS, COSMOLOGY, Cosmology, per_bin
+from skysieve.survey.cosmology import MATTER, Cosmology, per_bin
 from skysieve.survey.mass_mapping import L_MIN
 from skysieve.survey.redshifts import mean_redshift
 from skysieve.survey.systematics import CLEAN, parse_contamination
@@ -125,9 +125,9 @@ class SurveySource(Source):
             raise InputError("Every parameter is fixed or marginalised. List one under [priors].")
         self.inferred = {name: marginals[name] for name in names}
         rest = [name for name in marginals if name not in names]
-        self.marginalised = {n: marginals[n] for n in rest if n in COSMOLOGY + BARYONS}
+        self.marginalised = {n: marginals[n] for n in rest if n in MATTER}
         self._nuisances = [name for name in rest if name not in self.marginalised]
-        self.redrawn = [name for name in names if name not in COSMOLOGY + BARYONS]
+        self.redrawn = [name for name in names if name not in MATTER]
         self.derived = dict(config.derived)
         if {"Omega_m", "sigma_8"} <= self.inferred.keys():
             self.derived, self.plane = {"S_8": S_8} | self.derived, ["Omega_m", "S_8"]

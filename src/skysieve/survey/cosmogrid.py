@@ -11,8 +11,10 @@ from skysieve.data.hdf5 import dataset, open_hdf5
 from skysieve.errors import InputError
 from skysieve.geometry.harmonics import symmetric
 from skysieve.survey.cosmogrid_files import (
+    BARYONIFIED,
+    DARK_MATTER,
     METAINFO,
-    SHELL_FILES,
+    V11_FOLDER,
     Entry,
     read_metainfo,
     read_shells,
@@ -26,7 +28,8 @@ from skysieve.survey.survey import Lenses, Sources, Survey
 from skysieve.survey.systematics import Systematics
 
 SYMMETRIES = list(product(range(4), (False, True), (False, True)))
-MAP_FILES = {True: ("v11dmb", "baryonified512"), False: ("v11dmo", "nobaryons512")}
+MAP_FILES = {"1.1": ("v11dmo", "v11dmb"), "1.0": ("nobaryons512", "baryonified512")}
+"""The ends of the projected maps' names in each version, without and with baryons."""
 
 
 def without_replacement(n: int, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -57,13 +60,17 @@ class CosmoGrid(Skies):
         raise InputError(f"The metainfo in {self.root} does not list {folder}.")
 
     def with_baryons(self, systematics: Systematics) -> bool:
-        """Benchmarks and their twins have none, since not all of them come with any."""
-        return self.baryons and systematics.baryons and not systematics.benchmark
+        return self.baryons and systematics.baryons
 
 
 class CosmoGridShells(CosmoGrid, ShellSkies):
-    def __init__(self, root: Path, baryons: bool) -> None:
-        super().__init__(root, root / "raw", baryons)
+    """Version 1.1's baryonified shells are under processed/, and all others under raw/."""
+
+    def __init__(self, root: Path, baryons: bool, version: str = "1.1") -> None:
+        raw, processed = root / "raw", root / V11_FOLDER
+        first, second = (processed, raw) if baryons and version == "1.1" else (raw, processed)
+        super().__init__(root, second if second.is_dir() and not first.is_dir() else first, baryons)
+        self.version = version
 
     def _files(self, number: int | None, systematics: Systematics) -> list[Path]:
         """One for each run."""
@@ -73,12 +80,20 @@ class CosmoGridShells(CosmoGrid, ShellSkies):
             runs &= {path.name for path in other.glob("run_*")}  # so that twins draw the same
         if not runs:
             raise InputError(f"{folder} holds no run_*, or none that its twins have too.")
-        names, files = SHELL_FILES[self.with_baryons(systematics)], []
-        for run in sorted(runs):
-            if not (found := [p for name in names if (p := folder / run / name).is_file()]):
-                raise InputError(f"{folder / run} holds none of {', '.join(names)}.")
-            files.append(found[0])
-        return files
+        return [self._file(folder / run, self.with_baryons(systematics)) for run in sorted(runs)]
+
+    def _file(self, run: Path, baryons: bool) -> Path:
+        for name in [BARYONIFIED[self.version]] if baryons else DARK_MATTER:
+            if (run / name).is_file():
+                return run / name
+        if not baryons:
+            raise InputError(f"{run} holds none of {', '.join(DARK_MATTER)}.")
+        raise InputError(
+            f"{run} has no {BARYONIFIED[self.version]}, the baryonified shells of version "
+            f"{self.version}. The DES paper's are version 1.1, from {V11_FOLDER}. For the older "
+            f'baryon model of {BARYONIFIED["1.0"]}, set version = "1.0" under '
+            "[simulations.shells]. For no baryons, set baryons = false under [simulations]."
+        )
 
     def check(self, number: int | None, skies: int, systematics: Systematics) -> None:
         self._files(number, systematics)
@@ -135,14 +150,18 @@ class CosmoGridMaps(CosmoGrid):
     ) -> None:
         super().__init__(root, maps, baryons)
         self.samples = samples
+        # One version for all, so that no two cosmologies or twins differ in their baryon model.
+        folders = [maps / entry.folder for entry in (self.central, *self.entries.values())]
+        v11 = any(any(f.glob("perm_0000/projected_probes_maps_v11*.h5")) for f in folders)
+        self.version = "1.1" if v11 else "1.0"
 
     def _files(self, number: int | None, systematics: Systematics) -> list[Path]:
         folder = self.data / self.entry(number, systematics).folder
-        for version in MAP_FILES[self.with_baryons(systematics)]:
-            if found := sorted(folder.glob(f"perm_*/projected_probes_maps_{version}.h5")):
-                return found
-        versions = " or ".join(MAP_FILES[self.with_baryons(systematics)])
-        raise InputError(f"{folder} holds no perm_*/projected_probes_maps_*.h5 of {versions}.")
+        ending = MAP_FILES[self.version][self.with_baryons(systematics)]
+        pattern = f"perm_*/projected_probes_maps_{ending}.h5"
+        if not (found := sorted(folder.glob(pattern))):
+            raise InputError(f"{folder} holds no {pattern}, of CosmoGrid {self.version}.")
+        return found
 
     def check(self, number: int | None, skies: int, systematics: Systematics) -> None:
         if systematics.per_shell_alignment:
@@ -161,7 +180,7 @@ class CosmoGridMaps(CosmoGrid):
             self._files(request.number, request.systematics)[request.index],
             survey.footprint.nside,
         )
-        prefix = "" if "v11" in path.name else "desy3"
+        prefix = "" if self.version == "1.1" else "desy3"
         sources, lenses = (
             self.samples[0] or f"{prefix}metacal",
             self.samples[1] or f"{prefix}maglim",

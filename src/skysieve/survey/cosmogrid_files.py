@@ -17,12 +17,12 @@ from skysieve.survey.cosmology import Point
 METAINFO = "CosmoGridV1_metainfo.h5"
 NAMES = {"Omega_m": "Om", "sigma_8": "s8", "w": "w0", "n_s": "ns", "Omega_b": "Ob", "H0": "H0"}
 SETS = {"grid": "grid", "fiducial": "fiducial", "benchmark": "benchmarks"}
-V11 = "baryonified_shells_v11.h5"
-SHELL_FILES = {
-    True: (V11, "baryonified_shells.npz"),
-    False: (V11, "shells_nside=512.npz", "compressed_shells.npz", "compressed_shells.h5"),
-}
-"""With and without baryons, in order of preference."""
+V11, V11_FOLDER = "baryonified_shells_v11.h5", "processed/v11/CosmoGrid/bary"
+BARYONIFIED = {"1.1": V11, "1.0": "baryonified_shells.npz"}
+"""By version. Their baryon models differ, so one never stands in for the other."""
+
+DARK_MATTER = (V11, "shells_nside=512.npz", "compressed_shells.npz", "compressed_shells.h5")
+"""Files with the same shells without baryons, in order of preference."""
 
 SHELL_COLUMNS = ("shell_id", "lower_z", "upper_z", "lower_com", "upper_com", "shell_com")
 

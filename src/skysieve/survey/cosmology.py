@@ -16,6 +16,8 @@ Spectrum = Literal["camb", "eisenstein_hu"]
 HUBBLE_LENGTH, M_NU = 2997.92458, 0.06
 COSMOLOGY = ("Omega_m", "sigma_8", "w", "n_s", "Omega_b", "H0")
 BARYONS = ("log10_Mc", "nu")
+MATTER = (*COSMOLOGY, "m_nu", *BARYONS)
+"""The parameters of the shells. Only some simulations vary m_nu."""
 
 
 def per_bin(point: Point, name: str, bins: int) -> np.ndarray:

@@ -53,14 +53,19 @@ class GowerStreet(ShellSkies):
 
     def __init__(self, root: Path, table: Path, withheld: int | None) -> None:
         self.root, self.withheld, self.grid = root, withheld, {}
-        rows = read_table(table, COLUMNS).values
+        # The shells hold the neutrinos' effect. Their mass is a label, and barely moves distances.
+        neutrinos = re.search(r"\bm[_ ]?nu\b", read_text(table), re.I)
+        names = (*COLUMNS, "m_nu") if neutrinos else COLUMNS
+        rows = read_table(table, names).values
         if len(np.unique(rows[:, 0])) < len(rows) or (rows[:, 0] % 1).any():
             raise InputError(f"In {table}, `simulation` must be a whole number, once for each.")
-        if not ((rows[:, -1] > 0.3) & (rows[:, -1] < 1.5)).all():
-            raise InputError(f"In {table}, h must be H0 / 100.")
-        for number, *values, h in rows.tolist():
+        for number, *values in rows.tolist():
+            point = dict(zip(names[1:], values, strict=True))
+            if not 0.3 < (h := point.pop("h")) < 1.5:
+                raise InputError(f"In {table}, h must be H0 / 100, not {h:g}.")
+            if not 0 <= point.get("m_nu", 0) < 2:
+                raise InputError(f"In {table}, m_nu must be the sum of the neutrino masses, in eV.")
             if self._folder(int(number)).is_dir():
-                point = dict(zip(COLUMNS[1:-1], values, strict=True))
                 self.grid[int(number)] = point | {"H0": 100 * h}
         if not self.grid or withheld not in (None, *self.grid):
             wanted = self._folder(withheld).name if withheld else "simNNNNN"
