@@ -9,19 +9,23 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from astropy.io import fits
 from astropy.table import Table
+from scipy import stats
 from surveys import DES, QUICK, SPARSE, configure, model_of
 from toys import edit
 
 import skysieve
 from skysieve import InputError
 from skysieve.data import catalogues as readers
-from skysieve.survey import buzzard, des_y3
+from skysieve.survey import buzzard, des_catalogue, des_y3
 from skysieve.survey.catalogues import Galaxies, to_maps
+from skysieve.survey.files import read_shapes
 from skysieve.survey.footprint import coordinates, directions
 from skysieve.survey.redshifts import Z
 
 SETTINGS = DES + QUICK + SPARSE
+SHEARS = {"1p": (0.01, 0), "1m": (-0.01, 0), "2p": (0, 0.01), "2m": (0, -0.01)}
 TABLES = """
 [catalogue]
 kind = "tables"
@@ -137,7 +141,7 @@ def test_every_format_gives_the_same_maps(tmp_path, tables, found, suffix, monke
 
 
 def test_the_maps_of_a_catalogue_give_the_mocks_their_noise_and_source_bias(
-    tmp_path, tables, found, model, command
+    tmp_path, tables, found, model, command, capsys
 ):
     for kind, columns in tables.items():
         write_table(tmp_path / f"{kind}.parquet", columns)
@@ -156,6 +160,10 @@ def test_the_maps_of_a_catalogue_give_the_mocks_their_noise_and_source_bias(
     clustering = np.sqrt(counts.var(1) - counts.mean(1)) / counts.mean(1)
     rms = [s.source_bias * s.source_delta.std(1) for s, _ in map(shards.signal, range(12))]
     np.testing.assert_allclose(np.reshape(rms, (3, 4, 4)).mean(1) / clustering, 1, rtol=0.2)
+    assert "earlier `skysieve maps`" not in capsys.readouterr().err
+    fits.delval(tmp_path / "sky.fits", "MAPSVER")
+    read_shapes(tmp_path / "sky.fits", np.arange(1, 5))
+    assert "earlier `skysieve maps`" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -193,6 +201,8 @@ def test_des_y3s_index_file_with_its_selections_and_responses(tmp_path, tables, 
         file.create_group("catalog/unsheared").update(
             {k: column(x, 1.0) for k, x in values.items()}
         )
+        for shear in SHEARS:
+            file[f"catalog/sheared_{shear}/weight"] = h5py.SoftLink("/catalog/unsheared/weight")
     with h5py.File(tmp_path / "index.h5", "w") as file:
         file["catalog/metacal"] = h5py.ExternalLink("metacal.h5", "catalog")
         for name in ("ra", "dec"):
@@ -203,8 +213,6 @@ def test_des_y3s_index_file_with_its_selections_and_responses(tmp_path, tables, 
         for i in range(4):
             file[f"index/select_bin{i + 1}"] = rows[:n][s["tomo"] == i]
     config = configure(tmp_path, SETTINGS + '[catalogue]\nkind = "des-y3"\nindex = "index.h5"\n')
-    with pytest.raises(InputError, match="Without Maglim's weight maps"):
-        skysieve.ForwardModel(config).catalogue_maps()
     edit(config, "index =", "unweighted_lenses = true\nindex =")
     with pytest.raises(InputError, match="state `selection_response`"):
         skysieve.ForwardModel(config).catalogue_maps()
@@ -240,6 +248,90 @@ def test_des_y3s_index_file_with_its_selections_and_responses(tmp_path, tables, 
     np.testing.assert_allclose([row.response for row in some.sources], R[2:], rtol=1e-3)
     with pytest.raises(InputError, match="choose with `bins`"):
         of_some_bins("")
+
+
+def write_metacal(path, e, weight, selected):
+    """One bin, whose measured shapes e (2, n) gain any shear. The others are functions of them."""
+    with h5py.File(path, "w") as file:
+        file.create_group("catalog/metacal/unsheared").update(e_1=e[0], e_2=e[1], weight=weight(e))
+        for shear, gamma in SHEARS.items():
+            sheared = e + np.array(gamma)[:, None]
+            file[f"catalog/metacal/sheared_{shear}/weight"] = weight(sheared)
+            file[f"catalog/sompz/sheared_{shear}/bhat"] = np.zeros(e.shape[1], "i1")
+            file[f"index/select_{shear}"] = np.flatnonzero(selected(sheared))
+
+
+@pytest.mark.parametrize(("width", "limit"), [(0.5, np.inf), (np.inf, 0.5), (0.6, 0.55)])
+def test_the_selection_response_is_that_of_a_truly_sheared_sky(tmp_path, width, limit):
+    """Weights and cuts that depend on |e| lower the response from R_gamma = 1."""
+    sigma = 0.25
+
+    def weight(e):
+        return np.exp(-(e**2).sum(0) / (2 * width**2))
+
+    def selected(e):
+        return (e**2).sum(0) < limit**2
+
+    e = stats.qmc.MultivariateNormalQMC([0, 0], sigma**2 * np.eye(2), seed=0).random(2**17).T
+    write_metacal(tmp_path / "index.h5", e, weight, selected)
+    # For Gaussian shapes, d<e_1> / d gamma_1 is the weighted <e_1^2> / sigma^2.
+    variance = 1 / (sigma**-2 + width**-2)
+    x = min(limit**2 / (2 * variance), 100)
+    R = variance / sigma**2 * (1 - x / np.expm1(x))
+    (R_s,) = des_catalogue.selection_response(tmp_path / "index.h5", np.array([1]))
+    assert R < 0.85 and 1 + R_s == pytest.approx(R, abs=0.005)
+
+
+def test_two_binnings_of_the_sources_must_agree_or_be_chosen_between(tmp_path):
+    bhat = np.array([0, 1, 0, 1, -1, 0, 1, 0])
+    with h5py.File(path := tmp_path / "index.h5", "w") as file:
+        for name in des_catalogue.SOURCE_COLUMNS:
+            file[name] = np.arange(8.0)
+        file["catalog/sompz/unsheared/bhat"], file["index/select"] = bhat, np.arange(7)
+
+    def rows(binning=None):
+        return [g.ra.tolist() for g in des_catalogue.des_sources(path, np.array([1, 2]), binning)]
+
+    assert rows() == [[0, 2, 5], [1, 3, 6]]
+    with h5py.File(path, "a") as file:
+        file["index/select_bin1"], file["index/select_bin2"] = [5, 0, 2], [1, 3, 6]
+    assert rows() == [[0, 2, 5], [1, 3, 6]]
+    with h5py.File(path, "a") as file:
+        file["index/select_bin2"][2] = 4
+    with pytest.raises(InputError, match=r"differ in 2 galaxies of bin 2.*source_bins"):
+        rows()
+    assert (rows("bhat")[1], rows("index")[1]) == ([1, 3, 6], [1, 3, 4])
+
+
+def test_maglims_weights_undo_its_selection_once(tmp_path):
+    """A third of the lenses in the east are lost, and the rest have the weight 1.5."""
+    np.savetxt(tmp_path / "nz.txt", np.c_[np.linspace(0, 0.6, 50), np.hanning(50)])
+    ra, dec = hp.pix2ang(16, np.arange(3072), lonlat=True)
+    inside, w = (dec < -30) & (ra < 170), np.where(ra > 90, 1.5, 1.0)
+    np.save(tmp_path / "mask.npy", inside)
+    np.save(tmp_path / "w.npy", w)
+    pixels = np.flatnonzero(inside).repeat((12 / w[inside]).astype(int))
+    with h5py.File(tmp_path / "index.h5", "w") as file:
+        file.create_group("catalog/maglim").update(ra=ra[pixels], dec=dec[pixels], weight=w[pixels])
+        file["catalog/dnf/unsheared/zmean_sof"] = np.full(len(pixels), 0.3)
+        file["index/maglim/select"] = np.arange(len(pixels))
+
+    def contrast(lenses="", catalogue=""):
+        settings = (
+            f'mask = {{ file = "mask.npy", ordering = "ring" }}\n{QUICK}'
+            f'[simulations.lenses]\nnz = "nz.txt"\nper_arcmin2 = 0.05\n{lenses}\n'
+            f'[catalogue]\nkind = "des-y3"\nindex = "index.h5"\n{catalogue}'
+        )
+        counts = model_of(tmp_path, settings, 16).catalogue_maps().maps
+        return counts.max() / counts.min()
+
+    assert contrast() == pytest.approx(1)
+    assert contrast('weights = { file = "w.npy", ordering = "ring" }') == pytest.approx(1)
+    assert contrast(catalogue="unweighted_lenses = true") == pytest.approx(1.5)
+    with h5py.File(tmp_path / "index.h5", "a") as file:
+        del file["catalog/maglim/weight"]
+    with pytest.raises(InputError, match="Without Maglim's weights"):
+        contrast()
 
 
 def test_holes_and_lens_weights_are_the_same_in_mocks_and_catalogues(tmp_path, rng):
@@ -349,7 +441,7 @@ def test_buzzards_galaxies_are_selected_tuned_and_given_shape_noise(tmp_path, rn
         "Z": z,
         "GAMMA1": np.full(n, 0.05),
         "GAMMA2": 0 * z,
-        "LMAG": magnitudes,
+        "TMAG": magnitudes,
     }
     for i in range(2):
         write_table(tmp_path / f"truth.{i}.fits", {name: x[i::2] for name, x in truth.items()})
@@ -393,3 +485,23 @@ def test_what_lies_outside_the_footprint_of_a_shear_map_has_no_effect(
         found.append(model_of(tmp_path, settings).catalogue_maps().maps)
     np.testing.assert_array_equal(*found)
     np.testing.assert_array_equal(found[0][4], x[2])
+
+
+def test_a_buzzard_mock_is_two_files(tmp_path, model, rng):
+    x = rng.uniform(1, 2, (3, 12 * 32**2))
+    maps = {"metacal/raw_gamma1": x[0], "metacal/raw_gamma2": x[1], "maglim/galaxy_counts": x[2]}
+    for (name, values), i in product(maps.items(), range(1, 5)):
+        for path in ("whole.h5", "a_shear_noise+WL.h5" if "gamma" in name else "a_Y3a.h5"):
+            with h5py.File(tmp_path / path, "a") as file:
+                file[f"{name}_bin{i}"] = values
+
+    def read(files):
+        settings = f'{SETTINGS}[catalogue]\nkind = "buzzard-maps"\nfile = {files!r}'
+        return model_of(tmp_path, settings).catalogue_maps().maps
+
+    whole = read("whole.h5")
+    np.testing.assert_array_equal(read(["a_Y3a.h5", "a_shear_noise+WL.h5"]), whole)
+    np.testing.assert_array_equal(read("a_*.h5"), whole)
+    for files, count in (("a_Y3a.h5", 0), ("*.h5", 2)):
+        with pytest.raises(InputError, match=f"is in {count} of the files"):
+            read(files)

@@ -12,8 +12,11 @@ from skysieve.data.arrays import files_of
 from skysieve.data.hdf5 import open_hdf5
 from skysieve.data.healpix import FITS, fits_tables, open_fits
 from skysieve.errors import InputError, suggest
+from skysieve.progress import console
 
 CHUNK = 2**20
+MAPS_VERSION = "MAPSVER", 2
+"""The card in the primary header of the output of `skysieve maps`. Version 1 had none."""
 
 Columns = dict[str, np.ndarray]
 
@@ -131,3 +134,17 @@ def read_whole(pattern: Path, **columns: str) -> Columns:
     if not (chunks := list(read_chunks(pattern, **columns))):
         raise InputError(f"{pattern} has no rows.")
     return {key: np.concatenate([chunk[key] for chunk in chunks]) for key in columns}
+
+
+def warn_of_outdated_maps(file: Any) -> None:
+    """Warn if the open FITS `file` is from version 1 of `skysieve maps`.
+
+    Those files do not name their catalogue, and the maps of plain tables are right.
+    """
+    if MAPS_VERSION[0] not in file[0].header and "SAMPLE_1" in file:
+        console.print(
+            f"WARNING: {file.filename()} is from an earlier `skysieve maps`, which miscalibrated "
+            'the shear of kind = "des-y3" and took other magnitudes for kind = "buzzard". If it is '
+            "from either, make it again.",
+            soft_wrap=True,
+        )

@@ -16,7 +16,7 @@ from skysieve.pipeline import survey_config as config
 from skysieve.pipeline.sources import resolve
 from skysieve.survey import buzzard, des_y3
 from skysieve.survey.catalogues import CatalogueMaps, Galaxies, ellipticity, to_maps
-from skysieve.survey.des_catalogue import des_galaxies, selection_response
+from skysieve.survey.des_catalogue import des_lenses, des_sources, selection_response
 from skysieve.survey.files import read_shapes, read_source_counts
 from skysieve.survey.footprint import Footprint
 from skysieve.survey.redshifts import Z, mean_redshift, on_grid
@@ -179,16 +179,6 @@ def _rows(entry: config.Galaxies, bins: int, base: Path) -> Iterator[Galaxies]:
             yield one if one.response is None else replace(one, response=one.response * R[i])
 
 
-def _check_weights(entry: config.DesCatalogue, lenses: Lenses) -> None:
-    if entry.unweighted_lenses and lenses.weights is not None:
-        raise InputError("Remove catalogue.unweighted_lenses, or simulations.lenses.weights.")
-    if len(lenses) and lenses.weights is None and not entry.unweighted_lenses:
-        raise InputError(
-            "Without Maglim's weight maps, observing conditions would pass for clustering. Give "
-            "them as simulations.lenses.weights, or set unweighted_lenses = true under [catalogue]."
-        )
-
-
 def catalogue_maps(
     entry: config.AnyCatalogue,
     survey: Survey,
@@ -203,7 +193,8 @@ def catalogue_maps(
     if isinstance(entry, config.Buzzard | config.BuzzardMaps):  # it has no selection to undo
         survey = replace(survey, lenses=replace(survey.lenses, weights=None))
     if isinstance(entry, config.BuzzardMaps):
-        return buzzard.buzzard_maps(resolve(base, entry.file), survey)
+        paths = [p for name in entry.file for p in files_of(resolve(base, name), any_order=True)]
+        return buzzard.buzzard_maps(paths, survey)
     if isinstance(entry, config.Tables):
         if entry.lenses and entry.lenses.weight and survey.lenses.weights is not None:
             raise InputError(
@@ -216,12 +207,17 @@ def catalogue_maps(
         )
         galaxies: Iterator[Galaxies] = chain(*parts)
     elif isinstance(entry, config.DesCatalogue):
-        _check_weights(entry, survey.lenses)
-        index = resolve(base, entry.index)
-        more = entry.selection_response or selection_response(index, survey.sources.numbers)
+        has_maps = survey.lenses.weights is not None  # which then weight the counts instead
+        if entry.unweighted_lenses and has_maps:
+            raise InputError("Remove catalogue.unweighted_lenses, or simulations.lenses.weights.")
+        index, numbers = resolve(base, entry.index), survey.sources.numbers
+        more = entry.selection_response or selection_response(index, numbers, entry.source_bins)
         if len(more) != sources:
             raise InputError(f"selection_response must list a number for each of {sources} bins.")
-        galaxies = des_galaxies(index, survey.sources.numbers, survey.lenses.numbers)
+        galaxies = chain(
+            des_lenses(index, survey.lenses.numbers, not (has_maps or entry.unweighted_lenses)),
+            des_sources(index, numbers, entry.source_bins),
+        )
     else:
         wanted = {name: name for name in (*buzzard.DEEP, *buzzard.WIDE)}
         injections = buzzard.Injections(read_whole(resolve(base, entry.injections), **wanted))

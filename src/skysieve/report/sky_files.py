@@ -73,9 +73,8 @@ def write_mocks(
 
 def write_catalogue_maps(model: ForwardModel, out: Path) -> tuple[CatalogueMaps, list[Path]]:
     picture, found = _picture_beside(out), model.catalogue_maps()
-    tables = [fits.PrimaryHDU(), *catalogue_tables(model.survey, found)]
     with atomic(out) as scratch:
-        fits.HDUList(tables).writeto(scratch)
+        fits.HDUList([*catalogue_tables(model.survey, found)]).writeto(scratch)
     _draw(picture, model.survey, found.maps)
     return found, [out, picture]
 

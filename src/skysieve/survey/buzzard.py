@@ -1,7 +1,7 @@
 """DES-like samples from Buzzard's galaxies (DES paper, V.2). It has met only stand-ins."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -135,7 +135,9 @@ def buzzard_galaxies(
         for name, n, total in zip(survey.columns, have.sum(1), totals, strict=True):
             if n < 0.9 * total:
                 raise InputError(
-                    f"{n:.0f} galaxies are selected for {name}, which needs {total:.0f}."
+                    f"{n:.0f} galaxies are selected for {name}, which needs {total:.0f}. Check "
+                    "that the tables cover the footprint, as a DES cut-out does and the whole "
+                    "light cone does not, and that the magnitudes are DES's griz."
                 )
         keep = [chances(*each) for each in zip(have, shares, totals, strict=True)]
         scratch.seek(0)
@@ -149,12 +151,26 @@ def buzzard_galaxies(
                 yield Galaxies(k - len(sources), ra, dec, np.ones(len(z)), z=z)
 
 
-def buzzard_maps(path: Path, survey: Survey) -> CatalogueMaps:
+def _file_with(name: str, paths: Sequence[Path]) -> Path:
+    found = []
+    for path in paths:
+        with open_hdf5(path) as file:
+            if name in file:
+                found.append(path)
+    if len(found) != 1:
+        raise InputError(
+            f"{name} is in {len(found)} of the files {', '.join(map(str, paths))}. List one mock's "
+            'two files, as in file = ["..._shear_noise+WL_....h5", "..._Buzzard_0_Y3a.h5"].'
+        )
+    return found[0]
+
+
+def buzzard_maps(paths: Sequence[Path], survey: Survey) -> CatalogueMaps:
     """The DES paper's own mocks: RING maps of shear and counts, already in the turned frame."""
     footprint = survey.footprint
 
     def read(name: str) -> np.ndarray:
-        with open_hdf5(path) as file:
+        with open_hdf5(path := _file_with(name, paths)) as file:
             x = dataset(file, name)[()]
         if x.shape != (12 * footprint.nside**2,):
             raise InputError(
@@ -174,7 +190,7 @@ def buzzard_maps(path: Path, survey: Survey) -> CatalogueMaps:
         (-1, len(footprint)),
     )
     for x in counts:
-        check_covered(x, f"galaxy of {path}")
+        check_covered(x, "galaxy of the Buzzard mock")
     for gamma in shears:
-        check_covered(np.where(gamma.any(0), 100, 0), f"shear of {path}")
+        check_covered(np.where(gamma.any(0), 100, 0), "shear of the Buzzard mock")
     return CatalogueMaps(observed_maps(survey, shears, counts), None, [], [], [])

@@ -1,6 +1,6 @@
 """The DES Y3 catalogues, through their index file. This reader has met only stand-ins."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,36 +18,79 @@ SOURCE_COLUMNS = (
     *(f"{METACAL}/{name}" for name in ("weight", "e_1", "e_2", "R11", "R22")),
 )
 LENS_COLUMNS = ("catalog/maglim/ra", "catalog/maglim/dec", "catalog/dnf/unsheared/zmean_sof")
+LENS_WEIGHT = "catalog/maglim/weight"
+PUBLISHED = [0.0046, 0.0083, 0.0126, 0.0145]
+"""DES Y3's selection responses."""
 
 
-def _selected(file: Any, selection: str, names: tuple[str, ...]) -> Iterator[list[np.ndarray]]:
-    """The columns `names` at a selection, which is a list of rows."""
-    rows, columns = dataset(file, f"index/{selection}")[()], [dataset(file, n) for n in names]
-    if len({column.shape for column in columns}) > 1:
-        raise InputError(f"In {file.filename}, {', '.join(names)} differ in length.")
-    size = len(columns[0])
-    if rows.dtype.kind not in "iu" or not len(rows) or rows.min() < 0 or rows.max() >= size:
-        raise InputError(f"In {file.filename}, index/{selection} is not a list of its rows.")
+def _rows(file: Any, selection: str) -> np.ndarray:
+    """The ascending row numbers that the dataset `selection` lists."""
+    rows = dataset(file, selection)[()]
+    if rows.dtype.kind not in "iu" or not len(rows) or rows.min() < 0:
+        raise InputError(f"In {file.filename}, {selection} is not a list of rows.")
     rows.sort()
     if not np.diff(rows).all():
-        raise InputError(f"In {file.filename}, index/{selection} lists a row twice.")
+        raise InputError(f"In {file.filename}, {selection} lists a row twice.")
+    return np.asarray(rows, np.int64)
+
+
+def _read(file: Any, rows: np.ndarray, names: Sequence[str]) -> Iterator[list[np.ndarray]]:
+    """The columns `names` at the ascending `rows`, a chunk at a time."""
+    columns = [dataset(file, name) for name in names]
+    if len({column.shape for column in columns}) > 1:
+        raise InputError(f"In {file.filename}, {', '.join(names)} differ in length.")
+    if rows[-1] >= (size := len(columns[0])):
+        raise InputError(f"{file.filename} selects row {rows[-1]}, but {names[0]} has {size} rows.")
     for part in np.split(rows, np.searchsorted(rows, np.arange(0, size, 4 * CHUNK))):
         if len(part):
             yield [x[part[0] : part[-1] + 1][part - part[0]].astype(float) for x in columns]
 
 
-def selection_response(index: Path, numbers: np.ndarray) -> list[float]:
-    """R_s of each bin: how the mean ellipticity moves with the selection of a sheared catalogue."""
+def _source_rows(file: Any, number: int, binning: str | None, shear: str = "") -> np.ndarray:
+    """The rows of source bin `number`, as selected after the artificial `shear`, such as "1p".
+
+    The catalogue may bin them in two ways: by SOMPZ's "bhat", and by lists in its "index".
+    Unless `binning` chooses one, those that it has must agree.
+    """
+    selection = f"index/select_{shear}" if shear else "index/select"
+    bhat = f"catalog/sompz/{f'sheared_{shear}' if shear else 'unsheared'}/bhat"
+    listed = f"{selection}_bin{number}"
+    found = []
+    if binning != "index" and file.get(bhat) is not None and selection in file:
+        rows = _rows(file, selection)
+        found.append(rows[np.concatenate([x == number - 1 for (x,) in _read(file, rows, [bhat])])])
+    if binning != "bhat" and listed in file:
+        found.append(_rows(file, listed))
+    if len(found) == 2 and not np.array_equal(*found):
+        raise InputError(
+            f"{file.filename} bins its sources in two ways, which differ in "
+            f"{len(np.setxor1d(*found)):,} galaxies of bin {number}: by {bhat}, and by {listed}. "
+            'Choose the one that your n(z) describe, with source_bins = "bhat" or "index" under '
+            "[catalogue]."
+        )
+    if not found or not len(found[0]):
+        places = {"bhat": f"{selection} with {bhat}", "index": listed}
+        wanted = places[binning] if binning else " or ".join(places.values())
+        remedy = f", or state `selection_response` (DES Y3's is {PUBLISHED})" if shear else ""
+        raise InputError(
+            f"{file.filename} has no galaxies of source bin {number} in {wanted}. Put the files "
+            f"that it links to beside it{remedy}."
+        )
+    return found[0]
+
+
+def selection_response(index: Path, numbers: np.ndarray, binning: str | None = None) -> list[float]:
+    """R_s of each source bin: the mean over components of (<e>_+ - <e>_-) / 0.02.
+
+    <e>_+ is the mean unsheared ellipticity of the galaxies selected after a shear of +0.01, with
+    the weights that they get after that shear: weights respond to shear as cuts do.
+    """
 
     def mean(file: Any, component: int, sign: str, number: int) -> float:
-        selection = f"select_{component}{sign}_bin{number}"
-        if f"index/{selection}" not in file:
-            raise InputError(
-                f"{index} has no index/{selection}, so state `selection_response`. DES Y3's is "
-                "[0.0046, 0.0083, 0.0126, 0.0145]."
-            )
-        chunks = _selected(file, selection, (f"{METACAL}/e_{component}", f"{METACAL}/weight"))
-        total, weight = np.sum([(e @ w, w.sum()) for e, w in chunks], axis=0)
+        shear = f"{component}{sign}"
+        names = f"{METACAL}/e_{component}", f"catalog/metacal/sheared_{shear}/weight"
+        chunks = _read(file, _source_rows(file, number, binning, shear), names)
+        total, weight = np.sum([(e[w != 0] @ w[w != 0], w.sum()) for e, w in chunks], axis=0)
         return float(total / weight)
 
     with open_hdf5(index) as file:
@@ -57,15 +100,29 @@ def selection_response(index: Path, numbers: np.ndarray) -> list[float]:
         ]
 
 
-def des_galaxies(index: Path, sources: np.ndarray, lenses: np.ndarray) -> Iterator[Galaxies]:
-    """The bins of Metacalibration and of Maglim that have these numbers."""
+def des_sources(index: Path, numbers: np.ndarray, binning: str | None) -> Iterator[Galaxies]:
+    """The bins of Metacalibration that have these `numbers`."""
     with open_hdf5(index) as file:
-        for ra, dec, z in _selected(file, "maglim/select", LENS_COLUMNS) if len(lenses) else ():
-            bins = np.searchsorted(LENS_EDGES, z, "right")
-            for i, number in enumerate(lenses):
-                yield Galaxies(i, ra, dec, np.ones(len(z))).take(bins == number)
-        for i, number in enumerate(sources):
-            for ra, dec, w, e1, e2, r1, r2 in _selected(
-                file, f"select_bin{number}", SOURCE_COLUMNS
-            ):
+        for i, number in enumerate(numbers):
+            rows = _source_rows(file, number, binning)
+            for ra, dec, w, e1, e2, r1, r2 in _read(file, rows, SOURCE_COLUMNS):
                 yield Galaxies(i, ra, dec, w, ellipticity(e1, e2, "des"), (r1 + r2) / 2)
+
+
+def des_lenses(index: Path, numbers: np.ndarray, weighted: bool) -> Iterator[Galaxies]:
+    """The bins of Maglim that have these `numbers`, with its own weights if `weighted`."""
+    if not len(numbers):
+        return
+    with open_hdf5(index) as file:
+        if weighted and file.get(LENS_WEIGHT) is None:
+            raise InputError(
+                f"{index} has no {LENS_WEIGHT}. Without Maglim's weights, observing conditions "
+                "would pass for clustering. Give its weight maps as simulations.lenses.weights, or "
+                "set unweighted_lenses = true under [catalogue]."
+            )
+        names = (*LENS_COLUMNS, LENS_WEIGHT) if weighted else LENS_COLUMNS
+        for ra, dec, z, *weight in _read(file, _rows(file, "index/maglim/select"), names):
+            w = weight[0] if weighted else np.ones(len(z))
+            bins = np.searchsorted(LENS_EDGES, z, "right")
+            for i, number in enumerate(numbers):
+                yield Galaxies(i, ra, dec, w).take(bins == number)

@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 from astropy.io import fits
 
-from skysieve.data.catalogues import CHUNK
+from skysieve.data.catalogues import CHUNK, MAPS_VERSION, warn_of_outdated_maps
 from skysieve.data.hdf5 import dataset, open_hdf5
 from skysieve.data.healpix import FITS, UNSEEN, open_fits
 from skysieve.errors import InputError
@@ -67,8 +67,9 @@ def append_table(path: Path, table: fits.BinTableHDU) -> None:
 
 def catalogue_tables(
     survey: Survey, found: CatalogueMaps
-) -> Iterable[fits.BinTableHDU | fits.ImageHDU]:
-    """The maps, and after them what a forward model takes from the catalogue."""
+) -> Iterable[fits.PrimaryHDU | fits.BinTableHDU | fits.ImageHDU]:
+    """A FITS file's parts: the maps, and then what a forward model takes from the catalogue."""
+    yield fits.PrimaryHDU(header=fits.Header([MAPS_VERSION]))
     yield map_table(survey.footprint, survey.columns, found.maps, {})
     if found.source_counts is not None:
         names = [f"sources_{i + 1}" for i in range(len(found.shapes))]
@@ -100,6 +101,7 @@ def read_shapes(path: Path, numbers: np.ndarray) -> list[Shapes]:
     """From the output of `skysieve maps`, or the DES paper's file of e1 / R, e2 / R and weight."""
     if path.suffix.lower() in FITS:
         with open_fits(path) as file:
+            warn_of_outdated_maps(file)
             # Maps that were made of these bins alone count them from 1.
             every = f"SAMPLE_{len(numbers) + 1}" in file
             return [
