@@ -11,6 +11,10 @@ from toys import edit, small_analysis, vector_fields
 
 import skysieve
 from skysieve import InputError, figures
+from skysieve.data.fields import Fields
+from skysieve.data.fingerprints import fingerprints, recognised
+from skysieve.data.skies import Layout
+from skysieve.geometry.pixels import Pixels
 from skysieve.pipeline import blinding
 
 OBSERVATIONS = """
@@ -145,3 +149,37 @@ def test_only_unblind_lifts_it_and_later_edits_are_on_record(folder):
     edit(config, '"sky.npy"', '"sky.npy", blind = true')
     assert not skysieve.run(config, run).results["observations"]["sky"]["blind"]
     assert "HAS CHANGED since" in (run / "report.html").read_text()
+
+
+def test_an_observation_stays_blind_by_its_name_or_its_file_when_all_its_values_change(folder):
+    config, run = folder / "analysis.toml", folder / "run"
+    edit(config, 'sky = { fields = "sky.npy", blind = true }', 'new = { fields = "sky.npy" }')
+    edit(config, '"copy.npy"', '"scaled.npy"')
+    np.save(folder / "scaled.npy", 0.99 * np.load(folder / "sky.npy"))
+    np.save(folder / "sky.npy", 1.01 * np.load(folder / "sky.npy"))
+    found = skysieve.run(config, run).results["observations"]
+    assert [found[name]["blind"] for name in ("new", "copy", "mock")] == [True, True, False]
+    assert not any(one["blind"] for one in skysieve.unblind(run)["observations"].values())
+    assert not any(
+        one["blind"] for one in skysieve.run(config, run).results["observations"].values()
+    )
+
+
+@pytest.mark.parametrize("rate", [None, 0.1, 1.0, 30.0])
+def test_a_field_is_recognised_under_another_mask_and_no_other_is(rate, rng):
+    x = rng.poisson(rate, (300, 2, 20, 20)) if rate else rng.normal(size=(300, 2, 20, 20))
+    first, second = rng.random((2, 20, 20)) > 0.3
+    known = fingerprints(Fields.observed(x[0], x.shape[1:], first))
+    edited = x[0].copy()
+    edited[:, 5, 5:8] = 0
+    for same, mask in ((x[0], second), (x[0], None), (edited, first)):
+        assert recognised(Fields.observed(same, x.shape[1:], mask), known) == known.keys()
+    assert not recognised(Fields.observed(x[1:], x.shape[1:], first), known)
+
+
+def test_a_sky_is_recognised_under_another_mask(rng):
+    x, layout = rng.normal(size=(50, 768)), Layout(1, "ring", "ring", [], "", [0, 0])
+    first, second = (Pixels(8, np.flatnonzero(rng.random(768) > 0.3)) for _ in range(2))
+    known = fingerprints(layout.fields(x[:1], "sky", first))
+    assert recognised(layout.fields(x[:1], "sky", second), known) == known.keys()
+    assert not recognised(layout.fields(x[1:], "others", second), known)

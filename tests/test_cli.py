@@ -49,7 +49,7 @@ BAD_INPUT = {
     "Too few simulations: 50": change("theta.txt", lambda theta: theta[:50]),
     "Too few simulations for this prior": setting("[-1, 1]", "[-0.5, 0.5]"),
     "b is 0.3 in every simulation": change("theta.txt", lambda theta: theta * [1, 0] + [0, 0.3]),
-    "prior of a reaches well beyond": setting("[-1, 1]", "[-1, 3]"),
+    "prior of a lies beyond the simulations": setting("[-1, 1]", "[60, 80]"),
     "Scale 40.0 is out of range": small_boxes,
     "without entry_scales": adding("[scales]\nladder = [2.0]"),
     "training: unknown key 'step'. Did you mean 'steps'": setting("steps", "step"),

@@ -22,7 +22,7 @@ from skysieve.pipeline.config import read_config
 from skysieve.pipeline.forward_model import ForwardModel
 from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.simulators import open_source
-from skysieve.storage import RowWriter, read_json, write_json, write_tensors
+from skysieve.storage import RowWriter, read_json, write_tensors
 
 
 @contextmanager
@@ -70,7 +70,7 @@ def test_a_run_survives_a_kill_a_rival_a_full_disk_and_files_cut_short(tmp_path,
     cut_short(checkpoint := next(out.glob("stages/*/checkpoints/*.safetensors")))
     with pytest.raises(InputError, match=r"no room left for .*run"), full_disk(100000):
         skysieve.run(config, out)
-    assert f"{checkpoint} is missing or cut short" in capsys.readouterr().err
+    assert f"{checkpoint} is missing or damaged" in capsys.readouterr().err
     edit(config, "[scales]", "[cluster]\nworkers = 1\n[scales]")
     skysieve.run(config, out)
     assert len(kept) > 5 and kept.items() <= finished_files(out).items()
@@ -99,7 +99,7 @@ def test_a_stage_that_comes_out_differently_outdates_all_that_followed_it(tmp_pa
                     write_tensors(
                         path / "w.safetensors", {"w": np.full(9, 0 if parent else weight)}
                     )
-                    write_json(path / "notes.json", {})
+                    folder.finish(path, 1)
                     done.append(name)
                 parent = path.name
             folder.commit()

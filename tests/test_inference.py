@@ -8,6 +8,7 @@ from skysieve import InputError
 from skysieve.inference.flows import PosteriorFlow
 from skysieve.inference.posterior import FlowPosterior
 from skysieve.inference.priors import Marginal, Prior
+from skysieve.inference.support import refuse_uncovered
 from skysieve.inference.weights import effective_size, prior_weights
 from skysieve.streams import seeded_torch
 from skysieve.training.loop import Schedule, fit
@@ -80,18 +81,18 @@ def test_weights_turn_flat_simulations_into_other_priors(rng):
     assert np.average(np.log(theta[:, 1]), weights=w) == pytest.approx(0, abs=0.02)
 
 
-def test_priors_beyond_the_simulations_are_refused(rng):
+def test_priors_where_no_simulation_is_are_refused(rng):
     theta = rng.random((1000, 2))
     band = np.column_stack([theta[:, 0], (theta[:, 0] + 0.3 * theta[:, 1]) % 1])
     for bad, message in [
         (theta * [1, 0.8], "prior of b reaches well beyond"),
         (theta + 5, "prior of a reaches well beyond"),
-        (theta[np.abs(theta[:, 0] - 0.5) > 0.15], "a stretch"),
+        (theta[np.abs(theta[:, 0] - 0.5) > 0.15], "a gap in a"),
         (band, "plane of a and b"),
         (theta * [1, 0] + [0, 0.049], "b is 0.049 in every simulation"),
     ]:
         with pytest.raises(InputError, match=message):
-            prior_weights(UNIT, bad)
+            refuse_uncovered(UNIT, bad)
 
 
 def test_interrupted_training_ends_as_if_it_never_stopped(tmp_path):

@@ -176,7 +176,7 @@ def test_another_prior_needs_no_training(crowded):
     cut = crowded.posterior(x, np.inf, constraints={"both": "a > 0 and b > 0"})
     assert_close(cut.sample(5000, seed=0)[0], exact(x, low=0.0))
     for change, message in [
-        ({"a": {"uniform": [-3, 1]}}, "well beyond the simulations"),
+        ({"a": {"uniform": [2, 3]}}, "lies beyond the simulations"),
         ({"c": {"uniform": [-1, 1]}}, "not an inferred parameter"),
         ({"a": (0, 1)}, "must be a table"),
     ]:
@@ -241,7 +241,7 @@ def test_another_prior_where_there_are_no_simulations_is_refused(tmp_path, rng):
         write_analysis(tmp_path, theta + rng.normal(0, NOISE, (500, 2)), theta, extra=extra),
         tmp_path / "run",
     )
-    with pytest.raises(InputError, match="well beyond the simulations"):
+    with pytest.raises(InputError, match="beyond the simulations"):
         analysis.posterior(theta[0], np.inf, constraints={"half": "a + b > 0.2"})
     tiny = {name: {"uniform": [-0.5, -0.45]} for name in "ab"}
     assert analysis.posterior(theta[0], np.inf, priors=tiny).sample(10).max() <= -0.45

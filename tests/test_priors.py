@@ -11,6 +11,7 @@ from skysieve.inference.chains import Chain, chain_files, latex
 from skysieve.inference.expressions import Expression
 from skysieve.inference.nuisances import independent
 from skysieve.inference.priors import Marginal, Prior
+from skysieve.inference.support import cut_to_simulations, refuse_uncovered
 from skysieve.inference.weights import (
     follows_closely,
     levelling_weights,
@@ -101,8 +102,8 @@ def test_a_constrained_prior_is_normalised_and_has_the_right_marginals(rng):
 def test_simulations_are_weighted_to_a_constrained_prior(rng):
     theta = np.sort(rng.random((3000, 2)), axis=1)
     assert (prior_weights(TRIANGLE, theta) == 1).all()
-    with pytest.raises(InputError, match="well beyond"):
-        prior_weights(Prior(SQUARE), theta)
+    with pytest.raises(InputError, match="plane of a and b"):
+        refuse_uncovered(Prior(SQUARE), theta)
     crowded = np.vstack([theta, rng.uniform([0.1, 0.5], [0.4, 0.8], (3000, 2))])
     crowd = (np.abs(crowded - [0.25, 0.65]) < 0.15).all(1)
     share = np.average(crowd, weights=prior_weights(TRIANGLE, crowded))
@@ -116,8 +117,8 @@ def test_the_real_cosmogrid_grid_is_weighted_to_its_wide_prior(shared):
     narrow = [np.abs(x[:, 2] + 1) < 0.25 for x in (theta, COSMOGRID.reference)]
     assert narrow[0].mean() > narrow[1].mean() + 0.2
     assert np.average(narrow[0], weights=w) == pytest.approx(narrow[1].mean(), abs=0.02)
-    with pytest.raises(InputError, match="well beyond the simulations"):
-        prior_weights(Prior(BOX), theta)
+    assert cut_to_simulations(COSMOGRID, theta) is COSMOGRID
+    assert cut_to_simulations(Prior(BOX), theta).volume == pytest.approx(COSMOGRID.volume, abs=0.04)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import json
 import pickle
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,10 +10,12 @@ from toys import edit, small_analysis
 
 import skysieve
 from skysieve import InputError
+from skysieve.compression.statistics import VectorStatistics
 from skysieve.inference.flows import PosteriorFlow
+from skysieve.pipeline import run_folder, stages
 from skysieve.pipeline.examples import prepare_demo
 from skysieve.pipeline.run_folder import RunFolder
-from skysieve.storage import RowWriter
+from skysieve.storage import RowWriter, is_whole, write_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
 
@@ -164,3 +167,70 @@ def test_damaged_and_newer_runs_are_refused(copy):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     with pytest.raises(InputError, match="Upgrade skysieve"):
         skysieve.load(copy / "run")
+
+
+def test_every_stored_file_is_checksummed_and_a_rerun_mends_it(original, copy):
+    run = copy / "run"
+    for path in [*stage_files(run), run / "skysieve.json"]:
+        if path.name == "stage.json":  # the manifest has a copy
+            continue
+        whole = path.read_bytes()
+        at = whole.index(b'"seed": 0') + 8 if path.parent == run else len(whole) - 3
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with pytest.raises(InputError, match=f"{path.name} .*damaged"):
+            skysieve.load(run)
+        if path.name not in ("statistics.npy", "tests.safetensors", "skysieve.json"):
+            path.write_bytes(whole)
+        else:
+            skysieve.run(copy / "analysis.toml", run)
+            assert path.read_bytes() == whole
+    np.testing.assert_array_equal(draws(skysieve.load(run)), draws(original))
+
+
+def test_a_checkpoint_knows_its_own_damage(tmp_path):
+    write_tensors(path := tmp_path / "w.safetensors", {"w": np.ones(99)})
+    assert is_whole(path)
+    path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+    assert not is_whole(path)
+
+
+def test_an_upgrade_redoes_the_stages_that_it_changed_and_claims_no_others(copy, monkeypatch):
+    run, before = copy / "run", stage_files(copy / "run")
+    with monkeypatch.context() as patch:
+        patch.setitem(stages.VERSIONS, "validation", stages.VERSIONS["validation"] + 1)
+        patch.setattr(
+            run_folder, "_libraries", partial(dict, run_folder._libraries(), skysieve="9")
+        )
+        skysieve.run(copy / "analysis.toml", run)
+    changed = stage_files(run).items() - before.items()
+    assert {path.parent.name.split("-")[0] for path, _ in changed} == {"validation"}
+    assert f"skysieve {skysieve.__version__} and 9," in (run / "report.html").read_text()
+    with pytest.raises(InputError, match="A later release made the validation"):
+        skysieve.load(run)
+
+
+def test_statistics_in_another_order_are_not_taken_for_the_stored_ones(original, monkeypatch):
+    build = VectorStatistics.__init__
+    monkeypatch.setattr(
+        VectorStatistics, "__init__", lambda s, *x: build(s, *x) or s.labels.reverse()
+    )
+    with pytest.raises(InputError, match="other statistics"):
+        skysieve.load(original.path)
+
+
+def test_an_open_analysis_keeps_its_own_model_and_results_through_a_rerun(original, copy):
+    analysis, sky = skysieve.load(copy / "run"), copy / "sky.npy"
+    np.save(copy / "fields.npy", 2 * np.load(copy / "fields.npy"))
+    assert skysieve.run(copy / "analysis.toml", copy / "run").results != original.results
+    assert analysis.results == original.results == analysis.apply(sky, copy / "out", "sky")
+
+
+def test_a_second_apply_cannot_cost_the_first_its_results(original, tmp_path):
+    sky = np.load(original.path.parent / "sky.npy")
+    first = original.apply(sky, tmp_path)
+    assert original.apply(sky, tmp_path) == first
+    before = snapshot(tmp_path)
+    for other in ({"fields": -sky}, {"fields": sky, "name": "other"}):
+        with pytest.raises(InputError, match="results of another observation"):
+            original.apply(out=tmp_path, **other)
+    assert snapshot(tmp_path) == before

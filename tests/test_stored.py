@@ -7,12 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from stored.archive import unpack
-from stored.cases import CASES, answers
+from stored.cases import CASES, answers, write_inputs
 from stored.make import results_of
+from toys import edit
 
 import skysieve
 from skysieve.pipeline.folder import FORMAT_VERSION
+from skysieve.storage import key_of
 
 STORED = Path(__file__).parent / "stored"
 SLACK = {"p_values": 0.05, "together": 0.03, "log_prob": 0.1, "log_prob_of_spectra": 0.1}
@@ -20,9 +23,9 @@ SLACK = {"p_values": 0.05, "together": 0.03, "log_prob": 0.1, "log_prob_of_spect
 
 
 @pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
-@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", sorted(path.name for path in STORED.glob("format*")))
 def test_a_stored_run_and_shard_give_their_stored_results(version, tmp_path, monkeypatch):
-    folder = shutil.copytree(STORED / f"format{version}", tmp_path / "copy")
+    folder = shutil.copytree(STORED / version, tmp_path / "copy")
     for name in ("load", "loads", "Unpickler"):
         monkeypatch.setattr(pickle, name, None)
     expected = dict(np.load(folder / "expected.npz"))
@@ -55,3 +58,36 @@ def test_a_newer_format_is_refused_and_left_alone(name, reader, tmp_path):
     with pytest.raises(skysieve.InputError, match="Upgrade skysieve"):
         getattr(skysieve, reader)(folder)
     assert path.read_text() == newer
+
+
+def test_damage_to_a_format_2_run_is_noticed_by_what_later_stages_noted(tmp_path):
+    run = unpack(STORED / "format2/cases/vector.zip", tmp_path)
+    weights = next(run.rglob("single.safetensors"))
+    weights.write_bytes(weights.read_bytes()[:-64] + bytes(64))
+    with pytest.raises(skysieve.InputError, match=r"single\.safetensors is missing or damaged"):
+        skysieve.load(run)
+
+
+def test_a_rerun_redoes_format_2s_stages_and_keeps_its_blinding(tmp_path, monkeypatch):
+    x, config = write_inputs("blinded", tmp_path), tmp_path / "analysis.toml"
+    run = unpack(STORED / "format2/cases/blinded.zip", tmp_path / "run")
+    old, before = {*(run / "stages").iterdir()}, skysieve.load(run).check(x).p_values
+    edit(config, ", blind = true", "")
+    edit(config, "steps = 150", "steps = 10")
+    np.save(tmp_path / "mask.npy", np.add.outer(np.arange(9), np.arange(9)) > 2)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.optim.AdamW, "step", interrupt)
+        skysieve.run(config, run)
+    np.testing.assert_array_equal(skysieve.load(run).check(x).p_values, before)
+    assert skysieve.run(config, run).results["observations"]["sky"]["blind"]
+    assert old.isdisjoint((run / "stages").iterdir())
+    assert json.loads((run / "skysieve.json").read_text())["format_version"] == FORMAT_VERSION
+
+
+def interrupt(*arguments):
+    raise KeyboardInterrupt
+
+
+def test_the_names_of_stored_simulations_are_those_of_format_2():
+    """A rerun finds shards and simulated fields by them. The value is release 0.1.0's."""
+    assert key_of([1, "a", np.arange(3.0)]) == "0a661209871b0bd0"

@@ -97,7 +97,7 @@ def check_disk(path: Path, size: int) -> None:
 
 
 def is_whole(path: Path) -> bool:
-    """Whether a stored file is there, as long as its header says, and true to any checksum in it."""
+    """Whether a stored file is there, as long as its header says, and true to any own checksum."""
     try:
         match path.suffix:
             case ".npy":

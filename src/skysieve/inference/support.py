@@ -7,7 +7,7 @@ from scipy.spatial import ConvexHull
 
 from skysieve.errors import InputError
 from skysieve.inference.posterior import Posterior
-from skysieve.inference.priors import Boundary, Prior
+from skysieve.inference.priors import MIN_VOLUME, Boundary, Prior
 from skysieve.inference.weights import empty_cells, own_marginal
 from skysieve.streams import stream
 
@@ -24,7 +24,7 @@ MIN_INSIDE, MAX_DISCRETE, DRAWS = 1e-4, 10, 2000
 
 
 def _frame(names: list[str], theta: np.ndarray) -> Prior:
-    """The distributions that the columns of theta (n, d) were drawn from, as far as one can tell."""
+    """The distributions that the columns of theta (n, d) seem to be drawn from."""
     for name, values in zip(names, theta.T, strict=True):
         low, high, distinct = values.min(), values.max(), np.unique(values)
         if high - low <= 1e-7 * max(abs(low), abs(high)):
@@ -64,7 +64,12 @@ def _empty_corners(prior: Prior, frame: Prior, theta: np.ndarray) -> Iterator[Bo
         beyond = drawn @ normals.T - limits
         # A new draw falls outside the hull of n others with the chance n_vertices / n.
         chance = len(hull.vertices) / len(np.unique(points, axis=0))
-        if (beyond.max(1) > 0).mean() > 2 * (MAX_UNCOVERED + chance):
+        outside = (beyond.max(1) > 0).mean()
+        if outside > 1 - 10 * MIN_VOLUME:
+            raise InputError(
+                f"The prior lies beyond the simulations, in the plane of {' and '.join(names)}."
+            )
+        if outside > 2 * (MAX_UNCOVERED + chance):
             yield from [
                 Boundary(names, normal.tolist(), float(limit), float(depth))
                 for normal, limit, depth in zip(normals, limits, beyond.max(0), strict=True)
@@ -146,10 +151,9 @@ def past_the_simulations(posterior: Posterior) -> list[str]:
     if not prior.boundaries:
         return [""] * len(posterior)
     samples = prior.physical(posterior.draw(DRAWS, stream(0, "boundaries")))
+    reason = "the prior and the data both reach beyond the simulations, which have"
     return [
-        f"the stated prior and the data reach beyond the simulations ({prior.boundaries[shares.argmax()]})"
-        if shares.max() > MAX_LOST
-        else ""
+        f"{reason} {prior.boundaries[shares.argmax()]}" if shares.max() > MAX_LOST else ""
         for shares in share_cut_off(prior, samples)
     ]
 

@@ -120,11 +120,7 @@ class _Fits:
         empty = np.full((len(cut), 2, len(prior.all_names)), np.nan)
         self.table, self.merit = Summary(prior, empty, empty[:, 0]).table(), empty[:, 0, 0].copy()
         self.chains, self.sampling = dict[int, Chain](), dict[int, Diagnostics]()
-        self.beyond = np.full(len(cut), "", object)
-        if prior.boundaries and len(usable):
-            self.beyond[usable] = past_the_simulations(judgement.posterior(cut[usable], usable))
-        fitted = usable[self.beyond[usable] == ""]
-        for row in fitted[:MAX_CHAINS].tolist():
+        for row in usable[:MAX_CHAINS].tolist():
             posterior = judgement.posterior(cut[[row]], np.array([row]), quoted=True)
             with suppress(SamplingError):
                 summary = posterior.summary(DRAWS, rng)
@@ -132,11 +128,17 @@ class _Fits:
                 self.chains[row] = Chain(summary.samples[0], log_p[0])
                 self._enter(np.array([row]), summary)
             self.sampling[row] = posterior.diagnostics
-        for start in track(range(MAX_CHAINS, len(fitted), 256), "drawing posteriors"):
-            rows = fitted[start : start + 256]
+        for start in track(range(MAX_CHAINS, len(usable), 256), "drawing posteriors"):
+            rows = usable[start : start + 256]
             u = judgement.posterior(cut[rows], rows).draw(5 * trained.draws, rng)
             samples = prior.with_derived(prior.physical(u))
             self._enter(rows, Summary(prior, samples, np.nan * samples[:, 0]))
+        self.beyond = np.full(len(cut), "", object)
+        if prior.boundaries and len(usable):
+            self.beyond[usable] = past_the_simulations(judgement.posterior(cut[usable], usable))
+        for values in (self.merit, *self.table.values()):
+            values[self.beyond != ""] = np.nan
+        self.chains = {row: chain for row, chain in self.chains.items() if not self.beyond[row]}
 
     def _enter(self, rows: np.ndarray, summary: Summary) -> None:
         self.merit[rows] = summary.figure_of_merit(self.plane)

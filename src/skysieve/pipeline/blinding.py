@@ -26,7 +26,7 @@ SEALED, DIGESTS = "sealed.bin", "digests.json"
 
 
 def _hidden(run: RunFolder) -> dict[str, Sample | None]:
-    """The blinded fields, by digest. Read afresh: that may have changed since the run was opened."""
+    """The blinded fields, by digest. They may have changed since the run was opened."""
     current = RunFolder(run.path) if (run.path / MANIFEST).exists() else run
     return dict(current.manifest.get("blinded", {}))
 

@@ -63,17 +63,13 @@ def publish(
 
 
 def read_results(run: RunFolder) -> Results | None:
-    """results.json, if it is as skysieve wrote it, and is of the model that `run` was opened with."""
+    """results.json, if it is as skysieve wrote it, and is of the model that `run` has open."""
     now = RunFolder(run.path)
     if now.manifest.get("checksum") != run.manifest["checksum"] or not now.is_ours(RESULTS):
         return None
     results: Results = read_json(run.path / RESULTS)
-    finished = "stages" in now.manifest
-    return (
-        results
-        if finished and results["configuration_hash"] == blinding.configuration_hash(now)
-        else None
-    )
+    current = "stages" in now.manifest and blinding.configuration_hash(now)
+    return results if results["configuration_hash"] == current else None
 
 
 def reveal(run: RunFolder) -> Results:

@@ -119,12 +119,12 @@ def constraint_lines(name: str, results: Results) -> list[str]:
         return ["No scale is trusted, so no constraints are given."]
     if found["cut"] is None:
         return ["No trusted scale passes every contamination, so no constraints are given."]
-    if found["blind"]:
-        return [hidden]
-    if not found["sampling"]:
-        return [f"No constraints are given, since {found['doubt']}."]
     if found["sampling"][0]["failed"]:
         return ["The sampler failed, so no constraints are given."]
+    if found["blind"]:
+        return [hidden]
+    if not found["chains"]:
+        return [f"No constraints are given, since {found['doubt']}."]
     lines = [f"{p} = {plus_minus(c['mean'], c['std'])}" for p, c in found["constraints"].items()]
     return lines + [f"NOT to be quoted: {found.get('doubt')}."] * bool(found.get("doubt"))
 
