@@ -8,13 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 import torch
 from torch import Tensor
 
 from skysieve.data.arrays import open_array
-from skysieve.data.views import merged, unpacked
+from skysieve.data.headers import Header, check_polarisation, converted, header_of
+from skysieve.data.memory import name_of, open_fields
+from skysieve.data.sizes import MASK_TOLERANCE, check_pixel_size
+from skysieve.data.views import as_one_field, holds_realisations, how_to_reshape, merged, unpacked
 from skysieve.devices import HOST
 from skysieve.errors import InputError
 from skysieve.progress import track
@@ -87,27 +89,38 @@ class Fields:
 
     @classmethod
     def observed(
-        cls, fields: Any, shape: tuple[int, ...], mask: np.ndarray | None = None
+        cls,
+        fields: Any,
+        shape: tuple[int, ...],
+        mask: np.ndarray | None = None,
+        header: Header | None = None,
     ) -> "Fields":
-        """One field or several, from a path or an array, laid out as simulations of `shape` are."""
-        if isinstance(fields, str | Path):
-            array, source = open_array(fields), str(fields)
-        elif isinstance(fields, Fields):
+        """One field or several, from paths or an array, laid out as simulations of `shape` are.
+
+        They are converted to agree with the simulations' `header`.
+        """
+        if isinstance(fields, Fields):
             array, source = fields.array, fields.source
         else:
-            array, source = in_memory(fields), "The array of fields"
+            array, source = open_fields(fields), name_of(fields)
+        if header is not None:
+            array = converted(array, header, source)
+            if shape[0] > 1:
+                convention = header_of(array).polarisation
+                check_polarisation(convention, header.polarisation, source, "the simulations")
         found, packed = tuple(array.shape or ()), is_packed(array, mask)
         one = (shape[0], found[-1]) if packed else shape
         layouts = [one, one[1:]] if shape[0] == 1 else [one]
         if found[1:] not in layouts:
             if found in layouts:
-                array = array[np.arange(found[0])][None]
-            elif packed and found[2:] in layouts:
+                array = as_one_field(array)
+            elif holds_realisations(array, layouts) or (packed and found[2:] in layouts):
                 array = merged(array)
             else:
                 wanted = ", ".join(map(str, shape[shape[0] == 1 :]))
                 raise InputError(
                     f"{source} has shape {found}, but the simulations have (n, {wanted})."
+                    + how_to_reshape(array, layouts)
                 )
         if packed and mask is not None:
             array = unpacked(array, mask)
@@ -115,6 +128,10 @@ class Fields:
 
     def __len__(self) -> int:
         return self.n
+
+    @property
+    def header(self) -> Header:
+        return header_of(self.array)
 
     def _stored(self, rows: np.ndarray, dtype: type = np.float64) -> np.ndarray:
         distinct, order = np.unique(rows, return_inverse=True)  # h5py takes only rising rows
@@ -170,7 +187,8 @@ class Fields:
                     f"{self.source} has {'NaN' if np.isnan(value) else 'an infinite value'} in "
                     f"field {rows[row]}, channel {channel}, at index {place} (counting from 0). "
                     f"Every value {'' if self.mask is None else 'that is not masked '}"
-                    "must be finite."
+                    "must be finite. What a masked array hides reads as NaN, and so do UNSEEN and "
+                    "a header's BAD_DATA or BLANK."
                 )
             digests += [hashlib.sha256(field.data).digest()[:16] for field in x]
         return digests
@@ -205,24 +223,17 @@ class ReadAhead:
         return x
 
 
-def in_memory(fields: Any) -> Any:
-    if np.ma.is_masked(fields):
-        return np.ma.filled(fields.astype(float), np.nan)
-    try:
-        return fields if isinstance(fields, h5py.Dataset) else np.asarray(fields)
-    except ValueError as error:
-        raise InputError(f"The fields do not form one array: {error}") from error
-
-
-def read_mask(path: Path) -> np.ndarray:
-    """A 2-D image that is 1 where the sky is observed, and 0 where it is not."""
+def read_mask(path: Path, pixel_arcmin: float | None = None) -> np.ndarray:
+    """A 2-D image that is 1 where the sky is observed, and 0, NaN or BLANK where it is not."""
     array = open_array(path)
     if len(array.shape) != 2 or array.dtype.kind not in "fiub":
         raise InputError(f"The mask {path} must be a 2-D image, not {array.dtype} {array.shape}.")
     if math.prod(array.shape) > MAX_IMAGE:
         raise InputError(f"The mask {path} has shape {array.shape}; the limit is 4096² pixels.")
+    if pixel_arcmin is not None:
+        check_pixel_size(header_of(array).sizes, pixel_arcmin, array.shape, MASK_TOLERANCE)
     values = np.asarray(array[np.arange(array.shape[0])])
-    if (other := (values != 0) & (values != 1)).any():
+    if (other := (values != 0) & (values != 1) & ~np.isnan(values)).any():
         place = np.argwhere(other)[0].tolist()
         raise InputError(
             f"The mask {path} is {values[other][0]:g} at {place}. It must be 1 where the sky is "

@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from skysieve.data.arrays import _MEMBER, open_array
+from skysieve.data.headers import UNSEEN as UNSEEN
+from skysieve.data.headers import blanked, coordinates_of, header_of, missing_values, ordering_of
 from skysieve.data.tables import read_numbers
 from skysieve.errors import InputError, suggest
 from skysieve.geometry.harmonics import healpix
 
-UNSEEN, MAX_NSIDE = -1.6375e30, 8192
+MAX_NSIDE = 8192
 FITS = (".fits", ".fit", ".fts", ".gz")
 PIXEL_COLUMNS = ("PIXEL", "HPIX", "HEALPIX", "HPIX_RING", "HPIX_NEST", "IPIX", "PIX", "PIXELS")
 
@@ -79,17 +81,16 @@ def _agreed(path: Path, key: str, in_file: Any, stated: Any) -> Any:
     return stated if in_file is None else in_file
 
 
-def ordering_of(header: dict[str, Any], column: str | None) -> str | None:
-    """ "ring" or "nested", from the name of the `column` of pixels, or else from the header."""
-    named = (column or "").upper().partition("HPIX_")[2]
-    written = named or str(header.get("ORDERING", "")).strip().upper()[:4]
-    return {"RING": "ring", "NEST": "nested"}.get(written)
+def map_columns(table: Any) -> list[str]:
+    """The names of the columns that hold neither pixel numbers nor text."""
+    numeric = [column.name for column in table.columns if "A" not in column.format]
+    return [name for name in numeric if name.upper() not in PIXEL_COLUMNS]
 
 
-def coordinates_of(header: dict[str, Any]) -> str:
-    """C for equatorial, G for galactic, E for ecliptic, or empty if the header does not say."""
-    name = str(header.get("COORDSYS", "")).strip().upper()
-    return "C" if name in ("Q", "EQUATORIAL", "ICRS") else name[:1].strip("U")
+def read_column(table: Any, name: str, header: dict[str, Any]) -> np.ndarray:
+    """One map, with NaN where it is UNSEEN or the `header`'s BAD_DATA or TNULLn."""
+    number = [column.upper() for column in table.columns.names].index(name.upper()) + 1
+    return blanked(np.array(table.data[name]).ravel(), [UNSEEN, *missing_values(header, number)])
 
 
 def _read_fits(path: Path, column: str | None) -> tuple[Any, Any, dict[str, Any]]:
@@ -98,14 +99,16 @@ def _read_fits(path: Path, column: str | None) -> tuple[Any, Any, dict[str, Any]
         table = fits_tables(file)[0]
         names = [name.upper() for name in table.columns.names]
         index = next((name for name in names if name in PIXEL_COLUMNS), None)
-        others = [name for name in names if name != index]
+        others = [name.upper() for name in map_columns(table)]
+        if not (index or others):
+            raise InputError(f"{path} has no column of numbers.")
         if column and column.upper() not in others:
             raise InputError(f"{path} has no column {column!r}. {suggest(column, others)}")
         if not column and len(others) > 1:
             raise InputError(f"{path} has several maps: name a `column`. {suggest('', others)}")
-        chosen = index, column or next(iter(others), None)
-        pixels, values = (name and np.array(table.data[name]).ravel() for name in chosen)
-        header = {**file[0].header, **table.header}
+        header, chosen = {**file[0].header, **table.header}, column or next(iter(others), None)
+        pixels = index and np.array(table.data[index]).ravel()
+        values = chosen and read_column(table, chosen, header)
         return pixels, values, header | {"ORDERING": ordering_of(header, index)}
 
 
@@ -125,7 +128,9 @@ def read_sparse(
         pixels, values, header = _read_fits(path, column)
     else:
         binary = path.suffix.lower() in (".npy", ".npz", ".h5", ".hdf5") or _MEMBER.match(str(path))
-        array = np.array(open_array(path)).squeeze() if binary else read_numbers(path, nan=True)
+        stored = open_array(path) if binary else read_numbers(path, nan=True)
+        array, stated = np.array(stored).squeeze(), header_of(stored)
+        header = {"ORDERING": stated.ordering or None, "COORDSYS": stated.coordinates}
         if array.ndim != 1 or array.dtype.kind not in "fiub":
             raise InputError(f"{path} must hold one map, or a list of pixels, not {array.shape}.")
         listed = nside and len(array) != 12 * nside**2
@@ -140,7 +145,7 @@ def read_sparse(
         raise InputError(f"{path} has COORDSYS = {frame}. Rotate it to {wanted} coordinates.")
     ordering = _agreed(path, "ordering", header.get("ORDERING"), ordering)
     if pixels is None:
-        if not nside and values.dtype.kind != "b" and values.max(initial=0) > 100:
+        if not nside and values.dtype.kind != "b" and (values > 100).any():
             _agreed(path, "nside", None, None)
         size = _agreed(path, "nside", nside_of(len(values), path), nside)
         pixels = np.flatnonzero(seen(values) & (values != 0))

@@ -16,7 +16,8 @@ EDGES = (
     *("zlow", "zlo", "zlower", "zmin", "zleft"),
     *("zhigh", "zhi", "zupper", "zmax", "zright"),
 )
-NO_BIN = re.compile(r".*(err|sigma|std).*|total|sum|all")
+NO_BIN = re.compile(r".*(err|sigma|std).*")
+TOTAL = re.compile(r".*(total|combined|nontomo).*|(n|nz|n\(z\)|dndz|bins?)?(tot|sum|all)(bins)?")
 
 
 def _extension(path: Path, name: str | None, kind: str) -> tuple[list[str], np.ndarray]:
@@ -48,6 +49,9 @@ def _columns(path: Path, header: Sequence[str], x: np.ndarray) -> tuple[np.ndarr
     z_columns = middle[:1] or edges or [0]
     # A column with no name is a spreadsheet's row numbers.
     spare = [*z_columns, *middle, *edges, *(i for i, name in enumerate(names) if not name)]
+    totals = [i for i, name in enumerate(names) if TOTAL.fullmatch(name) and (middle or edges)]
+    if len({*spare, *totals}) < x.shape[1]:  # alone, the total is the one bin
+        spare += totals
     z, n = x[:, z_columns].mean(1), np.delete(x, spare, 1).T
     for i, name in enumerate(names if middle or edges else ()):  # or it may be a title
         if NO_BIN.fullmatch(name) and len(n) > 1:
@@ -68,6 +72,21 @@ def _columns(path: Path, header: Sequence[str], x: np.ndarray) -> tuple[np.ndarr
             "columns in a header, such as 'z_low z_mid z_high bin1', and leave out row numbers."
         )
     return z, n
+
+
+def _total_among(n: np.ndarray) -> int | None:
+    """The row of n (bins, m) that is a weighted sum of all the others, to 1%, if there is one."""
+    if not 2 < len(n) < n.shape[1]:
+        return None
+    vectors, values, _ = np.linalg.svd(n / np.linalg.norm(n, axis=1)[:, None], full_matrices=False)
+    # The combination of the rows that comes nearest to zero. No other may come as near.
+    if values[-1] > 0.01 or values[-2] < 0.02:
+        return None
+    for weights in (vectors[:, -1], -vectors[:, -1]):
+        total = int(weights.argmax())
+        if (np.delete(weights, total) < -0.01 * weights[total]).all() and weights[total] > 0:
+            return total
+    return None
 
 
 def read_redshifts(location: Path, kind: str) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -91,4 +110,9 @@ def read_redshifts(location: Path, kind: str) -> list[tuple[np.ndarray, np.ndarr
             raise InputError(f"Bin {i} of {path} is empty, or largely negative.")
         if far > 1e-3 * total:
             raise InputError(f"Bin {i} of {path} reaches z = {z[-1]:g}; the limit is 6.")
+    if (summed := _total_among(n)) is not None:
+        raise InputError(
+            f"Bin {summed + 1} of {path} is the sum of the others, so its galaxies would count "
+            "twice. Remove that column, or name it 'total' in a header such as 'z bin1 bin2 total'."
+        )
     return [(z, row.clip(0)) for row in n]

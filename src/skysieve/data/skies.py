@@ -8,24 +8,40 @@ from typing import Any
 
 import numpy as np
 
-from skysieve.data.arrays import files_of, open_array
-from skysieve.data.fields import Fields, in_memory
+from skysieve.data.arrays import files_of
+from skysieve.data.fields import Fields
+from skysieve.data.headers import (
+    UNSEEN,
+    Header,
+    blanked,
+    check_polarisation,
+    coordinates_of,
+    header_of,
+    ordering_of,
+    polarisation_of,
+)
 from skysieve.data.healpix import (
     FITS,
     PIXEL_COLUMNS,
-    UNSEEN,
-    coordinates_of,
     fits_tables,
+    map_columns,
     nside_of,
     open_fits,
-    ordering_of,
+    read_column,
 )
-from skysieve.data.views import View
+from skysieve.data.memory import name_of, open_fields, paths_in
+from skysieve.data.units import stated_unit, unit_factor
+from skysieve.data.views import View, as_one_field, holds_realisations, how_to_reshape, merged
 from skysieve.errors import InputError
 from skysieve.geometry.pixels import Pixels
 
 UNNAMED = re.compile(r"(COLUMN|COL|UNKNOWN)\d*|[TIQU]|TEMPERATURE|[QU]POLARISATION")
 """What healpy and astropy call columns by default."""
+
+STOKES_U = re.compile(r"(.*[\W_]|STOKES|MAP)?[IQT]?U(STOKES|POL[A-Z]*|MAP)?([\W_\d].*)?", re.I)
+"""U, U_STOKES, map_U and so on, and U's covariances with I and Q, which change sign with it."""
+
+NOT_STOKES_U = re.compile(r"(.*[\W_])?([TIQEB]|TEMP[A-Z]*|INTENSITY|KAPPA)([\W_\d].*)?", re.I)
 
 
 @dataclass(frozen=True)
@@ -48,16 +64,16 @@ class Place:
         return self.kind.fromstring(stream.read(self.end - self.start), uint=True)
 
 
-def _maps(table: Any) -> list[str]:
-    return [name for name in table.columns.names if name.upper() not in PIXEL_COLUMNS]
-
-
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).upper()
 
 
 def _kind(table: Any) -> set[str]:
-    return {*map(_plain, _maps(table))}
+    return {*map(_plain, map_columns(table))}
+
+
+def _units(table: Any, names: Sequence[str], header: dict[str, Any]) -> list[str]:
+    return [stated_unit(table.columns[name].unit or header.get("BUNIT")) for name in names]
 
 
 def frame_of(file: Any, table: Any) -> tuple[str, list[float]]:
@@ -76,31 +92,45 @@ class Tables:
     coordinates: str
     angles: list[float]
     dtype: np.dtype
+    units: list[str]
+    header: Header
 
     @classmethod
-    def open(cls, location: Path) -> "Tables":
-        """Tables whose columns differ from a file's first, as a catalogue's do, are no fields."""
+    def open(cls, locations: Sequence[Path]) -> "Tables":
+        """Tables whose columns differ from a file's first, as a catalogue's do, are no fields.
+
+        The coordinates, POLCCONV and each column's unit are the first that any file states.
+        """
         places: list[Place] = []
-        for path in files_of(location):
+        units: dict[str, str] = {}
+        coordinates, polarisation, counts = "", "", []
+        for path in (path for location in locations for path in files_of(location)):
             with open_fits(path) as file:
-                tables = fits_tables(file)
-                first, columns = tables[0], _maps(tables[0])
-                if not columns:
-                    raise InputError(f"{path} lists pixels, but holds no map.")
+                if not (tables := [table for table in fits_tables(file) if map_columns(table)]):
+                    raise InputError(f"{path} holds no map: it has only pixel numbers or text.")
+                tables = [table for table in tables if _kind(table) == _kind(tables[0])]
                 if not places:
-                    values = first.data[columns[0]]
+                    first, columns = tables[0], map_columns(tables[0])
+                    values, angles = first.data[columns[0]], frame_of(file, first)[1]
                     nside = first.header.get("NSIDE") or nside_of(values.size, path)
-                    layout = nside, columns, *frame_of(file, first), values.dtype
-                places += [Place.of(path, t) for t in tables if _kind(t) == _kind(first)]
-        return cls(places, *layout)
+                for table in tables:
+                    cards, names = {**file[0].header, **table.header}, map_columns(table)
+                    coordinates = coordinates or coordinates_of(cards)
+                    polarisation = polarisation or polarisation_of(cards, path)
+                    stated = zip(map(_plain, names), _units(table, names, cards), strict=True)
+                    units = {name: unit for name, unit in stated if unit} | units
+                places += [Place.of(path, table) for table in tables]
+                counts.append(len(tables))
+        each = [units.get(_plain(name), "") for name in columns]
+        header = Header(polarisation=polarisation, per_file=counts)
+        return cls(places, nside, columns, coordinates, angles, values.dtype, each, header)
 
 
 def open_skies(fields: Any) -> tuple[Any, str]:
-    """`Tables` or an array, from a path or from memory, and what to call it."""
-    if isinstance(fields, str | Path):
-        is_fits = Path(fields).suffix.lower() in FITS
-        return Tables.open(Path(fields)) if is_fits else open_array(fields), str(fields)
-    return in_memory(fields), "The array of fields"
+    """`Tables` or an array, from paths or from memory, and what to call it."""
+    paths = paths_in(fields)
+    is_fits = paths and all(path.suffix.lower() in FITS for path in paths)
+    return Tables.open(paths) if is_fits else open_fields(fields), name_of(fields)
 
 
 @dataclass(frozen=True)
@@ -116,9 +146,13 @@ class Layout:
     """The channels' names, if they have any."""
     coordinates: str
     angles: Sequence[float]
+    units: Sequence[str] = ()
+    """Each channel's, or "" where the simulations state none."""
+    polarisation: str | None = None
+    """The simulations' POLCCONV: "" if they state none, and None if that was not recorded."""
 
     def fields(self, stored: Any, source: str, pixels: Pixels) -> Fields:
-        """From what `open_skies` gives. An observed pixel that is UNSEEN reads as NaN."""
+        """From what `open_skies` gives. A pixel that is UNSEEN or BAD_DATA reads as NaN."""
         if isinstance(stored, Tables):
             n = len(stored.places)
 
@@ -127,20 +161,37 @@ class Layout:
 
         else:
             n, stored, places = self._bare(stored, source, pixels)
+            factors = self._unit_factors([header_of(stored).unit] * self.channels, source)
 
             def read(rows: np.ndarray) -> np.ndarray:
-                return np.asarray(stored[rows]).take(places, -1)
-
-        def finite(rows: np.ndarray) -> np.ndarray:
-            x = read(rows)
-            return (
-                np.where(np.abs(x / UNSEEN - 1) < 1e-5, np.nan, x)
-                if x.itemsize > 2 and x.dtype.kind == "f"
-                else x
-            )
+                x = blanked(np.asarray(stored[rows]).take(places, -1), [UNSEEN])
+                return x if (factors == 1).all() else x * factors
 
         shape = (self.channels, len(pixels))
-        return Fields(View((n, *shape), stored.dtype, finite), n, shape, source)
+        return Fields(View((n, *shape), stored.dtype, read, header_of(stored)), n, shape, source)
+
+    def _unit_factors(self, units: Sequence[str], source: object) -> np.ndarray:
+        """What brings each channel (channels, 1) into the simulations' unit."""
+        pairs = zip(units, self.units or [""] * self.channels, strict=True)
+        return np.array([[unit_factor(unit, wanted, source)] for unit, wanted in pairs])
+
+    def _signs(self, path: Path, names: Sequence[str], convention: str) -> np.ndarray:
+        """-1 for the channels (channels, 1) that are Stokes U in the other convention."""
+        conventions = {convention, self.polarisation}
+        if self.polarisation is None or "IAU" not in conventions or len(conventions) == 1:
+            return np.ones((self.channels, 1))
+        aliases = [*zip(names, self.columns or names, strict=True)]
+        is_u = np.array([[any(map(STOKES_U.fullmatch, pair))] for pair in aliases])
+        harmless = self.channels == 1 or all(any(map(NOT_STOKES_U.fullmatch, p)) for p in aliases)
+        if "" in conventions and (is_u.any() or not harmless):
+            raise InputError(
+                f"{path} has POLCCONV = {convention or 'none'}, and the simulations have "
+                f"{self.polarisation or 'none'}, so the sign of Stokes U is in doubt. State "
+                "POLCCONV in both, or give U the simulations' sign and state it in neither."
+            )
+        if not (is_u.any() or harmless):
+            check_polarisation(convention, self.polarisation, path, "the simulations")
+        return np.where(is_u, -1.0, 1.0)
 
     def _bare(self, array: Any, source: str, pixels: Pixels) -> tuple[int, Any, np.ndarray]:
         """The number of fields, the array with an axis for them, and the places of `pixels`."""
@@ -150,18 +201,27 @@ class Layout:
             (*lead, size) for size in sizes for lead in {channels, channels * (channels != (1,))}
         ]
         if shape[1:] not in layouts:
-            if shape not in layouts:
+            if shape in layouts:
+                array = as_one_field(array)
+            elif holds_realisations(array, layouts):
+                array = merged(array)
+            else:
                 raise InputError(
                     f"{source} has shape {shape}, but a field has {self.channels} channel(s) of "
                     f"{' or '.join(map(str, sizes))} pixels, at nside {pixels.nside}."
+                    + how_to_reshape(array, layouts)
                 )
-            array = array[np.arange(shape[0])][None]
-        if len(pixels) == whole and self.ordering != self.packed:
+        header = header_of(array)
+        self._check_frame(source, header.coordinates, self.angles)
+        if self.channels > 1:
+            wanted = self.polarisation or ""
+            check_polarisation(header.polarisation, wanted, source, "the simulations")
+        if len(pixels) == whole and self.ordering != self.packed and not header.ordering:
             raise InputError(
                 f"{source} could be in RING order, as a whole sky is, or in NEST order, as "
                 "Mock.maps is. For a survey of the whole sky, use FITS files."
             )
-        ordering = self.ordering if shape[-1] == whole else self.packed
+        ordering = header.ordering or (self.ordering if shape[-1] == whole else self.packed)
         if ordering is None:
             raise InputError(
                 f'{source} does not say how its pixels are ordered. Set ordering = "ring" or '
@@ -183,25 +243,32 @@ class Layout:
             raise InputError(f"{path} has the maps {found}, but the simulations have {wanted}.")
         return found
 
+    def _check_frame(self, source: object, coordinates: str, angles: Sequence[float]) -> None:
+        if len({coordinates, self.coordinates} - {""}) > 1 or not np.allclose(angles, self.angles):
+            raise InputError(
+                f"{source} is in another frame than the simulations: COORDSYS = {coordinates!r} "
+                f"and ROT_Y, ROT_Z = {angles}, against {self.coordinates!r} and "
+                f"{list(self.angles)}."
+            )
+
     def _table(self, place: Place, pixels: Pixels) -> np.ndarray:
         path = place.path
         with open_fits(path) as file:
             table = place.read(file)
-            names, (coordinates, angles) = self._names(path, _maps(table)), frame_of(file, table)
+            names, cards = self._names(path, map_columns(table)), {**file[0].header, **table.header}
+            self._check_frame(path, *frame_of(file, table))
             listed = next((n for n in table.columns.names if n.upper() in PIXEL_COLUMNS), None)
-            ordering = ordering_of({**file[0].header, **table.header}, listed) or self.ordering
-            maps = np.array([table.data[name].ravel() for name in names])
+            ordering = ordering_of(cards, listed) or self.ordering
+            factors = self._unit_factors(_units(table, names, cards), path)
+            factors *= self._signs(path, names, polarisation_of(cards, path))
+            maps = np.array([read_column(table, name, cards) for name in names])
+            maps = maps if (factors == 1).all() else maps * factors
             nside = table.header.get("NSIDE") if listed else nside_of(maps.shape[1], path)
             known = table.data[listed].ravel().astype(np.int64) if listed else None
         if nside != pixels.nside:
             raise InputError(f"{path} has nside {nside}, but the simulations have {pixels.nside}.")
         if ordering is None:
             raise InputError(f"{path} has no ORDERING. Set `ordering` under [geometry].")
-        if len({coordinates, self.coordinates} - {""}) > 1 or not np.allclose(angles, self.angles):
-            raise InputError(
-                f"{path} is in another frame than the simulations: COORDSYS = {coordinates!r} and "
-                f"ROT_Y, ROT_Z = {angles}, against {self.coordinates!r} and {list(self.angles)}."
-            )
         wanted = pixels.base.nest2ring(pixels.pixels) if ordering == "ring" else pixels.pixels
         if known is None:
             return maps.take(wanted, 1)

@@ -1,10 +1,12 @@
 """Arrays that are rearranged as their rows are read."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+
+from skysieve.data.headers import Header, described, header_of
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,7 @@ class View:
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[np.ndarray], np.ndarray]
+    header: Header = field(default_factory=Header)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         return self.read(rows)
@@ -28,8 +31,40 @@ def as_channels(arrays: Sequence[Any]) -> View:
 
 def merged(array: Any) -> View:
     """(a, b, ...) as (a * b, ...)."""
-    a, b, *rest = array.shape
-    return View((a * b, *rest), array.dtype, lambda r: np.stack([array[divmod(i, b)] for i in r]))
+    (a, b, *rest), header = array.shape, header_of(array)
+    header = replace(header, per_file=[b * count for count in header.per_file])
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        return np.stack([array[divmod(i, b)] for i in rows])
+
+    return View((a * b, *rest), array.dtype, read, header)
+
+
+def as_one_field(array: Any) -> Any:
+    """(...) as (1, ...)."""
+    header = replace(header_of(array), per_file=())
+    return described(array[np.arange(array.shape[0])][None], header)
+
+
+def holds_realisations(array: Any, layouts: Sequence[tuple[int, ...]]) -> bool:
+    """Whether two axes count the fields, as (cosmology, realisation, ...) or (file, field, ...).
+
+    `layouts` are the shapes that one field may have. Within one array, the second axis could
+    be channels instead, unless a field's own axis of channels follows it.
+    """
+    rest = tuple(array.shape or ())[2:]
+    has_channels = len(rest) == max(map(len, layouts))
+    return rest in layouts and (has_channels or bool(header_of(array).per_file))
+
+
+def how_to_reshape(array: Any, layouts: Sequence[tuple[int, ...]]) -> str:
+    """The end of a message, for an array that `holds_realisations` could not decide."""
+    if (rest := tuple(array.shape or ())[2:]) not in layouts:
+        return ""
+    return (
+        " If its second axis counts realisations, and not channels, reshape it with "
+        f"x.reshape(-1, {', '.join(map(str, rest))})."
+    )
 
 
 def unpacked(array: Any, mask: np.ndarray) -> View:
@@ -41,4 +76,4 @@ def unpacked(array: Any, mask: np.ndarray) -> View:
         maps[..., mask] = values
         return maps
 
-    return View((*array.shape[:-1], *mask.shape), array.dtype, read)
+    return View((*array.shape[:-1], *mask.shape), array.dtype, read, header_of(array))

@@ -11,6 +11,8 @@ from torch import nn
 
 from skysieve.compression.own import Measure
 from skysieve.data.fields import Fields
+from skysieve.data.headers import Header
+from skysieve.data.sizes import check_box_side, check_pixel_size
 from skysieve.data.skies import Layout, open_skies
 from skysieve.errors import InputError, suggest
 from skysieve.geometry import (
@@ -63,7 +65,7 @@ class Design:
 
     kind: str
     geometry: dict[str, Any]
-    """The arguments of the geometry's class."""
+    """The arguments of the geometry's class, and under "header" what the simulations state."""
     channels: int
     box_size: int
     """The number of fields that a simulation usually has."""
@@ -108,13 +110,19 @@ class Design:
         return self.channel_names or [f"channel {c}" for c in range(self.channels)]
 
     def open(self, fields: Any) -> Fields:
-        """One field or several, from a path or an array, laid out as the simulations are."""
-        geometry = self.cuts.geometry
-        if not isinstance(geometry, Sphere):
-            return Fields.observed(fields, self.field_shape, geometry.mask)
-        if isinstance(fields, Fields):
-            return fields
-        return Layout(**self.geometry["layout"]).fields(*open_skies(fields), geometry.pixels)
+        """One field or several, from paths or an array, in the simulations' layout and units."""
+        geometry, given = self.cuts.geometry, self.geometry
+        if isinstance(geometry, Sphere):
+            if isinstance(fields, Fields):
+                return fields
+            return Layout(**given["layout"]).fields(*open_skies(fields), geometry.pixels)
+        header = Header(**given.get("header", {}))
+        opened = Fields.observed(fields, self.field_shape, geometry.mask, header)
+        if self.kind == "patch":
+            check_pixel_size(opened.header.sizes, given["pixel_arcmin"], geometry.shape)
+        elif self.kind == "box":
+            check_box_side(opened.header.sizes, given["side"], given["pixels"])
+        return opened
 
     def _geometry(self) -> Geometry:
         if self.kind == "patch":
@@ -126,9 +134,10 @@ class Design:
             if self.fixed_cut:
                 return SmoothedSphere(pixels, given["beams"], given["noise"], **common)
             return Sphere(pixels, distances=given["distances"], **common)
+        arguments = {key: value for key, value in self.geometry.items() if key != "header"}
         if self.kind == "vector":
-            return Vector(**self.geometry)
-        return (SmoothedBox if self.camels_paper else Box)(**self.geometry)
+            return Vector(**arguments)
+        return (SmoothedBox if self.camels_paper else Box)(**arguments)
 
     @cached_property
     def cuts(self) -> Cuts:

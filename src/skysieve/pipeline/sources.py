@@ -9,6 +9,7 @@ import numpy as np
 
 from skysieve.data.fields import Fields, is_packed, read_mask
 from skysieve.data.simulations import fields_each
+from skysieve.data.sizes import check_box_side, check_pixel_size
 from skysieve.data.tables import Table, read_labels, read_numbers, read_table
 from skysieve.data.views import unpacked
 from skysieve.errors import InputError
@@ -121,9 +122,11 @@ class Source(ABC):
                     'any, come before the pixels. For a rectangle of sky, use kind = "patch".'
                 )
             side, dimensions = geometry.side_mpc_h, geometry.dimensions
+            check_box_side(fields.header.sizes, side, fields.shape[1])
             self.geometry = {"pixels": fields.shape[1], "side": side, "dimensions": dimensions}
         elif isinstance(geometry, PatchGeometry):
-            mask = read_mask(resolve(base, geometry.mask)) if geometry.mask else None
+            arcmin = geometry.pixel_arcmin
+            mask = read_mask(resolve(base, geometry.mask), arcmin) if geometry.mask else None
             if mask is not None and is_packed(array, mask):
                 array = unpacked(array, mask)
             elif mask is not None and array.shape[-2:] != mask.shape:
@@ -133,12 +136,14 @@ class Source(ABC):
                 )
             fields = Fields.simulated(array, ("rows", "columns"), source)
             fields.mask = np.ones(fields.shape[1:], bool) if mask is None else mask
-            self.geometry = {"mask": pack_mask(fields.mask), "pixel_arcmin": geometry.pixel_arcmin}
+            check_pixel_size(fields.header.sizes, arcmin, fields.shape[1:])
+            self.geometry = {"mask": pack_mask(fields.mask), "pixel_arcmin": arcmin}
         else:
             assert isinstance(geometry, VectorGeometry)
             fields, listed = Fields.simulated(array, ["entries"], source), geometry.entry_scales
             scales = read_numbers(resolve(base, listed)).tolist() if listed else None
             self.geometry = {"entries": fields.shape[1], "entry_scales": scales}
+        self.geometry |= fields.header.remembered()
         self.channels = fields.shape[0]
         return fields
 

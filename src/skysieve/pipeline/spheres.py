@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from skysieve.data.fields import Fields
+from skysieve.data.headers import header_of
 from skysieve.data.healpix import FITS, fits_tables, nside_of, open_fits, read_sparse
 from skysieve.data.skies import Layout, Tables, frame_of
 from skysieve.errors import InputError, suggest
@@ -41,13 +42,14 @@ def lay_out_skies(
     geometry: SphereGeometry, mask: Path | None, stored: Any, source: str
 ) -> tuple[Pixels, Layout, Fields]:
     """Of simulations, as `open_skies` gives them."""
-    ordering, pixels = geometry.ordering, None
+    ordering, pixels, header = geometry.ordering, None, header_of(stored)
     if isinstance(stored, Tables):
-        frame = stored.columns, stored.coordinates, stored.angles
+        frame = stored.columns, stored.coordinates, stored.angles, stored.units, header.polarisation
         layout, size = Layout(len(stored.columns), ordering, ordering, *frame), 12 * stored.nside**2
     elif len(shape := tuple(stored.shape or ())) in (2, 3):
         channels, size = shape[1] if len(shape) == 3 else 1, shape[-1]
-        layout = Layout(channels, ordering, ordering, [], "", [0.0, 0.0])
+        frame = [], header.coordinates, [0.0, 0.0], [header.unit] * channels, header.polarisation
+        layout = Layout(channels, ordering, ordering, *frame)
     else:
         raise InputError(
             f"{source} has shape {shape}, but a sphere needs (n, pixels) or (n, channels, pixels)."
