@@ -28,6 +28,7 @@ from skysieve.pipeline.config import read_config
 from skysieve.pipeline.design import Design, Parts
 from skysieve.pipeline.inputs import design_of
 from skysieve.pipeline.simulators import open_source
+from skysieve.pipeline.sources import resolve_files
 from skysieve.storage import to_json
 from skysieve.workers.parcel import Parcel
 
@@ -440,6 +441,7 @@ def test_files_of_many_fields_are_joined(tmp_path, rng, geometry, ends):
     expected = values(design.open(x))
     for fields in (source.stored, design.open(tmp_path / "part*.npz"), design.open(paths)):
         np.testing.assert_array_equal(values(fields), expected)
+        assert np.cumsum(fields.header.per_file).tolist() == [*ends, 12]
     np.testing.assert_array_equal(values(design.open(paths[::-1]))[-1], expected[ends[0] - 1])
 
 
@@ -460,7 +462,8 @@ def test_files_of_unlike_fields_are_refused(tmp_path):
 
 
 def test_a_list_of_healpix_files_keeps_its_order(tmp_path):
-    paths = [str(save_sky(tmp_path / f"sky{i}.fits", TQU + i)) for i in (1, 0)]
+    names = [save_sky(tmp_path / f"sky{i}.fits", TQU + i).name for i in (1, 0)]
+    paths = resolve_files(tmp_path, names)
     np.testing.assert_array_equal(values(skies(tmp_path).open(paths)), [NESTED + 1, NESTED])
 
 

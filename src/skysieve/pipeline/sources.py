@@ -154,5 +154,10 @@ def resolve(base: Path, location: str) -> Path:
     return base / Path(location).expanduser()
 
 
+def resolve_files(base: Path, files: str | Sequence[str]) -> Path | list[Path]:
+    """One path, or each of a list."""
+    return resolve(base, files) if isinstance(files, str) else [resolve(base, f) for f in files]
+
+
 def open_table(path: Path, names: Sequence[str], columns: Sequence[str] | None) -> Table:
     return read_table(path, names) if columns is None else read_labels(path, names, columns)
