@@ -8,7 +8,8 @@ from skysieve import InputError
 from skysieve.data import camels
 from skysieve.data.arrays import open_array
 from skysieve.data.fields import Fields
-from skysieve.data.simulations import identify_simulations, split_by_simulation
+from skysieve.data.groups import find_groups
+from skysieve.data.simulations import rows_of, split_by_simulation
 from skysieve.data.tables import read_numbers, read_table
 
 AXES = ("pixels", "pixels")
@@ -259,9 +260,8 @@ def test_repeated_rows_are_one_simulation(tmp_path, rows, expected):
     (tmp_path / "t.txt").write_text("a index\n" + rows)
     fields = Fields.simulated(np.zeros((6, 2)), ("entries",), "x")
     table = read_table(tmp_path / "t.txt", ["a"])
-    firsts, ids = identify_simulations(fields, table)
+    ids = find_groups(table)[rows_of(fields, table)]
     assert ids.tolist() == expected
-    assert table.values[firsts[ids], 0].tolist() == [i + 1 for i in expected]
 
 
 def test_one_simulations_rows_may_lie_apart_and_words_mark_kinds(tmp_path, rng):
@@ -272,9 +272,8 @@ def test_one_simulations_rows_may_lie_apart_and_words_mark_kinds(tmp_path, rng):
         for a, b in theta
     ]
     (tmp_path / "t.txt").write_text("a b z name code\n" + "\n".join(rows))
-    table, fields = read_table(tmp_path / "t.txt", ["a", "b"]), np.zeros((60, 2))
-    _, ids = identify_simulations(Fields.simulated(fields, ("entries",), "x"), table)
-    assert ids.tolist() == 2 * list(range(30))
+    table = read_table(tmp_path / "t.txt", ["a", "b"])
+    assert find_groups(table).tolist() == 2 * list(range(30))
     np.testing.assert_array_equal(
         table.others[:30], np.column_stack([np.zeros(30), theta[:, 1] < 0.5])
     )

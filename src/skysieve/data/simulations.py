@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from skysieve.data.fields import Fields
-from skysieve.data.tables import MAX_CATEGORIES, Table
+from skysieve.data.tables import Table
 from skysieve.errors import InputError
 from skysieve.streams import stream
 
@@ -24,41 +24,9 @@ def rows_of(fields: Fields, table: Table) -> np.ndarray:
     return np.arange(rows).repeat(len(fields) // rows)
 
 
-def identify_simulations(fields: Fields, table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """Each simulation's first row in `table`, and each field's simulation (n_fields,).
-
-    Rows with the same parameters are one simulation: if split apart, they would leak between the
-    sets. Columns of whole numbers or of few values only count or label its fields.
-    """
-    theta = table.values
-    ids = np.empty(len(theta), dtype=int)
-    continuous = [x for x in table.others.T if (x % 1).any() and len(set(x)) > MAX_CATEGORIES]
-    seen: dict[tuple[float, ...], int] = {}
-    firsts: list[int] = []
-    for i, row in enumerate(np.column_stack([theta, *continuous])):
-        # Neighbours may be one box under several nuisances.
-        follows = i > 0 and (theta[i] == theta[i - 1]).all()
-        ids[i] = seen.setdefault(tuple(row), ids[i - 1] if follows else len(firsts))
-        if ids[i] == len(firsts):
-            firsts.append(i)
-    return np.array(firsts), ids[rows_of(fields, table)]
-
-
 def fields_each(ids: np.ndarray) -> int:
     """How many fields a simulation usually has."""
     return int(np.median(np.bincount(ids)))
-
-
-def refuse_copies(fields: Fields, ids: np.ndarray) -> None:
-    """One field in two simulations is mislabelled in one, or would leak between the sets."""
-    originals = fields.originals()
-    if (copied := ids[originals] != ids).any():
-        row = copied.argmax()
-        raise InputError(
-            f"{fields.source}: field {row}, of simulation {ids[row]}, is a copy of field "
-            f"{originals[row]}, of simulation {ids[originals[row]]} (counting from 0; "
-            f"{copied.sum()} such in all). Remove the copies, and their rows."
-        )
 
 
 def consecutive_boxes(n: int, size: int, theta: np.ndarray | None = None) -> np.ndarray:

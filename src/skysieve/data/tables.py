@@ -111,16 +111,44 @@ def _choose(path: Path, lines: Sequence[Line], names: Sequence[str]) -> _Reading
 
 @dataclass(frozen=True)
 class Table:
-    """The columns asked for (n_rows, n_names)."""
+    """The `values` (n_rows, n_names) of the columns asked for."""
 
     path: Path
+    names: Sequence[str]
     values: np.ndarray
-    read_others: Callable[[], np.ndarray]
+    read_unlisted: Callable[[], dict[str, np.ndarray]]
+
+    @cached_property
+    def unlisted(self) -> dict[str, np.ndarray]:
+        """The other columns, of numbers or words. A fault in them matters only to those who ask."""
+        return self.read_unlisted()
 
     @cached_property
     def others(self) -> np.ndarray:
-        """The other columns, as numbers. A fault in them matters only to those who ask."""
-        return self.read_others()
+        """Those as numbers (n_rows, m). Words give a column for each kind but the first, if few."""
+        columns = [np.empty((len(self.values), 0))]
+        for x in self.unlisted.values():
+            if x.dtype.kind == "f":
+                columns.append(x[:, None])
+            elif len(kinds := np.unique(x)) <= MAX_CATEGORIES:
+                columns.append(x[:, None] == kinds[1:])
+        return np.hstack(columns)
+
+    def column(self, name: str) -> np.ndarray | None:
+        columns = dict(zip(self.names, self.values.T, strict=True)) | self.unlisted
+        found = _matches([*columns], name)
+        return [*columns.values()][found[0]] if found else None
+
+
+def _unlisted(
+    header: Sequence[str], read: Callable[[int], np.ndarray], listed: Sequence[int]
+) -> dict[str, np.ndarray]:
+    """The columns that are not `listed`, by name. Those without a name of their own get a number."""
+    return {
+        name if name and header.count(name) == 1 else f"{name} column {i + 1}".strip(): read(i)
+        for i, name in enumerate(header)
+        if i not in listed
+    }
 
 
 def read_labels(path: Path, names: Sequence[str], columns: Sequence[str]) -> Table:
@@ -137,7 +165,9 @@ def read_labels(path: Path, names: Sequence[str], columns: Sequence[str]) -> Tab
         if list(columns).count(name) != 1:
             raise InputError(f"`columns` must list {name!r} once. {suggest(name, columns)}")
     chosen = [columns.index(name) for name in names]
-    return Table(path, values[:, chosen], lambda: np.delete(values, chosen, 1))
+    return Table(
+        path, names, values[:, chosen], lambda: _unlisted(columns, lambda i: values[:, i], chosen)
+    )
 
 
 def _rows(path: Path, lines: Sequence[Line], reading: _Reading, names: Sequence[str]) -> list[Row]:
@@ -162,18 +192,18 @@ def _rows(path: Path, lines: Sequence[Line], reading: _Reading, names: Sequence[
 
 
 def _other(cells: Sequence[Line], where: str, commas: bool) -> np.ndarray:
-    """(n_rows, m): numbers, or for words a column for each kind but the first. Names give none."""
+    """A column that was not asked for, as numbers or else as words."""
     try:
-        return numbers(cells, where, commas)[:, None]
+        return numbers(cells, where, commas)
     except InputError as error:
         words = np.array([cell for _, cell in cells])
-        if len(kinds := np.unique(words)) <= MAX_CATEGORIES:
-            return np.asarray(words[:, None] == kinds[1:], float)
-        if count_numbers(kinds) > len(kinds) / 2:  # left out, a nuisance would go unmarginalised
+        kinds = np.unique(words)
+        # Read as words, a nuisance would go unmarginalised.
+        if len(kinds) > MAX_CATEGORIES and count_numbers(kinds) > len(kinds) / 2:
             raise InputError(
                 f"{error} Mend the column, or remove it if it is no parameter."
             ) from None
-        return np.empty((len(cells), 0))
+        return words
 
 
 def read_table(path: Path, names: Sequence[str]) -> Table:
@@ -192,11 +222,11 @@ def read_table(path: Path, names: Sequence[str]) -> Table:
         where = f"{path}, line {{}}, column {reading.header[i]!r}"
         return [(n, cells[i]) for n, cells in rows], where, commas
 
-    def others() -> np.ndarray:
-        rest = [i for i in range(len(reading.header)) if [i] not in reading.columns]
-        return np.hstack([np.empty((len(rows), 0)), *(_other(*column(i)) for i in rest)])
-
-    return Table(path, np.column_stack([numbers(*column(i)) for (i,) in reading.columns]), others)
+    listed = [i for (i,) in reading.columns]
+    values = np.column_stack([numbers(*column(i)) for i in listed])
+    return Table(
+        path, names, values, lambda: _unlisted(reading.header, lambda i: _other(*column(i)), listed)
+    )
 
 
 def _without_index(path: Path, title: str, lines: list[Line]) -> list[Line]:
@@ -249,3 +279,16 @@ def read_numbers(path: Path, nan: bool = False) -> np.ndarray:
         return np.asarray(array, dtype=float).ravel()
     cells = _listed(path)
     return numbers(cells, f"{path}, line {{}}", has_decimal_commas(c for _, c in cells), nan)
+
+
+def read_names(path: Path, lengths: Sequence[int]) -> np.ndarray:
+    """A list of labels, numbers or words. A title is told by the `lengths` that are expected."""
+    if _ARRAY_FILE.search(str(path)):
+        return np.asarray(open_array(path)).ravel()
+    lines = [line.strip() for _, line in read_lines(path) if not COMMENT.match(line)]
+    if len(lines) <= 2:
+        lines = re.split(r"[\s,;]+", lines[-1]) if lines else []
+    lines = lines[len(lines) not in lengths and len(lines) - 1 in lengths :]
+    if lines and re.match(r"\W*\d+\W*[,;\s]\W*\w", lines[0]):
+        return read_numbers(path)  # it takes off an index, and refuses other second columns
+    return np.array(lines)

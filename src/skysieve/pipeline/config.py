@@ -46,11 +46,19 @@ class Arrays(Section):
     fields: str
     """Raw values `(n, ...)` or `(n, channels, ...)`, in any unit, real dtype and byte order."""
     parameters: str
-    """A table with a row for each simulation. `n / rows` consecutive fields belong to each."""
+    """A table with a row for each simulation or field. `n / rows` consecutive fields belong to each."""
     columns: list[Name] | None = None
     """The names of the columns, if `parameters` is an array file."""
+    groups: str | None = None
+    """Which fields share a box: a column of `parameters`, or a file with a label for each field or
+    row. By default they are found from the table."""
+    realisations: bool | None = None
+    """Whether the second axis of `fields` counts realisations, and not channels. By default it does
+    if the table has a row for each pair; otherwise, channels that look alike are refused."""
     noise: Positive | None = None
     """The standard deviation of white noise to add to each simulated value."""
+    check_independence: bool = True
+    """Whether to refuse different simulations whose fields seem to share their random phases."""
 
 
 class Camels(Section):
@@ -71,6 +79,8 @@ class Camels(Section):
     """Read the 3-D grids with this many cells on a side, in place of the maps."""
     redshift: Finite = 0.0
     """As in the files' names."""
+    check_independence: bool = True
+    """Whether to refuse different simulations whose fields seem to share their random phases."""
 
 
 class Function(Section):
@@ -79,6 +89,8 @@ class Function(Section):
     kind: Literal["function"]
     n: int = Field(ge=1, le=10**7)
     """The number of simulations."""
+    check_independence: bool = True
+    """Whether to refuse different simulations whose fields seem to share their random phases."""
 
 
 class LognormalBoxes(Section):

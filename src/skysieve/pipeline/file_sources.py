@@ -7,12 +7,16 @@ import numpy as np
 
 from skysieve.data import camels
 from skysieve.data.arrays import open_array
+from skysieve.data.copies import refuse_copies
 from skysieve.data.fields import Fields
-from skysieve.data.simulations import identify_simulations, refuse_copies, rows_of
+from skysieve.data.groups import find_groups, first_rows, is_label, stated_groups, varies_within
+from skysieve.data.independence import channels_are_alike, refuse_shared_phases
+from skysieve.data.simulations import consecutive_boxes, fields_each, rows_of
 from skysieve.data.skies import open_skies
 from skysieve.data.views import merged
 from skysieve.errors import InputError, suggest
 from skysieve.inference.priors import Marginal
+from skysieve.inference.weights import own_marginal
 from skysieve.pipeline.config import (
     Arrays,
     BoxGeometry,
@@ -26,6 +30,9 @@ from skysieve.pipeline.sources import Source, open_table, resolve
 
 class StoredSource(Source):
     stored: Fields
+    check_independence: bool
+    remedy: str
+    """What to do about fields of different simulations that share a box."""
 
     def verify(self) -> str:
         try:
@@ -36,7 +43,14 @@ class StoredSource(Source):
                 "parameters: otherwise that biases the posterior."
             ) from error
         refuse_copies(self.stored, self.ids)
+        if self.check_independence:
+            refuse_shared_phases(self.stored, self.ids, self.explanatory, self.kind, self.remedy)
         return self.stored.verify()
+
+    @property
+    def explanatory(self) -> np.ndarray:
+        """The columns (n_fields, m) that may rightly make two simulations alike."""
+        return np.hstack([self.parameters, self.others])
 
     def fields(self, folder: RunFolder) -> Fields:
         return self.stored
@@ -47,32 +61,101 @@ class StoredSource(Source):
 
 
 class ArraySource(StoredSource):
+    remedy = (
+        "Say which fields share a box or a seed with `groups` under [simulations], as a column of "
+        "the table or a file. If only a few seeds were used, run simulations with new ones."
+    )
+
     def __init__(self, config: Config, arrays: Arrays, base: Path) -> None:
-        assert config.geometry is not None
         self.state_priors(config)
-        path, names = resolve(base, arrays.fields), [*self.inferred, *self.marginalised]
-        sphere = isinstance(config.geometry, SphereGeometry)
-        array = open_skies(path)[0] if sphere else open_array(path)
-        table = open_table(resolve(base, arrays.parameters), names, arrays.columns)
-        shape = tuple(getattr(array, "shape", ()) or ())
-        if len(shape) > 2 and shape[1] > 1 and len(table.values) == shape[0] * shape[1]:
-            array = merged(array)  # (cosmology, realisation, ...), with a row for each pair
-        if sphere:
-            self.stored = self.lay_out_sphere(config, base, array, str(path))
-        else:
-            self.stored = self.lay_out(config.geometry, base, array, str(path))
+        names = [*self.inferred, *self.marginalised]
+        self.table = table = open_table(resolve(base, arrays.parameters), names, arrays.columns)
+        self.stored = self._open(config, arrays, base)
         self.stored.noise, self.stored.seed = arrays.noise or 0.0, config.seed
-        firsts, self.ids = identify_simulations(self.stored, table)
-        self.theta, self.others = table.values[firsts], table.others[rows_of(self.stored, table)]
+        self.check_independence, self.rows = arrays.check_independence, rows_of(self.stored, table)
+        if arrays.groups is None:
+            self.ids = find_groups(table)[self.rows]
+        else:
+            path = resolve(base, arrays.groups)
+            self.ids = stated_groups(table, arrays.groups, path, len(self.stored))
+        values = self.parameters
+        self.theta, self.others = values[first_rows(self.ids)], table.others[self.rows]
+        self.redrawn = [
+            name
+            for name, x in zip(names, values.T, strict=True)
+            if varies_within(self.ids, x).any()
+        ]
+
+    def _open(self, config: Config, arrays: Arrays, base: Path) -> Fields:
+        """The fields, with any axes (cosmology, realisation) merged."""
+        assert config.geometry is not None
+        path, sphere = resolve(base, arrays.fields), isinstance(config.geometry, SphereGeometry)
+        array = open_skies(path)[0] if sphere else open_array(path)
+        shape, rows = tuple(getattr(array, "shape", ()) or ()), len(self.table.values)
+        pairs = len(shape) > 2 and shape[1] > 1 and rows == shape[0] * shape[1]
+        if arrays.realisations and len(shape) < 3:
+            raise InputError(
+                f"realisations = true, but {path} is not (cosmology, realisation, ...)."
+            )
+        merge = pairs if arrays.realisations is None else arrays.realisations
+        array = merged(array) if merge else array
+        advice = (
+            "If it is (cosmology, realisation, ...), set realisations = true under [simulations]"
+        )
+        try:
+            if sphere:
+                fields = self.lay_out_sphere(config, base, array, str(path))
+            else:
+                fields = self.lay_out(config.geometry, base, array, str(path))
+        except InputError as error:
+            if merge or len(shape) < 4 or str(shape) not in str(error):
+                raise
+            raise InputError(f"{error} {advice}, or reshape it to merge those axes.") from None
+        # An array's second axis could be either, unless the configuration speaks of channels.
+        unsure = arrays.realisations is None and not (merge or config.probes) and len(shape) > 2
+        if unsure and fields.shape[0] > 1:
+            if channels_are_alike(fields, self.table.values[rows_of(fields, self.table)]):
+                raise InputError(
+                    f"{path} has shape {shape}, and its {shape[1]} channels look like realisations "
+                    f"of one quantity. {advice}, or reshape it to "
+                    f"{(shape[0] * shape[1], *shape[2:])}. If they are channels, set it to false."
+                )
+        return fields
+
+    @property
+    def parameters(self) -> np.ndarray:
+        return np.asarray(self.table.values[self.rows])
+
+    @property
+    def explanatory(self) -> np.ndarray:
+        """Not a seed or a counter, which would explain away what its fields share."""
+        unlisted = {n: x for n, x in self.table.unlisted.items() if not is_label(n)}
+        others = replace(self.table, read_unlisted=lambda: unlisted).others
+        return np.hstack([self.parameters, others[self.rows]])
+
+    @property
+    def box_size(self) -> int:
+        """Where parameters are redrawn, only neighbouring fields that repeat them count."""
+        if not self.redrawn:
+            return fields_each(self.ids)
+        n = len(self.ids)
+        return fields_each(consecutive_boxes(n, n, np.column_stack([self.ids, self.parameters])))
+
+    def frame(self) -> dict[str, Marginal]:
+        each = zip(self.inferred, self.theta.T, self.table.values.T, strict=False)
+        return {name: own_marginal(x if name in self.redrawn else one) for name, one, x in each}
 
 
 class CamelsSource(StoredSource):
     """Without [priors], every parameter whose prior is known is inferred."""
 
+    remedy = "Train on a set whose simulations each have their own seed, such as LH."
+
     def __init__(self, config: Config, settings: Camels, base: Path) -> None:
         if len({field.casefold() for field in settings.fields}) < len(settings.fields):
             raise InputError(f"simulations.fields lists a field twice: {settings.fields}.")
-        chosen = settings.model_dump(exclude={"kind", "folder"})
+        self.check_independence = settings.check_independence
+        chosen = settings.model_dump(exclude={"kind", "folder", "check_independence"})
         self.selection = camels.Selection(resolve(base, settings.folder), **chosen)
         fields, table, self.ids = self.selection.open()
         box = BoxGeometry(

@@ -1,6 +1,7 @@
 """Everything that the user supplied, opened and checked before any training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 
 from skysieve.checks.ranks import ALPHA, simulation_totals
 from skysieve.compression.compressor import check_size
+from skysieve.data.groups import first_rows, numbered
 from skysieve.data.simulations import MIN_SIMULATIONS, Split, paper_split, split_by_simulation
 from skysieve.errors import InputError
 from skysieve.inference.des_paper import APART
@@ -25,6 +27,7 @@ from skysieve.pipeline.design import Design, Parts
 from skysieve.pipeline.observations import Observed, Twins, open_observation
 from skysieve.pipeline.simulators import open_source
 from skysieve.pipeline.sources import Source
+from skysieve.pipeline.survey_source import SurveySource
 from skysieve.training.team import ALONE, Team
 
 ENOUGH_HELD_OUT = 30
@@ -54,26 +57,22 @@ class Inputs:
         """The quick checks come first, and the pass over every simulated value last."""
         source = open_source(config, base, parts.simulator)
         design = design_of(config, source, parts)
-        theta, count = source.theta[:, : len(design.priors)], np.bincount(source.ids)
-        if len(theta) < MIN_SIMULATIONS:
+        count = np.bincount(source.ids)
+        if len(count) < MIN_SIMULATIONS:
             raise InputError(
-                f"Too few simulations: {len(theta)} with different parameters, where training and "
-                f"a 5% test need {MIN_SIMULATIONS} or more. Fields of one simulation count once."
+                f"Too few simulations: {len(count)}, where training and a 5% test need "
+                f"{MIN_SIMULATIONS} or more. Fields that share a box or their parameters count "
+                "once, unless `groups` under [simulations] says that their boxes differ."
             )
-
-        def weigh(method: Callable[[Prior, np.ndarray], np.ndarray], prior: Prior) -> np.ndarray:
-            if not (names := (shared := prior.without(source.redrawn)).names):
-                return np.ones(len(theta))
-            return method(shared, source.theta[:, prior.index(names)])
-
-        stated = weigh(prior_weights, design.prior.joined(source.marginalised))
-        split, nuisance = _split(source.ids, stated, config), np.ones(len(theta))
+        stated = _weigh(prior_weights, design.prior.joined(source.marginalised), source)
+        totals = np.bincount(source.ids, stated) / count
+        split, nuisance = _split(source.ids, totals, config), np.ones(len(stated))
         if not design.camels_paper:
             design = replace(design, simulated={n: astuple(m) for n, m in source.frame().items()})
         if source.marginalised:
-            nuisance = stated / (weigh(prior_weights, design.prior) + (stated == 0))
-        each = (stated, weigh(levelling_weights, design.frame), nuisance)
-        weights, levelled, nuisance = ((w / count)[source.ids] for w in each)
+            nuisance = stated / (_weigh(prior_weights, design.prior, source) + (stated == 0))
+        each = (stated, _weigh(levelling_weights, design.frame, source), nuisance)
+        weights, levelled, nuisance = (w / count[source.ids] for w in each)
         observations = {
             name: open_observation(design, entry, source, base)
             for name, entry in config.observations.items()
@@ -129,7 +128,7 @@ class Inputs:
             "n_fields": sum(map(len, vars(self.split).values())),
             "n_outside_prior": len(self.source.theta) - len(totals),
             "n_effective": round(effective_size(totals), 1),
-            "reweighted": not np.allclose(totals, 1),
+            "reweighted": not np.allclose(self.weights[inside], self.even[inside]),
             "split": split,
         }
 
@@ -174,6 +173,33 @@ def design_of(config: Config, source: Source, parts: Parts) -> Design:
         except InputError as error:
             raise InputError(f"{section}: {error}") from None
     return design
+
+
+def _part(prior: Prior, without: Collection[str]) -> Prior:
+    """The prior of the other parameters, under the constraints that name only them."""
+    part = Prior(prior.marginals, {}, prior.derived).without(without)
+    for name, text in prior.constraints.items():
+        with suppress(InputError):
+            part = Prior(part.marginals, {**part.constraints, name: text}, part.derived)
+    return part
+
+
+def _weigh(
+    method: Callable[[Prior, np.ndarray], np.ndarray], prior: Prior, source: Source
+) -> np.ndarray:
+    """Weights (n_fields,): those of the simulations, times those of each field's own draws."""
+    weights = np.ones(len(source.ids))
+    redrawn = [name for name in prior.names if name in source.redrawn]
+    if shared := [name for name in prior.names if name not in redrawn]:
+        part = _part(prior, redrawn) if redrawn else prior
+        weights = method(part, source.theta[:, prior.index(shared)])[source.ids]
+    if redrawn and not isinstance(source, SurveySource):  # a survey draws them from their priors
+        values = source.parameters[:, prior.index(redrawn)]
+        draws = numbered(source.ids, *values.T)
+        weights = weights * method(_part(prior, shared), values[first_rows(draws)])[draws]
+        if prior.constraints:
+            weights = weights * prior.allows(source.parameters[:, : len(prior.names)])
+    return weights
 
 
 def _split(ids: np.ndarray, weights: np.ndarray, config: Config) -> Split:

@@ -18,10 +18,8 @@ MOCKS = "mocks"
 Draw = Callable[[], Iterable[Sequence[Mock]]]
 
 
-class _Distinct(Fields):
-    def originals(self) -> np.ndarray:
-        """Each has its own noise. Knowing so, opening a run reads none of them."""
-        return np.arange(self.n)
+class DistinctFields(Fields):
+    """Mocks that each have their own noise, so that none is read in search of copies."""
 
 
 class KeptMocks:
@@ -55,7 +53,7 @@ class KeptMocks:
     def fields(self, which: int) -> Fields:
         n, _, *shape = self.shape
         view = View((n, *shape), np.dtype("<f4"), lambda rows: self.maps[rows, which])
-        return _Distinct(view, n, tuple(shape), f"The mocks of {self.name}")
+        return DistinctFields(view, n, tuple(shape), f"The mocks of {self.name}")
 
 
 def keep_all(wanted: Sequence[KeptMocks], run: Path) -> None:

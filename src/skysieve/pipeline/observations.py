@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from skysieve.data.copies import find_originals
 from skysieve.data.fields import Fields
 from skysieve.data.simulations import consecutive_boxes, named_boxes, rows_of
 from skysieve.data.tables import read_numbers
@@ -13,6 +14,7 @@ from skysieve.errors import InputError
 from skysieve.pipeline.config import Contaminated, Observation
 from skysieve.pipeline.design import Design
 from skysieve.pipeline.file_sources import CamelsSource
+from skysieve.pipeline.kept_mocks import DistinctFields
 from skysieve.pipeline.sources import Source, open_table, resolve
 from skysieve.pipeline.survey_source import SurveySource
 
@@ -72,8 +74,9 @@ def observe(
         if isinstance(groups, str | Path) and (labels % 1).any():
             raise InputError(f"{groups} must hold one whole number for each field.")
         boxes = named_boxes(labels, len(opened))
-    originals = opened.originals()
-    copies = np.flatnonzero(originals != np.arange(len(opened)))
+    rows = np.arange(len(opened))
+    originals = rows if isinstance(opened, DistinctFields) else find_originals(opened, rows)
+    copies = np.flatnonzero(originals != rows)
     if together and len(copies):
         raise InputError(
             f"{opened.source}: field {copies[0]} is a copy of field {originals[copies[0]]}, and "

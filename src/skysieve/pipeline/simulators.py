@@ -10,8 +10,9 @@ import numpy as np
 
 from skysieve.data import lognormal
 from skysieve.data.arrays import open_array
+from skysieve.data.copies import refuse_copies
 from skysieve.data.fields import Fields
-from skysieve.data.simulations import refuse_copies
+from skysieve.data.independence import OVERRIDE, refuse_shared_phases
 from skysieve.errors import InputError, suggest
 from skysieve.geometry import Box
 from skysieve.inference.priors import Marginal, Prior
@@ -96,9 +97,12 @@ class SimulatedSource(Source):
 
 
 class FunctionSource(SimulatedSource):
-    def __init__(self, config: Config, n: int, base: Path, simulator: Simulator) -> None:
+    def __init__(
+        self, config: Config, settings: Function, base: Path, simulator: Simulator
+    ) -> None:
         assert config.geometry is not None
-        self.simulator = simulator
+        self.simulator, self.check_independence = simulator, settings.check_independence
+        n = settings.n
         self.state_priors(config)
         self.draw(n, config)
         first = self.simulate(0)
@@ -111,9 +115,27 @@ class FunctionSource(SimulatedSource):
                 "`simulator` gave two different fields for the same arguments. It must draw its "
                 "random numbers from the generator that it is given."
             )
+        if self.check_independence and not any(map(self._is_random, range(min(n, 30)))):
+            raise InputError(
+                "`simulator` gives the same field whatever generator it is given, so all the "
+                "simulations would share one seed, and show no cosmic variance or noise. Draw the "
+                f"initial conditions (phases) and the noise from its `rng` argument. {OVERRIDE}"
+            )
         # It counts as changed if its first simulations change, or those at the prior's ends.
         rows = {*range(min(n, 4)), *self.theta.argmin(0).tolist(), *self.theta.argmax(0).tolist()}
         self.fingerprint = [hashlib.sha256(self.field(i).data).hexdigest() for i in sorted(rows)]
+
+    def _is_random(self, i: int) -> bool:
+        """Whether another generator changes simulation i. By chance, a few counts may not change."""
+        other = self.simulator(self.point(i), stream(self.seed, "another generator", i))
+        return not np.array_equal(self.simulate(i), other, equal_nan=True)
+
+    def fields(self, folder: RunFolder) -> Fields:
+        fields = super().fields(folder)
+        if self.check_independence:
+            remedy = "`simulator` must draw new initial conditions from its `rng` at every call."
+            refuse_shared_phases(fields, self.ids, self.theta, self.kind, remedy)
+        return fields
 
     def verify(self) -> Any:
         return [self.seed, self.fingerprint, self.prior.names, self.theta]
@@ -168,7 +190,7 @@ class LognormalSource(SimulatedSource):
 def open_source(config: Config, base: Path, simulator: Simulator | None = None) -> Source:
     settings = config.simulations
     if isinstance(settings, Function) and simulator is not None:
-        return FunctionSource(config, settings.n, base, simulator)
+        return FunctionSource(config, settings, base, simulator)
     if isinstance(settings, Function) or simulator is not None:
         raise InputError(
             'kind = "function" and a simulator go together, as in '
