@@ -324,3 +324,22 @@ def test_fields_that_are_equal_by_chance_are_no_copies(rng, n):
         np.hstack([counts, counts**2, counts + 1]),
     ):
         np.testing.assert_array_equal(find_originals(as_fields(x), np.arange(n)), np.arange(n))
+
+
+def test_a_realisation_counter_is_told_from_a_reused_seed(tmp_path, rng):
+    theta, count = rng.uniform(-1, 1, (150, 2)).repeat(5, 0), np.tile(np.arange(5), 150)
+    x, table = np.tile(theta, 2) + rng.normal(size=(750, 4)), np.c_[theta, count]
+    assert opened(write_analysis(tmp_path, x, table, names="a b seed")).design.box_size == 5
+    with pytest.raises(InputError, match="same 'seed' are correlated"):
+        opened(
+            write_analysis(tmp_path, x + rng.normal(size=(5, 4))[count], table, names="a b seed")
+        )
+
+
+def test_seeds_that_every_cosmology_reuses_are_told_from_redshifts(rng):
+    ids, count = np.arange(N).repeat(4), np.tile(np.arange(4), N)
+    theta = rng.uniform(-1, 1, (N, 2))[ids]
+    x = theta @ rng.normal(size=(2, 60)) + 0.3 * rng.normal(size=(4 * N, 60))
+    check(x + count[:, None] * np.linspace(1, 3, 60), theta, ids)
+    with pytest.raises(InputError, match="share a box"):
+        check(x + rng.normal(size=(4, 60))[count], theta, ids)

@@ -30,6 +30,7 @@ def _are_copies(repeated: np.ndarray, rest: np.ndarray, n: int) -> np.ndarray:
     if len(x) < 20:
         return np.asarray(varied & (np.array([*map(_own_information, repeated)]) > threshold))
     continuous = (np.diff(np.sort(x, axis=0), axis=0) != 0).all(0)
+    continuous &= (x % 1 != 0).any(0) | (np.ptp(x, axis=0) > 100 * len(x))
     if not continuous.any():  # a function of a count tells no more than the count
         x = np.column_stack([*{(c := numbered(entry)).tobytes(): c for entry in x.T}.values()])
         continuous = np.zeros(x.shape[1], bool)

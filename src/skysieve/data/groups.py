@@ -22,6 +22,15 @@ def is_label(name: str) -> bool:
     return bool(_BOX.search(name) or _COUNTER.search(name))
 
 
+def seed_columns(table: Table) -> dict[str, np.ndarray]:
+    """The columns whose names say that they number seeds."""
+    return {
+        n: numbered(x)
+        for n, x in table.unlisted.items()
+        if "seed" in n.lower() or _COUNTER.search(n)
+    }
+
+
 def numbered(*columns: np.ndarray) -> np.ndarray:
     """A number (n,) for each combination of the columns' values, in order of first appearance."""
     key = np.zeros(len(columns[0]), int)
@@ -97,8 +106,6 @@ def find_groups(table: Table) -> np.ndarray:
     parameters = list(table.values.T)
     unlisted = table.unlisted
     columns = parameters + [x if x.dtype.kind == "f" else numbered(x) for x in unlisted.values()]
-    labels = [numbered(x) for name, x in unlisted.items() if is_label(name) or x.dtype.kind != "f"]
-    labels = [g for g in labels if (np.bincount(g) > 1).sum() > MAX_CATEGORIES]
 
     def plausible(groups: np.ndarray) -> bool:
         sizes = np.bincount(groups)
@@ -116,10 +123,19 @@ def find_groups(table: Table) -> np.ndarray:
     found += [
         _refined(g, columns) for g in _repeating_alone(parameters) if g.max() + 1 >= MIN_SIMULATIONS
     ]
-    if found := [*filter(plausible, found)] or labels:
+    if found := [*filter(plausible, found)]:
         return min(found, key=np.max)
     continuous = [x for x in table.others.T if (x % 1).any() and len(set(x)) > MAX_CATEGORIES]
-    return numbered(*parameters, *continuous)
+    same = numbered(*parameters, *continuous)
+    labels = [
+        numbered(x)
+        for name, x in unlisted.items()
+        if is_label(name) or x.dtype.kind != "f"
+        # Where parameters repeat, a realisation's number counts within them.
+        if same.max() > len(same) / 2 or not _COUNTER.search(name)
+    ]
+    labels = [g for g in labels if (np.bincount(g) > 1).sum() > MAX_CATEGORIES]
+    return min(labels, key=np.max, default=same)
 
 
 def stated_groups(table: Table, groups: str, path: Path, n: int) -> np.ndarray:

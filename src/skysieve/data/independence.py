@@ -52,12 +52,18 @@ def _some(p: int) -> np.ndarray:
 
 
 def _entries(fields: Fields, rows: np.ndarray) -> np.ndarray:
-    """The entries (n, p) of vectors that are not the same in all."""
-    some = _some(math.prod(fields.shape))
-    x = np.vstack(
-        [fields._stored(r).reshape(len(r), -1)[:, some] for r in fields.batches(None, rows)]
-    )
+    """The entries (n, p) of vectors, in adjacent pairs if there are too many."""
+    size = math.prod(fields.shape)
+    some = _some(size) if size > MAX_FEATURES else np.arange(size)
+    batches = fields.batches(None, rows)
+    x = np.vstack([fields._stored(batch).reshape(len(batch), -1)[:, some] for batch in batches])
     return np.asarray(x[:, np.ptp(x, axis=0) > 0])
+
+
+def _one_of_each(ids: np.ndarray) -> np.ndarray:
+    """A random field of each simulation, so that seeds which all of them reuse show as clusters."""
+    order = stream(0, "one of each").permutation(len(ids))
+    return np.sort(order[first_rows(ids[order])])
 
 
 def _octaves(
@@ -122,7 +128,7 @@ def _whitened(r: np.ndarray) -> np.ndarray:
 
 
 def _outlying_pair(r: np.ndarray, parameters: np.ndarray) -> tuple[int, int] | None:
-    """Two fields whose residuals r (n, p) are far more correlated than either is with most others."""
+    """Two fields whose residuals r (n, p) correlate far more than either does with most others."""
     n, p = r.shape
     r = _unit(r, 1).astype(np.float32)
     c = np.abs(r @ r.T)
@@ -172,8 +178,10 @@ def _clustered_pair(r: np.ndarray, largest: float) -> tuple[int, int] | None:
         own = np.isin(np.arange(n), nearest)
         members = _upper_mode((r @ template - own * (r**2).sum(1)) / (len(nearest) - own))
         if members[i] and 8 <= members.sum() <= largest * n:
-            power = r[members].mean(0) ** 2
-            if power.sum() ** 2 > 8 * (power**2).sum():  # as above, not through a few pixels
+            mean = r[members].mean(0)
+            # A seed's imprint is rough and widespread, unlike a redshift's or a hot pixel's.
+            rough = np.sign(mean[:-1:2] * mean[1::2]).mean() < 0.6
+            if rough and (mean**2).sum() ** 2 > 8 * (mean**4).sum():
                 pairs.append((int(i), int(nearest[nearest != i][0])))
     return pairs[0] if len(pairs) >= 8 else None
 
@@ -219,7 +227,7 @@ def refuse_shared_phases(
 ) -> None:
     """Refuse fields of different simulations `ids` (n,) that are more alike than their
     `parameters` (n, d) explain. `kind` is the geometry's, and `remedy` is for a shared box."""
-    rows = sample_rows(fields, first_rows(ids))
+    rows = sample_rows(fields, _one_of_each(ids) if kind == "vector" else first_rows(ids))
     if len(rows) < MIN_FIELDS or not np.ptp(parameters[rows], axis=0).any():
         return
     if math.prod(fields.shape) < MIN_FEATURES:
@@ -249,16 +257,41 @@ def refuse_shared_phases(
         if _one_seed(x, means, basis, linear):
             raise InputError(
                 f"{fields.source}: all the simulations show the same structures, so they seem to "
-                "share one seed. With the same initial conditions (phases) they hold no cosmic "
-                f"variance, and posteriors would be too narrow. Give each its own seed. {OVERRIDE}"
+                "share one seed, or one set of seeds. With the same initial conditions "
+                "(phases) they hold no cosmic variance, and posteriors would be too narrow. Run "
+                f"each with its own seed. {OVERRIDE}"
             )
         signs = _residuals(np.sign(x), basis)  # so that bright peaks count no more than voids
         scores = _residuals(_normal_scores(x[:, :512]), basis)
         refuse(_outlying_pair(signs, parameters) or _clustered_pair(scores, 0.65), signs)
 
 
+def refuse_reused_seeds(
+    fields: Fields, ids: np.ndarray, parameters: np.ndarray, seeds: np.ndarray, name: str
+) -> None:
+    """Refuse vectors, however short, that follow the column `name` of `seeds` (n,) across
+    simulations. This is an analysis of variance: a mere counter explains nothing."""
+    rows = sample_rows(fields, _one_of_each(ids))
+    _, labels, sizes = np.unique(seeds[rows], return_inverse=True, return_counts=True)
+    if len(rows) < MIN_FIELDS or not 1 < len(sizes) < 0.75 * len(rows):
+        return
+    basis = _basis(parameters[rows])
+    r = _residuals(_normal_scores(_entries(fields, rows)), basis)
+    sums = np.zeros((len(sizes), r.shape[1]))
+    np.add.at(sums, labels, r)
+    between = (sums**2 / sizes[:, None]).sum()
+    degrees = len(sizes) - 1, len(rows) - len(sizes) - basis.shape[1]
+    # As for one entry, since all may move together.
+    if between / degrees[0] > stats.f.isf(1e-4, *degrees) * ((r**2).sum() - between) / degrees[1]:
+        raise InputError(
+            f"{fields.source}: fields with the same {name!r} are correlated across simulations, so "
+            "those share their seeds (initial conditions), and would leak between training and "
+            f"testing. Run each with its own seed. {OVERRIDE}"
+        )
+
+
 def channels_are_alike(fields: Fields, parameters: np.ndarray) -> bool:
-    """Whether the channels have one distribution at given `parameters` (n, d), as realisations do."""
+    """Whether the channels have one distribution at given `parameters` (n, d)."""
     rows, summaries = sample_rows(fields, np.arange(len(fields)))[:512], []
     for batch in fields.batches(None, rows):
         x = fields._stored(batch)

@@ -143,7 +143,7 @@ class Table:
 def _unlisted(
     header: Sequence[str], read: Callable[[int], np.ndarray], listed: Sequence[int]
 ) -> dict[str, np.ndarray]:
-    """The columns that are not `listed`, by name. Those without a name of their own get a number."""
+    """The columns that are not `listed`, by name. Those with none of their own get a number."""
     return {
         name if name and header.count(name) == 1 else f"{name} column {i + 1}".strip(): read(i)
         for i, name in enumerate(header)

@@ -46,7 +46,7 @@ class Arrays(Section):
     fields: str
     """Raw values `(n, ...)` or `(n, channels, ...)`, in any unit, real dtype and byte order."""
     parameters: str
-    """A table with a row for each simulation or field. `n / rows` consecutive fields belong to each."""
+    """A table of named columns. `n / rows` consecutive fields belong to each row."""
     columns: list[Name] | None = None
     """The names of the columns, if `parameters` is an array file."""
     groups: str | None = None

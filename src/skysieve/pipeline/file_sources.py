@@ -9,8 +9,15 @@ from skysieve.data import camels
 from skysieve.data.arrays import open_array
 from skysieve.data.copies import refuse_copies
 from skysieve.data.fields import Fields
-from skysieve.data.groups import find_groups, first_rows, is_label, stated_groups, varies_within
-from skysieve.data.independence import channels_are_alike, refuse_shared_phases
+from skysieve.data.groups import (
+    find_groups,
+    first_rows,
+    is_label,
+    seed_columns,
+    stated_groups,
+    varies_within,
+)
+from skysieve.data.independence import channels_are_alike, refuse_reused_seeds, refuse_shared_phases
 from skysieve.data.simulations import consecutive_boxes, fields_each, rows_of
 from skysieve.data.skies import open_skies
 from skysieve.data.views import merged
@@ -113,14 +120,21 @@ class ArraySource(StoredSource):
             raise InputError(f"{error} {advice}, or reshape it to merge those axes.") from None
         # An array's second axis could be either, unless the configuration speaks of channels.
         unsure = arrays.realisations is None and not (merge or config.probes) and len(shape) > 2
-        if unsure and fields.shape[0] > 1:
-            if channels_are_alike(fields, self.table.values[rows_of(fields, self.table)]):
-                raise InputError(
-                    f"{path} has shape {shape}, and its {shape[1]} channels look like realisations "
-                    f"of one quantity. {advice}, or reshape it to "
-                    f"{(shape[0] * shape[1], *shape[2:])}. If they are channels, set it to false."
-                )
+        theta = self.table.values[rows_of(fields, self.table)]
+        if unsure and fields.shape[0] > 1 and channels_are_alike(fields, theta):
+            raise InputError(
+                f"{path} has shape {shape}, and its {shape[1]} channels look like realisations "
+                f"of one quantity. {advice}, or reshape it to "
+                f"{(shape[0] * shape[1], *shape[2:])}. If they are channels, set it to false."
+            )
         return fields
+
+    def verify(self) -> str:
+        digest = super().verify()
+        if self.check_independence and self.kind == "vector":
+            for name, seeds in seed_columns(self.table).items():
+                refuse_reused_seeds(self.stored, self.ids, self.explanatory, seeds[self.rows], name)
+        return digest
 
     @property
     def parameters(self) -> np.ndarray:

@@ -126,7 +126,7 @@ class FunctionSource(SimulatedSource):
         self.fingerprint = [hashlib.sha256(self.field(i).data).hexdigest() for i in sorted(rows)]
 
     def _is_random(self, i: int) -> bool:
-        """Whether another generator changes simulation i. By chance, a few counts may not change."""
+        """Whether another generator changes simulation i. A few counts may be equal by chance."""
         other = self.simulator(self.point(i), stream(self.seed, "another generator", i))
         return not np.array_equal(self.simulate(i), other, equal_nan=True)
 
