@@ -75,6 +75,23 @@ def test_false_alarms_are_located_in_the_prior(rng):
     assert rate[0, 2] > 2 * rate[0, 0]
 
 
+@pytest.mark.parametrize("n", [25, 150])
+def test_calibration_fields_are_judged_as_if_their_simulation_were_not_in_the_null(rng, n):
+    ids = rng.permutation(3 * np.arange(n).repeat(rng.integers(1, 5, n)))
+    null, weights = scores(rng, len(ids)).round(1), rng.uniform(0.9, 1.1, len(ids))
+    weights /= np.bincount(ids)[ids]
+    validation, tests = scores(rng, 100), ["x", "a alone", "b alone"]
+    calibration = Calibration.fit(validation, null, weights, ids, SHARES)
+    found = calibration.verdict(null, SCALES, tests, leave_out=ids)
+    for own in ids == np.unique(ids)[:, None]:
+        others = Calibration.fit(validation, null[~own], weights[~own], ids[~own], SHARES)
+        expected = others.verdict(null[own], SCALES, tests)
+        for name in ("p_value", "p_values", "test_p_values", "trusted_scales"):
+            np.testing.assert_allclose(getattr(found, name)[own], getattr(expected, name))
+    rate, _ = calibration.false_alarms(np.zeros((len(ids), 1)))
+    assert 0 < rate[0, 0] == pytest.approx(np.average(~found.passes, weights=weights))
+
+
 def test_residuals_follow_a_mean_and_scatter_that_vary(rng):
     u = rng.uniform(-1.7, 1.7, (4000, 2))
     z = u[:, :1] ** 3 + np.exp(0.6 * u[:, 1:]) * rng.standard_normal((4000, 5))

@@ -5,7 +5,16 @@ from itertools import product
 import numpy as np
 import pytest
 from scipy import stats
-from toys import NOISE, VECTOR, box_fields, filtered, vector_fields, wavenumbers, write_analysis
+from toys import (
+    NOISE,
+    VECTOR,
+    box_fields,
+    filtered,
+    small_analysis,
+    vector_fields,
+    wavenumbers,
+    write_analysis,
+)
 
 import skysieve
 from skysieve import InputError, UntrustedScaleWarning, figures
@@ -153,9 +162,15 @@ def test_a_probe_alone_is_not_trusted_because_its_shift_cancels_the_others(run):
 
 def test_the_whole_procedure_is_calibrated(run):
     procedure = run.results["procedure"]
-    assert procedure["coverage"]["passes"] and procedure["refused"] < 0.05
+    assert procedure["coverage"]["passes"] and 0 < procedure["refused"] < 0.05
     bits = run.results["coverage"]["information_bits"]
     assert bits[0] < procedure["coverage"]["information_bits"][0] < bits[1]
+
+
+def test_the_whole_procedure_can_refuse_a_field_of_a_small_calibration_set(tmp_path):
+    results = skysieve.run(small_analysis(tmp_path), tmp_path / "run").results
+    # Only the strangest of the 30 has p = 1 / 30 among the other 29, and there is no coarser rung.
+    assert results["procedure"]["refused"] == pytest.approx(1 / 30)
 
 
 def test_harmless_hopeless_and_unpaired_contaminations(run):

@@ -86,20 +86,42 @@ def mean_and_error(
 
 
 def rank_p_values(
-    scores: np.ndarray, null: np.ndarray, weights: np.ndarray, ids: np.ndarray
+    scores: np.ndarray,
+    null: np.ndarray,
+    weights: np.ndarray,
+    ids: np.ndarray,
+    leave_out: np.ndarray | None = None,
 ) -> np.ndarray:
     """(1 + rank) / (n + 1) of `scores` (m,) among the `null` scores of calibration fields.
 
     n counts simulations: each adds to the rank the share of its fields that score as high. That
     stays valid however strongly its fields are correlated. With unequal weights the 1 is a
     typical simulation's weight under the prior, so n is the effective number.
+
+    For scores of calibration fields, `leave_out` (m,) names the simulation of each. It is then
+    ranked among the other simulations only, as a new field would be.
     """
-    totals = simulation_totals(weights, ids)
-    one = (totals**2).sum() / totals.sum()
-    order = np.argsort(null)
-    above = np.concatenate([np.cumsum(weights[order][::-1])[::-1], [0.0]])
-    p: np.ndarray = (one + above[np.searchsorted(null[order], scores)]) / (one + above[0])
+    simulations, index = np.unique(ids, return_inverse=True)
+    totals, order = np.bincount(index, weights), np.argsort(null)
+    place = np.searchsorted(null[order], scores)
+    above = _tail_sums(weights[order])[place]
+    total, squares = totals.sum(), (totals**2).sum()
+    if leave_out is not None:
+        own, n = np.searchsorted(simulations, leave_out), len(null)
+        # Sorted by simulation and then by score, the fields to leave out are one stretch.
+        keys = np.sort(index[order] * n + np.arange(n))
+        tails = _tail_sums(weights[order][keys % n])
+        start, end = np.searchsorted(keys, own * n + place), np.searchsorted(keys, (own + 1) * n)
+        above = above - (tails[start] - tails[end])
+        total, squares = total - totals[own], squares - totals[own] ** 2
+    one = squares / total
+    p: np.ndarray = (one + above) / (one + total)
     return p.round(12)  # so that exactly 1 / 20 is not above 0.05
+
+
+def _tail_sums(values: np.ndarray) -> np.ndarray:
+    """The sum of values[i:], for i from 0 to len(values)."""
+    return np.append(np.cumsum(values[::-1])[::-1], 0.0)
 
 
 @dataclass(frozen=True)
@@ -145,25 +167,37 @@ class Calibration:
         weighted: np.ndarray = self.standard(scores).max(2) + np.log(shares)
         return weighted
 
-    def _so_far(self, scores: np.ndarray, null: np.ndarray) -> np.ndarray:
+    def _so_far(
+        self, scores: np.ndarray, null: np.ndarray, leave_out: np.ndarray | None
+    ) -> np.ndarray:
         """P-values (n, n_scales) of the largest score down to each rung, against all rungs'."""
         largest = np.maximum.accumulate(scores, axis=1)
-        return rank_p_values(largest, null.max(1), self.weights, self.ids)
+        overall = np.broadcast_to(null.max(1, keepdims=True), null.shape)
+        return self._rank(largest, overall, leave_out)
 
-    def _rank(self, scores: np.ndarray, null: np.ndarray) -> np.ndarray:
+    def _rank(
+        self, scores: np.ndarray, null: np.ndarray, leave_out: np.ndarray | None = None
+    ) -> np.ndarray:
         """Each column of `scores` (n, ...) against that of `null`."""
         columns = zip(scores.reshape(len(scores), -1).T, null.reshape(len(null), -1).T, strict=True)
-        p = [rank_p_values(a, b, self.weights, self.ids) for a, b in columns]
+        p = [rank_p_values(a, b, self.weights, self.ids, leave_out) for a, b in columns]
         return np.stack(p, axis=1).reshape(scores.shape)
 
-    def verdict(self, scores: np.ndarray, scales: np.ndarray, tests: list[str]) -> Verdict:
+    def verdict(
+        self,
+        scores: np.ndarray,
+        scales: np.ndarray,
+        tests: list[str],
+        leave_out: np.ndarray | None = None,
+    ) -> Verdict:
+        """To judge calibration fields themselves, give their simulations (n,) as `leave_out`."""
         z, null = self.standard(scores), self.standard(self.null)
         # Every rung meets the overall threshold, so faithful data are cut short 5% of the time.
-        corrected = self._so_far(self._weighted(scores), self._weighted(self.null))
-        p_values = self._rank(z.max(2), null.max(2))
+        corrected = self._so_far(self._weighted(scores), self._weighted(self.null), leave_out)
+        p_values = self._rank(z.max(2), null.max(2), leave_out)
         # Once data have failed, coarse rungs get no benefit of the doubt. A fault tends to begin
         # before it is plain, so the last trusted rung must also pass by itself.
-        clear = (corrected > ALPHA) & (self._so_far(z.max(2), null.max(2)) > ALPHA)
+        clear = (corrected > ALPHA) & (self._so_far(z.max(2), null.max(2), leave_out) > ALPHA)
         trusted = np.where(clear & (p_values > ALPHA), scales, 0.0).max(1)
         found = Verdict(
             scales=scales.copy(),
@@ -172,10 +206,12 @@ class Calibration:
             trusted_scale=np.where(corrected[:, -1] > ALPHA, scales[-1], trusted),
             decisive_rung=(corrected[:, :-1] > ALPHA).sum(1),
             tests=list(tests),
-            test_p_values=self._rank(z, null),
+            test_p_values=self._rank(z, null, leave_out),
             smallest_p_value=self.smallest_p_value,
             probes={
-                test.removesuffix(ALONE): self._only(i).verdict(scores[..., [i]], scales, ["all"])
+                test.removesuffix(ALONE): self._only(i).verdict(
+                    scores[..., [i]], scales, ["all"], leave_out
+                )
                 for i, test in enumerate(tests)
                 if test.endswith(ALONE)
             },
@@ -196,12 +232,7 @@ class Calibration:
         `quantiles` (n, d) place the calibration fields in the prior.
         """
         overall = self._weighted(self.null).max(1)
-        alarm = np.empty(len(overall))
-        # Each is ranked among the others, never among the fields of its own simulation.
-        fold = np.unique(self.ids, return_inverse=True)[1] % 100
-        for own in fold == np.unique(fold)[:, None]:
-            p = rank_p_values(overall[own], overall[~own], self.weights[~own], self.ids[~own])
-            alarm[own] = p <= ALPHA
+        alarm = self._rank(overall, overall, leave_out=self.ids) <= ALPHA
         third = np.minimum((3 * quantiles).astype(int), 2)
         rate, error = np.full((2, quantiles.shape[1], 3), np.nan)
         for i, j in np.ndindex(rate.shape):

@@ -143,7 +143,9 @@ class CheckStages(Stages):
         robustness = contaminations.search(trained, twins, trained.plane) if twins else None
         trained.safeguards = Safeguards(robustness, None, 0.0)
         scores = trained.calibration.null[mocks.index]
-        verdict = trained.calibration.verdict(scores, trained.cuts.ladder, trained.tests)
+        verdict = trained.calibration.verdict(
+            scores, trained.cuts.ladder, trained.tests, leave_out=mocks.ids
+        )
         cut = trained.default_cut(verdict.trusted_scales)
         fitted, coverage = cut.max(1) > 0, None
         if len(np.unique(mocks.ids[fitted])) > 1:
