@@ -1,12 +1,15 @@
 """The samplers, on likelihoods whose posteriors are known."""
 
+import emcee
 import numpy as np
 import pytest
 from scipy import stats
 
 from skysieve import InputError, SamplingError
 from skysieve.inference import mcmc
-from skysieve.inference.mcmc import Convergence, Emcee, Metropolis
+from skysieve.inference.convergence import Convergence, effective_sample_size, split_r_hat
+from skysieve.inference.importance import importance
+from skysieve.inference.mcmc import Emcee, Metropolis
 from skysieve.inference.priors import Marginal, Prior
 from skysieve.inference.sampled import LikelihoodPosterior
 
@@ -114,6 +117,55 @@ def test_convergence_sees_stuck_walkers_and_slow_mixing(rng):
     assert slow.r_hat > 1.3 and slow.effective_size < 1200
     chain[:, :10] = chain[0, :10]
     assert Convergence.of(chain).stuck == 10 and not Convergence.of(chain).within(2)
+
+
+def ar1(rho, shape, rng):
+    """A stationary chain of unit variance, whose autocorrelation at lag t is rho^t."""
+    chain = rng.standard_normal(shape)
+    for t in range(1, len(chain)):
+        chain[t] = rho * chain[t - 1] + np.sqrt(1 - rho**2) * chain[t]
+    return chain
+
+
+@pytest.mark.parametrize("rho", [0.0, 0.5, 0.9])
+@pytest.mark.parametrize("steps", [1, 2, 5, 100])
+def test_the_effective_size_of_short_chains_is_the_exact_one(rho, steps, rng):
+    lags = np.abs(np.arange(steps)[:, None] - np.arange(steps))
+    exact = 2000 / np.mean(rho**lags)  # one over the variance of the mean
+    chain = np.dstack([ar1(r, (steps, 2000, 1), rng) for r in (0.0, rho)])
+    assert effective_sample_size(chain) == pytest.approx(exact, rel=0.08)
+
+
+def test_a_long_chain_agrees_with_emcee_whatever_its_tails(rng):
+    chain = ar1(0.8, (5000, 16, 1), rng)
+    found = effective_sample_size(chain)
+    assert found == pytest.approx(chain.size * 0.2 / 1.8, rel=0.1)
+    assert found == pytest.approx(chain.size / emcee.autocorr.integrated_time(chain)[0], rel=0.1)
+    cauchy = stats.cauchy.ppf(stats.norm.cdf(chain))
+    assert effective_sample_size(cauchy) == pytest.approx(found) and split_r_hat(cauchy) < 1.01
+    cauchy[:, :8] += 4  # which the variances of so heavy a tail would hide
+    assert split_r_hat(cauchy) > 1.1
+
+
+@pytest.mark.parametrize("rho", [0.0, 0.9])
+def test_the_effective_size_is_measured_on_the_draws_handed_out(rho, rng, monkeypatch):
+    q = posterior(NORMAL, gaussian)
+    q.sample(1, seed=0)
+    monkeypatch.setattr(mcmc.Walkers, "run", lambda _, n, *__: ar1(rho, (n, 512, 3), rng))
+    means = [q.sample(3000, seed).mean(1) for seed in range(150)]
+    assert q.diagnostics.effective_size[0] == pytest.approx(1 / np.var(means), rel=0.18)
+
+
+def test_more_draws_are_worth_no_more_than_their_source(rng, monkeypatch):
+    monkeypatch.setattr(mcmc, "EMCEE_WALKERS", 64)
+    q = posterior(NORMAL, gaussian, chains=Emcee)
+    q.sample(100000, seed=0)
+    assert 0.9 < q.diagnostics.effective_size[0] / q.chains(0).convergence.effective_size < 1
+
+    q = posterior(NORMAL, gaussian, proposal(X, 0.25))
+    q.sample(2000, seed=0)
+    (pool,) = importance(q._log_joint, q.propose, np.arange(1), 2000, np.random.default_rng(0))
+    assert 0.5 * pool.effective_size < q.diagnostics.effective_size[0] < pool.effective_size
 
 
 def test_a_sampler_that_fails_gives_no_samples(monkeypatch, tmp_path):

@@ -4,13 +4,13 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
 
 import emcee
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import softmax
 
+from skysieve.inference.convergence import Convergence, effective_sample_size
 from skysieve.inference.importance import Weighted
 from skysieve.inference.mixture import Mixture
 from skysieve.inference.priors import Prior
@@ -18,7 +18,6 @@ from skysieve.inference.weights import effective_size
 
 WALKERS, STATES, MAX_THINNING, MAX_LEVELS = 512, 32, 256, 200
 EMCEE_WALKERS, EMCEE_STEPS, EMCEE_EXTENSIONS = 1024, 2000, 3
-MAX_STUCK = 0.01
 
 
 @dataclass(frozen=True)
@@ -34,32 +33,6 @@ class Target:
         if (inside := log_prior > -np.inf).any():
             log_l[inside] = np.nan_to_num(self.log_likelihood(u[inside]), nan=-1e30, neginf=-1e30)
         return log_prior, log_l
-
-
-@dataclass(frozen=True)
-class Convergence:
-    """Split R-hat and the effective sample size, of the worst parameter, and the walkers stuck."""
-
-    r_hat: float
-    effective_size: float
-    stuck: int
-    walkers: int
-
-    @classmethod
-    def of(cls, chain: np.ndarray) -> Self:
-        """From states (steps, walkers, d). Distances from the median test the widths too."""
-        steps, walkers, _ = chain.shape
-        x = np.dstack([chain, np.abs(chain - np.median(chain, axis=(0, 1)))])
-        halves = np.hstack([x[: steps // 2], x[-(steps // 2) :]])
-        within, between = halves.var(0, ddof=1).mean(0), halves.mean(0).var(0, ddof=1)
-        r_hat = np.sqrt(1 - 1 / len(halves) + between / (within + 1e-300))
-        # With so many walkers, the scatter of their means measures the autocorrelation.
-        per_walker = x.var((0, 1)) / (x.mean(0).var(0, ddof=1) + 1e-300)
-        stuck = int(np.count_nonzero((chain == chain[0]).all((0, 2))))
-        return cls(float(r_hat.max()), walkers * min(per_walker.min(), steps), stuck, walkers)
-
-    def within(self, r_hat: float) -> bool:
-        return self.r_hat < r_hat and self.stuck <= MAX_STUCK * self.walkers
 
 
 class Walkers:
@@ -149,6 +122,19 @@ def temper(target: Target, count: int, rng: np.random.Generator) -> tuple[Walker
     return walkers, log_evidence
 
 
+def _subsample(
+    chain: np.ndarray, effective: float, size: int, rng: np.random.Generator
+) -> tuple[np.ndarray, float]:
+    """`size` random states of a chain whose effective sample size is `effective`, and theirs.
+
+    The variance of their mean is that of the chain's mean, plus that of the random choice.
+    """
+    states = chain.reshape(-1, chain.shape[-1])
+    repeats = size > len(states)
+    choice_variance = 1 / size if repeats else 1 / size - 1 / len(states)
+    return rng.choice(states, size, replace=repeats), 1 / (1 / effective + choice_variance)
+
+
 class Chains(ABC):
     """Building one runs it until it converges, or gives up."""
 
@@ -192,9 +178,7 @@ class Metropolis(Chains):
         walkers, count = copy.copy(self.walkers), self.convergence.walkers
         apart = int(np.ceil(self.thinning * STATES * count / self.convergence.effective_size))
         chain = walkers.run(-(-size // count), apart, rng)
-        draws = rng.permutation(chain.reshape(-1, chain.shape[-1]))[:size]
-        # States one integrated autocorrelation time apart are still correlated by exp(-2).
-        return draws, max(size * np.tanh(1), min(size, count))
+        return _subsample(chain, effective_sample_size(chain), size, rng)
 
 
 class Emcee(Chains):
@@ -225,6 +209,4 @@ class Emcee(Chains):
                 break
 
     def draw(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
-        states = self.chain.reshape(-1, self.chain.shape[-1])
-        draws = rng.choice(states, size, replace=size > len(states))
-        return draws, 1 / (1 / size + 1 / self.convergence.effective_size)
+        return _subsample(self.chain, self.convergence.effective_size, size, rng)

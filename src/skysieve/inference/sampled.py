@@ -12,6 +12,7 @@ from skysieve.inference.mcmc import Chains, Metropolis, Target
 from skysieve.inference.mixture import Mixture
 from skysieve.inference.posterior import Diagnostics, Posterior
 from skysieve.inference.priors import Marginal, Prior
+from skysieve.inference.weights import effective_size
 from skysieve.streams import stream
 
 EVIDENCE_SIZE = 400
@@ -75,37 +76,36 @@ class LikelihoodPosterior(Posterior):
         return np.array_split(np.arange(len(self)), min(len(self), 1 + len(self) * size // BLOCK))
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        u, report = np.full((len(self), size, len(self.names)), np.nan), Diagnostics.of(len(self))
+        u = np.full((len(self), size, len(self.names)), np.nan)
+        report, needs_chains = Diagnostics.of(len(self), "importance"), np.zeros(len(self), bool)
         for start in range(0, size, BLOCK):
             count = min(BLOCK, size - start)
             for rows in self._groups(count):
                 for row, weighted in zip(rows, self._weighted(rows, count, rng), strict=True):
-                    u[row, start : start + count] = self._draw(row, count, weighted, report, rng)
-        u[report.failed] = np.nan
+                    if weighted is None:
+                        needs_chains[row] = True
+                        continue
+                    chosen = weighted.resample(count, rng)
+                    u[row, start : start + count] = weighted.u[chosen]
+                    # Kish's formula, with each distinct draw weighted by its repeats.
+                    report.effective_size[row] += effective_size(np.bincount(chosen))
+        # All at once: blocks from one chain are correlated, so their effective sizes do not add.
+        for row in np.flatnonzero(needs_chains).tolist():
+            u[row], report.effective_size[row] = self._from_chains(row, size, report, rng)
         self.diagnostics = report
         return u
 
-    def _draw(
-        self,
-        row: int,
-        size: int,
-        weighted: Weighted | None,
-        report: Diagnostics,
-        rng: np.random.Generator,
-    ) -> np.ndarray | float:
-        if weighted is not None:
-            chosen = weighted.resample(size, rng)
-            report.sampler[row] = report.sampler[row] or "importance"
-            report.effective_size[row] += size**2 / (np.bincount(chosen) ** 2).sum()
-            return np.asarray(weighted.u[chosen])
+    def _from_chains(
+        self, row: int, size: int, report: Diagnostics, rng: np.random.Generator
+    ) -> tuple[np.ndarray | float, float]:
+        """Draws and their effective sample size. The chains' convergence goes into `report`."""
         chains = self.chains(row)
         report.sampler[row], report.failed[row] = chains.name, not chains.converged
         report.r_hat[row], report.stuck[row] = chains.convergence.r_hat, chains.convergence.stuck
         if not chains.converged:
-            return np.nan
-        draws, worth = chains.draw(size, rng)
-        report.effective_size[row] += worth
-        return draws[:, : len(self.names)]
+            return np.nan, 0.0
+        draws, effective = chains.draw(size, rng)
+        return draws[:, : len(self.names)], effective
 
     @cached_property
     def log_evidence(self) -> np.ndarray:
