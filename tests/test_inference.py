@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from scipy import stats
 from scipy.integrate import trapezoid
 
 from skysieve import InputError
+from skysieve.inference.camels_paper import MafPosterior
 from skysieve.inference.flows import PosteriorFlow
 from skysieve.inference.posterior import FlowPosterior
 from skysieve.inference.priors import Marginal, Prior
@@ -31,12 +34,13 @@ def test_priors_agree_with_scipy(marginal):
     np.testing.assert_allclose(log_p, exact.logpdf(theta))
 
 
-def random_posterior(prior, t):
+def random_posterior(prior, t, frame=None):
+    frame = frame or prior
     with seeded_torch(0, "test"):
-        flow = PosteriorFlow(prior.edges, 2, 1)
+        flow = PosteriorFlow(frame.edges, 2, 1)
         for weight in flow.parameters():
             weight.data += 0.06 * torch.randn_like(weight)
-    return FlowPosterior(prior, np.ones((1, 1)), flow, torch.tensor([t]), torch.zeros(1, 1), prior)
+    return FlowPosterior(prior, np.ones((1, 1)), flow, torch.tensor([t]), torch.zeros(1, 1), frame)
 
 
 @pytest.mark.parametrize("t", [[0.3, -1.0], [3.0, -2.5]])
@@ -50,6 +54,56 @@ def test_flow_density_is_normalised_and_matches_its_samples(t):
     samples = posterior.sample(20000, seed=0)[0]
     assert (np.abs(samples.mean(0) - mean) < 0.04 * samples.std(0)).all()
     assert posterior.log_prob([[0.6, 1.0], [0.3, -1.0]]).tolist() == [[-np.inf, -np.inf]]
+
+
+def assert_density_is_that_of_the_samples(posterior, limits):
+    """Cell by cell on a 10 x 10 grid, by the midpoint rule."""
+    edges = [np.linspace(*ends, 301) for ends in limits]
+    grid = np.stack(np.meshgrid(*((x[1:] + x[:-1]) / 2 for x in edges), indexing="ij"), -1)
+    log_q = posterior.log_prob(grid.reshape(-1, 2))
+    mass = np.exp(log_q).reshape(10, 30, 10, 30).sum((1, 3)) * np.diff(limits).prod() / 300**2
+    assert mass.sum() == pytest.approx(1, abs=0.01) and np.isfinite(log_q).all()
+    counts = np.histogram2d(*posterior.sample(30000, seed=0)[0].T, 10, limits)[0]
+    assert (np.abs(counts - 30000 * mass) < 4.5 * np.sqrt(30000 * mass + 1)).all()
+
+
+@pytest.mark.parametrize(
+    "simulated",
+    [
+        (Marginal("uniform", -0.1, 1.1), Marginal("log_uniform", 0.9, 4.4)),
+        (Marginal("uniform", 0.02, 0.95), Marginal("log_uniform", 1.06, 4.3)),
+        (Marginal("normal", 0.5, 0.2), Marginal("uniform", 0.8, 3.85)),
+    ],
+)
+def test_the_density_follows_the_samples_where_the_simulations_miss_the_priors_edges(simulated):
+    prior = Prior({"a": Marginal("uniform", 0, 1), "b": Marginal("log_uniform", 1, 4)})
+    frame = Prior(dict(zip("ab", simulated, strict=True)))
+    assert_density_is_that_of_the_samples(
+        random_posterior(prior, [1.5, -1.5], frame), [(0, 1), (1, 4)]
+    )
+
+
+def test_the_density_is_zero_where_no_sample_can_lie():
+    prior, frame = (
+        Prior(dict.fromkeys("ab", m))
+        for m in (Marginal("normal", 0, 1), Marginal("uniform", -3, 3))
+    )
+    posterior = random_posterior(prior, [3.0, 3.0], frame)
+    assert posterior.sample(500, seed=0).max() <= 3
+    assert posterior.log_prob([[3.5, 2.9]]).tolist() == [[-np.inf]]
+
+
+@pytest.mark.parametrize(("centre", "sigma", "r"), [(0.9, 0.3, 0.9), (0.0, 0.9, 0.0)])
+def test_the_mafs_density_follows_its_samples_into_corners_and_past_both_edges(centre, sigma, r):
+    root = sigma * torch.linalg.cholesky(torch.tensor([[1, r], [r, 1.0]]))
+
+    def gaussian(t):
+        q = torch.distributions.MultivariateNormal(t, scale_tril=root)
+        q.transform = SimpleNamespace(inv=lambda noise: t + noise @ root.T)
+        return q
+
+    posterior = MafPosterior(UNIT, np.ones((1, 1)), gaussian, torch.full((1, 2), centre))
+    assert_density_is_that_of_the_samples(posterior, [(0, 1), (0, 1)])
 
 
 @pytest.mark.parametrize("far", [50.0, -1e4, 1e12])

@@ -1,14 +1,16 @@
 """The CAMELS paper's model and training (Akhmetzhanova et al. 2025, sections 2 and 3.1.2)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import torch
 import zuko
+from scipy.special import logsumexp
 from torch import Tensor, nn
 
 from skysieve.compression.resnet import resnet10t
@@ -130,18 +132,28 @@ class MafPosterior(Posterior):
         return self.prior.standardise(centre + half * folded)
 
     def log_density(self, u: np.ndarray) -> np.ndarray:
-        """Each nearest edge adds its mirror image; at corners their effects are multiplied."""
+        """The sum of the flow's density over the mirror images of each point.
+
+        There are 3^d. Those in the two parameters nearest to their edges are summed exactly, and
+        every other parameter's images add a factor, as if it were independent.
+        """
         theta, (centre, half) = self.prior.physical(u), limits(self.prior)
         v = (theta - centre) / half
-        images = [
-            np.where(axis, np.copysign(2, v) - v, v) for axis in np.eye(len(half), dtype=bool)
-        ]
-        own, *mirrored = (
-            self._each(lambda p, t: self.flow(t).log_prob(p), p) for p in (v, *images)
-        )
-        log_q = own + np.logaddexp(0, np.array(mirrored) - own).sum(0) - np.log(half).sum()
-        log_density: np.ndarray = log_q - self.prior.log_jacobian(theta)
-        return log_density
+        nearness = np.argsort(np.argsort(-np.abs(v)))
+        exact = min(len(half), 2)
+
+        def log_q(edges: Mapping[int, int]) -> np.ndarray:
+            """At the image in edges[j], -1 or 1, of the jth nearest parameter. 0 is no edge."""
+            image = v
+            for j, edge in edges.items():
+                image = np.where(nearness == j, 2 * edge - v, image) if edge else image
+            return self._each(lambda p, t: self.flow(t).log_prob(p), image)
+
+        corner = [log_q(dict(enumerate(edges))) for edges in product((0, -1, 1), repeat=exact)]
+        total, own = logsumexp(corner, 0), corner[0]
+        for j in range(exact, len(half)):
+            total += logsumexp([own, log_q({j: -1}), log_q({j: 1})], 0) - own
+        return np.asarray(total - np.log(half).sum() - self.prior.log_jacobian(theta))
 
 
 @dataclass(frozen=True)
