@@ -1,3 +1,4 @@
+import errno
 import json
 import subprocess
 import sys
@@ -5,8 +6,11 @@ import tomllib
 
 import numpy as np
 import pytest
+import torch
 from toys import BOX, edit, small_analysis
 
+import skysieve
+from skysieve.errors import SamplingError, WorkerError
 from skysieve.pipeline import examples
 from skysieve.pipeline.config import parse_config
 
@@ -89,6 +93,28 @@ def test_bad_input_exits_with_2_before_any_work(command, tmp_path, message):
     assert message in errors
     assert len(errors.splitlines()) <= 4
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "message"),
+    [
+        (SamplingError("The sampler failed."), 1, "The sampler failed."),
+        (WorkerError("No worker came."), 1, "No worker came."),
+        (FloatingPointError("no finite gradient"), 1, "Training diverged"),
+        (MemoryError(), 1, "Memory ran out"),
+        (torch.cuda.OutOfMemoryError(), 1, "Memory ran out"),
+        (OSError(errno.ENOSPC, "No space left on device"), 1, "No space left"),
+        (OSError(errno.EIO, "Input/output error"), 1, "Input/output"),
+        (OSError(errno.EACCES, "Permission denied", "run"), 2, "Permission denied: 'run'"),
+    ],
+)
+def test_only_bad_input_exits_with_2(command, monkeypatch, error, status, message):
+    def fail(*arguments):
+        raise error
+
+    monkeypatch.setattr(skysieve, "run", fail)
+    found, _, errors = command("run", "analysis.toml", "--out", "run")
+    assert found == status and message in errors and len(errors.splitlines()) == 1
 
 
 def test_init_writes_a_valid_file_once(command, tmp_path):

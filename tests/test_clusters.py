@@ -130,6 +130,12 @@ def test_the_job_script_and_a_queue_that_refuses_it(tmp_path, commands, kind, co
     assert not list(tmp_path.rglob("*.pem"))
 
 
+def test_a_queue_that_is_down_is_not_bad_input(tmp_path, commands):
+    commands(sbatch='echo "Unable to contact slurm controller (connect failure)" >&2; exit 1')
+    with pytest.raises(WorkerError, match="Unable to contact"):
+        next(Pass("", abs, Cluster(kind="slurm", **JOB), tmp_path).results([1], 1))
+
+
 def test_a_job_that_fails_as_it_starts_is_not_waited_for(tmp_path, commands, monkeypatch):
     commands(qsub='bash "$1"; echo 7.server', qdel="true")
     monkeypatch.setattr(sys, "executable", "/no such/python")

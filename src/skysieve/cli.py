@@ -1,5 +1,6 @@
 """The command line. Heavy modules are imported inside each command, to keep --help quick."""
 
+import errno
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,7 +8,13 @@ from typing import Annotated, Any
 import typer
 
 import skysieve
-from skysieve.errors import InputError
+from skysieve.errors import InputError, RunError
+
+BAD_PATH = {
+    *(errno.ENOENT, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP),
+    *(errno.EACCES, errno.EPERM, errno.EROFS),
+}
+"""The system's errors which mean that the user named the wrong file or folder."""
 
 app = typer.Typer(
     help="Find the scales at which simulations describe your data, and infer from those alone.",
@@ -148,9 +155,26 @@ def maps(config: ConfigFile, out: Annotated[Path, typer.Option(help="A new .fits
     _wrote(paths)
 
 
+def _explain(error: Exception) -> str | None:
+    """What to print for a failure. None for a bug, here or in users' code, which needs a trace."""
+    if isinstance(error, InputError | RunError | OSError):
+        return str(error)
+    if isinstance(error, FloatingPointError):
+        return f"Training diverged ({error}). Look for extreme values in the fields."
+    from torch.cuda import OutOfMemoryError
+
+    if isinstance(error, MemoryError | OutOfMemoryError):
+        return "Memory ran out. Lower `batch` under [training] or `workers` under [cluster]."
+    return None
+
+
 def main() -> None:
+    """Exit with status 2 for bad input, and 1 for any other failure."""
     try:
         app(prog_name="skysieve")
-    except (InputError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+    except Exception as error:
+        if (message := _explain(error)) is None:
+            raise
+        print(f"Error: {message}", file=sys.stderr)
+        bad_path = isinstance(error, OSError) and error.errno in BAD_PATH
+        sys.exit(2 if bad_path or isinstance(error, InputError) else 1)

@@ -1,4 +1,4 @@
-"""The error that means "your input needs a change", and help for wording it."""
+"""The errors that users meet, and help for wording them."""
 
 import difflib
 from collections.abc import Iterable
@@ -8,11 +8,15 @@ class InputError(ValueError):
     """Bad input. The message names the cause; the command prints it and exits with status 2."""
 
 
-class SamplingError(InputError):
+class RunError(RuntimeError):
+    """The input was good, but the work failed. The command prints it and exits with status 1."""
+
+
+class SamplingError(RunError):
     """A sampler failed, and so gives no samples."""
 
 
-class WorkerError(InputError):
+class WorkerError(RunError):
     """The workers could not finish a pass. A rerun resumes it."""
 
 

@@ -92,7 +92,9 @@ def _join(address: str) -> Client:
         console.print(f"WARNING: whoever can reach {address} can run code as you. Use tls://.")
     try:
         return Client(address, timeout=CONNECT_S, set_as_default=False)
-    except (OSError, TypeError, RuntimeError) as error:  # the last two for want of certificates
+    except OSError as error:
+        raise WorkerError(f"Cannot join the dask scheduler at {address}: {error}") from error
+    except (TypeError, RuntimeError) as error:  # for want of certificates
         raise InputError(f"Cannot join the dask scheduler at {address}: {error}") from error
 
 

@@ -1,5 +1,6 @@
 """A dask scheduler in this process, whose workers are jobs of SLURM or PBS."""
 
+import re
 import shlex
 import shutil
 import sys
@@ -28,6 +29,9 @@ HTTP = "127.0.0.1:0"
 
 LOST_S, FRUITLESS = 60.0, 3
 """A job has ended when its workers stay away that long. So many in a row may finish nothing."""
+
+BAD_REQUEST = re.compile("invalid|illegal|unknown|unrecognized|violates|configuration", re.I)
+"""How SLURM and PBS word the refusal of a job's settings, as against a fault of their own."""
 
 
 class _Refusable(Job):
@@ -113,7 +117,8 @@ class Jobs:
         self.cluster.sync(self._replace, ended)
         for job in list(self.cluster.workers.values()):
             if job.refusal is not None:
-                raise InputError(f"The queue refused a job: {job.refusal}")
+                kind = InputError if BAD_REQUEST.search(job.refusal) else WorkerError
+                raise kind(f"The queue refused a job: {job.refusal}")
 
     def _check_starts(self) -> None:
         """A job that fails as it starts would look like one that is still in the queue."""
