@@ -9,6 +9,7 @@ from skysieve import figures
 from skysieve.checks.coverage import tarp_fractions
 from skysieve.checks.suites import Sample, Tarp, mean_percentile
 from skysieve.pipeline import assessment
+from skysieve.pipeline.comparison import compare
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +69,14 @@ def test_the_four_cases_of_detection_and_bias(vector_run, rng, case, fixed):
     assert suite.reference == ("reference" if fixed else "held-out simulations")
     if "biased" in case and case.startswith("detected"):
         assert suite.cases[0] == "undetected and unbiased"
+
+
+def test_a_faulty_reference_is_not_judged_against_itself(vector_run, rng):
+    theta = np.full((60, 2), 0.2)
+    x = vector_fields(theta, rng) + SUITES["detected and biased"]
+    judgement = vector_run._judge(x, False, None)
+    suite = compare(judgement, ("itself", judgement), [0, 1])
+    assert suite.cases[-1] == "detected" and suite.percentile[-1] == pytest.approx(50)
 
 
 @pytest.mark.parametrize("point", [-0.9, 0.0, 0.8])

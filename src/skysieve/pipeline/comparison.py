@@ -119,12 +119,15 @@ def compare(
     """The `chosen` parameters are those that bias is judged on, where their truth is known.
 
     A named `reference` is used for a suite at fixed or unknown parameters. One whose parameters
-    vary is like the held-out simulations, and is ranked against those.
+    vary is like the held-out simulations, and is ranked against those. So is the reference itself,
+    in all but the paper's percentile of the log-evidence, for which it defines 50.
     """
     suite = _Set(judgement.trained, judgement)
     name, other = reference if reference and suite.is_fixed else (HELD_OUT, None)
     against = _Set(judgement.trained, other)
     ours, theirs = suite.evidence(), against.evidence()
+    if other is judgement:  # against itself it could never be detected, or biased
+        other, against = None, _Set(judgement.trained, None)
     known = [i for i in chosen if suite.truth is not None and np.isfinite(suite.truth[:, i]).all()]
     tarp, biased = None, None
     with suppress(SamplingError):
