@@ -30,8 +30,10 @@ class Cause:
     bands: np.ndarray
     """(n_bands, 2) the whole series, for which the next two are given."""
     offsets: np.ndarray
-    """Observed minus expected; for a power, in its logarithm."""
+    """Observed minus expected. For a power it is in the logarithm. Any other statistic is of the
+    rescaled or preprocessed field, and so is not in the field's units: divide by `errors`."""
     errors: np.ndarray
+    """The simulations' scatter, in the units of `offsets`."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """How to name statistics, and to take standardised ones (n, p) back to their own units."""
+    """How to name statistics, and to undo their standardisation."""
 
     labels: Sequence[Statistic]
     restore: Callable[[np.ndarray, np.ndarray], np.ndarray]

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+from scipy.special import ndtri
 
 from skysieve.checks.ranks import rank_p_values
 from skysieve.checks.residuals import ChiSquared, Expectation
-from skysieve.compression.statistics import Statistic
+from skysieve.compression.statistics import Family, Statistic
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class Predictive:
     used: np.ndarray
     """(p,) which lie within the cut."""
     observed: np.ndarray
-    """(p,) for a power, its logarithm; for a correlation, its inverse tanh. A vector's entries are
-    as preprocessed."""
+    """(p,) in the field's own units. For a power, the natural logarithm of the variance in its
+    band; for a correlation, its inverse tanh; for a vector, its entries."""
     predicted: np.ndarray
     """(3, p) the 2.5%, 50% and 97.5% points."""
     p_value: float
@@ -37,12 +38,32 @@ class Predictive:
     p_value_all: float
     """The same with the scales beyond the cut, which the posterior did not see."""
     relative: bool = False
+    """Whether the values are differences from the predicted median."""
+
+    def differences(self) -> Self:
+        """Values less the predicted median. A vector's are in sigmas of the prediction.
+
+        Sigma is that on the value's own side of the median, so the band is always +-1.96: its
+        width and skew in the entry's units would tell where the entry lies.
+        """
+        if self.relative:
+            return self
+        low, median, high = self.predicted
+        offsets = np.vstack([self.observed, self.predicted]) - median
+        sigma = np.where(offsets > 0, high - median, median - low) / ndtri(0.975)
+        is_entry = np.array([label.family == Family.ENTRIES for label in self.labels])
+        with np.errstate(divide="ignore"):  # an entry may be constant
+            np.divide(offsets, sigma, out=offsets, where=is_entry & (offsets != 0))
+        return replace(self, observed=offsets[0], predicted=offsets[1:], relative=True)
 
     def blinded(self) -> Self:
         """Differences from the prediction, within the cut. Beyond it, that may be the prior's."""
-        median = np.where(self.used, self.predicted[1], np.nan)
-        differences = {"observed": self.observed - median, "predicted": self.predicted - median}
-        return replace(self, **differences, relative=True)
+        found = self.differences()
+        return replace(
+            found,
+            observed=np.where(self.used, found.observed, np.nan),
+            predicted=np.where(self.used, found.predicted, np.nan),
+        )
 
 
 class Predictor:

@@ -82,6 +82,12 @@ class FlatStatistics(FixedStatistics):
         values = (term[-1] for _, term in self._terms(x))
         return torch.cat([v if v.ndim == 2 else v[:, i, j] for v in values], dim=1)
 
+    def power_kept(self, label: Statistic) -> float:
+        # A chequerboard has unit power and no mean, so embedding it leaves the squared weights.
+        level = next(level for level in self._levels if label.scale <= level.k)
+        board = self.geometry.tensor((-1.0) ** np.indices(self.geometry.shape).sum(0))
+        return self.geometry.embed(board[None, None], level.scale).square().mean().item()
+
     @property
     def floor(self) -> float:
         """Variances below this are rounding noise, which follows every scale, cut or not."""

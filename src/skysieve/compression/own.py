@@ -67,6 +67,9 @@ class WithOwnStatistics(FixedStatistics):
         parts = [self._own(fields.tensor(r, device)) for r in fields.batches(None, rows)]
         self.gaussianise.fit(torch.cat(parts).numpy(force=True), FLOAT32_EPS)
 
+    def in_field_units(self, values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return self.builtin.in_field_units(values, columns)
+
     def _own(self, x: Tensor) -> Tensor:
         geometry, unit, rows = self.cuts.geometry, self.preprocessing.unit, []
         for scale in self.cuts.ladder:

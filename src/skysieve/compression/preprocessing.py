@@ -98,6 +98,14 @@ class Preprocessing(nn.Module):
         y = (y * y).add_(1).sqrt_().add_(y.abs()).log_().copysign_(y)
         return y.sub_(self.mean).div_(self.std)
 
+    def raw(self, g: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Undo `forward` and `rescale`, for values (n, m) in `columns` (m,) of the flat `shape`."""
+        unit, origin, softening, mean, std = (
+            constant.numpy(force=True).ravel()[columns]
+            for constant in (self.unit, self.origin, self.softening, self.mean, self.std)
+        )
+        return np.asarray(unit * (origin + softening * np.sinh((mean + std * g).clip(-300, 300))))
+
 
 class Standardiser(nn.Module):
     """Statistics at zero mean and unit variance, with their far tails drawn in.

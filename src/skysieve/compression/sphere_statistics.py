@@ -111,6 +111,12 @@ class SphereStatistics(FixedStatistics):
         values = self._uncut(self.sphere.tensor(x)).numpy(force=True)[..., chosen]
         return values.swapaxes(1, 2).reshape(-1, x.shape[1])
 
+    def power_kept(self, label: Statistic) -> float:
+        level = next(level for level in self._levels if label.scale <= level.k)
+        if level.k == math.inf:
+            return 1.0
+        return float(np.mean(self.sphere.taper(int(level.ell[label.channels[0]])) ** 2))
+
     @property
     def floor(self) -> float:
         """Variances below this are rounding noise, here also that of the transforms."""

@@ -79,6 +79,22 @@ class FixedStatistics(ABC):
     def __call__(self, x: Tensor) -> Tensor:
         """The statistics (n, n_statistics) of raw float64 fields (n, channels, ...)."""
 
+    def in_field_units(self, values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """`values` (n, m) of the statistics in `columns` (m,), in the units of the raw field.
+
+        For maps these must be two-point. A power becomes the log of the observed field's variance
+        in its band, and a correlation has no unit.
+        """
+        units, offsets = self.preprocessing.unit.numpy(force=True).ravel(), np.zeros(len(columns))
+        for i, label in enumerate(self.labels[column] for column in columns):
+            if label.family == Family.POWER:
+                offsets[i] = 2 * np.log(units[label.channels[0]]) - np.log(self.power_kept(label))
+        return values + offsets
+
+    def power_kept(self, label: Statistic) -> float:
+        """The share of a band's power that padding and apodisation leave in the statistic."""
+        return 1.0
+
     def needs(self, cuts: Cuts) -> np.ndarray:
         """The least cut (n_statistics, n_probes) under which each statistic may be used."""
         needs = np.zeros((len(self.labels), len(cuts.probes)))
@@ -111,3 +127,6 @@ class VectorStatistics(FixedStatistics):
     def __call__(self, x: Tensor) -> Tensor:
         g: Tensor = self.preprocessing(self.preprocessing.rescale(x))
         return g.flatten(1)
+
+    def in_field_units(self, values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return self.preprocessing.raw(values, columns)

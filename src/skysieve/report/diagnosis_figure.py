@@ -18,10 +18,12 @@ def _draw_cause(ax: Axes, cause: Cause, unit: str) -> None:
     y, above, below = cause.offsets, cause.errors, -cause.errors
     if cause.fraction is not None:
         y, above, below = (100 * np.expm1(v.clip(-50, 50)) for v in (y, above, below))
+    else:  # these statistics are of the preprocessed field, and have no unit that a user knows
+        y, above, below = (v / cause.errors for v in (y, above, below))
     ax.bar(x, above - below, 1, below, color=GREY, alpha=0.25, linewidth=0)
     ax.axhline(0, color=GREY, linewidth=0.8)
     ax.scatter(x, y, 16, [RED if inside else BLUE for inside in ours], zorder=3)
-    ticks = x[:: -max(1, len(x) // 5)]
+    ticks = x[:: -len(x) // 6]
     ax.set_xticks(ticks, [f"{float(f'{k:.3g}'):g}" for k in high[ticks]])
     ax.yaxis.set_major_locator(MaxNLocator(5))
     reach = 2 * np.abs(y[ours]).max()
@@ -33,7 +35,7 @@ def _draw_cause(ax: Axes, cause: Cause, unit: str) -> None:
     ax.set(
         title=short(cause.statistic, 40),
         xlabel="entry" if cause.family == "entries" else edge,
-        ylabel="observed - expected" + " [%]" * (cause.fraction is not None),
+        ylabel="observed - expected" + (" [σ]" if cause.fraction is None else " [%]"),
     )
 
 

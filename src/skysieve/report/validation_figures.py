@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, NullFormatter
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from skysieve.checks.predictive import Predictive
 from skysieve.checks.robustness import MAX_OFFSET, MAX_SHIFT, Robustness
@@ -134,13 +134,12 @@ def cut_search(found: Robustness, probes: list[str], unit: str = "") -> Figure:
     return figure
 
 
-def _draw_series(ax: Axes, found: Predictive, rows: np.ndarray, unit: str, ratio: bool) -> None:
-    label = found.labels[rows[0]]
+def _draw_series(ax: Axes, found: Predictive, rows: np.ndarray, unit: str) -> None:
+    label, ratio = found.labels[rows[0]], found.relative
     is_power, is_entry = label.family == Family.POWER, label.family == Family.ENTRIES
     values = np.vstack([found.predicted[:, rows], found.observed[rows]])
-    values = values - ratio * values[1]
     if is_power:
-        values = np.exp(values.clip(-50, 50))
+        values = np.exp(values.clip(-600, 600))
     elif not (ratio or is_entry):
         values = np.tanh(values)
     x, used, (low, median, high, observed) = np.arange(len(rows)), found.used[rows], values
@@ -148,15 +147,18 @@ def _draw_series(ax: Axes, found: Predictive, rows: np.ndarray, unit: str, ratio
     ax.plot(x, median, color=BLUE, linewidth=1)
     ax.plot(x[used], observed[used], "o", color="black", markersize=4)
     ax.plot(x[~used], observed[~used], "o", color=GREY, markerfacecolor="white", markersize=4)
-    ticks = x[:: -max(1, len(x) // 5)]
+    ticks = x[:: -len(x) // 6]
     ax.set_xticks(ticks, [f"{float(f'{found.labels[rows[i]].band[1]:.3g}'):g}" for i in ticks])
-    absolute = "variance in the band" if is_power else label.name
-    relative = "observed / predicted" if is_power else "observed - predicted"
+    absolute, relative = label.name, "observed - predicted, in atanh"
+    if is_power:
+        absolute, relative = "variance in the band [map unit²]", "observed / predicted"
+    elif is_entry:
+        absolute, relative = "value", "(observed - predicted) / σ"
     ax.set_ylabel(relative if ratio else absolute)
     if is_power and not ratio:
         ax.set_yscale("log")
         ax.yaxis.set_major_formatter("{x:g}")  # the default is mathtext, which is switched off
-        ax.yaxis.set_minor_formatter(NullFormatter())
+        ax.yaxis.set_minor_formatter(LogFormatter())
     ax.set_xlabel("entry" if is_entry else "band's upper edge" + f" [{unit}]" * bool(unit))
 
 
@@ -166,12 +168,14 @@ def predicted_spectra(found: Predictive, unit: str = "", names: Sequence[str] = 
     channels = sorted({label.channels for label in found.labels}, key=lambda c: (len(c), c))
     shown = channels[:MAX_CHANNELS]
     series = [np.flatnonzero([s.channels == c for s in found.labels]) for c in shown]
-    views = [True] if found.relative or len(series) > 3 else [False, True]
+    views = [found.differences()]
+    if not found.relative and len(series) <= 3:
+        views.insert(0, found)
     figure, axes = panels(
         len(series) * len(views), 2 * len(views) if len(series) < 3 else 3, 3.6, 2.9
     )
     for ax, (view, i) in zip(axes, np.ndindex(len(views), len(series)), strict=True):
-        _draw_series(ax, found, series[i], unit, views[view])
+        _draw_series(ax, views[view], series[i], unit)
         if len(channels) > 1:
             titles = (short(names[c]) if names else f"channel {c}" for c in shown[i])
             ax.set_title(" and ".join(titles))
