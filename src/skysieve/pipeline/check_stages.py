@@ -9,6 +9,7 @@ import torch
 from scipy.special import softmax
 
 from skysieve.compression.regression import Estimator
+from skysieve.data.thinning import thin, thinned_weights
 from skysieve.inference.likelihood import at
 from skysieve.pipeline import contaminations
 from skysieve.pipeline.hybrid import Hybrid
@@ -94,8 +95,8 @@ class CheckStages(Stages):
         if unused or not trained.design.statistics:
             return None
         rng, allowed = stream(self.seed, "learning"), trained.features.projection.allowed[-1]
-        order = rng.permutation(np.unique(self.ids[self.split.training]))
-        order = order[: max(40, REGRESSION_FIELDS // self.fields_each)]
+        training = thin(self.split.training, self.ids, REGRESSION_FIELDS, rng)
+        order = rng.permutation(np.unique(self.ids[training]))
         validation = self.as_prior(self.split.validation)[:: -(-len(self.split.validation) // 4000)]
 
         def arrays(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -103,8 +104,9 @@ class CheckStages(Stages):
             return z[:, allowed], trained.design.frame.standardise(self.inputs.theta[rows])
 
         def log_error(simulations: np.ndarray) -> float:
-            rows = np.flatnonzero(np.isin(self.ids, simulations))
-            estimator = Estimator.fit(*arrays(rows), self.inputs.levelled[rows])
+            rows = training[np.isin(self.ids[training], simulations)]
+            weights = thinned_weights(self.inputs.levelled, rows, self.ids)
+            estimator = Estimator.fit(*arrays(rows), weights)
             r = estimator(z)[:, : u.shape[1]] - u
             return float(
                 np.linalg.slogdet(r.T @ r + 1e-12 * np.eye(r.shape[1]))[1] / 2 / r.shape[1]

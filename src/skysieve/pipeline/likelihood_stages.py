@@ -11,6 +11,7 @@ from torch import Tensor
 
 from skysieve.checks.ranks import mean_and_error
 from skysieve.checks.universes import relevant_nuisances
+from skysieve.data.thinning import thin, thinned_weights
 from skysieve.inference import tempering
 from skysieve.inference.density import Batch
 from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood
@@ -53,10 +54,12 @@ class LikelihoodStages(Stages):
             rows = split.validation
         rows = rows[self.inputs.nuisance_weights[rows] > 0]
         order = rng.permutation(np.unique(ids[rows]))
-        chosen = order[: max(200, MAX_FIELDS // self.fields_each)]
         if self.trained.design.preset:
-            validation = np.flatnonzero(np.isin(ids, chosen[: max(5, len(chosen) // 10)]))
-        rows = rows[np.isin(ids[rows], chosen)]
+            validation = np.flatnonzero(np.isin(ids, order[: max(5, len(order) // 10)]))
+        # The likelihood of fields together learns a box's scatter from boxes that are whole.
+        whole = order[: max(200, MAX_FIELDS // self.fields_each)]
+        in_whole_box = np.isin(ids[rows], whole) & (self.trained.design.box_size > 1)
+        rows = np.union1d(thin(rows, ids, MAX_FIELDS, rng), rows[in_whole_box])
         rows = rows[np.argsort(ids[rows], kind="stable")]
         return rows, np.isin(rows, validation)
 
@@ -67,7 +70,7 @@ class LikelihoodStages(Stages):
         most = max(len(trained.prior.names) + 1, simulations // SIMULATIONS_PER_ENTRY)
         if not (trained.keeps_entries and 0 < varies.sum() <= most):
             return none
-        z = trained.cached_z(rows[:2000])[:, varies]
+        z = trained.cached_z(rows[:: -(-len(rows) // 2000)])[:, varies]
         repeats = max(np.unique(x, return_counts=True)[1].max() for x in z.T) / len(z)
         dependent = np.linalg.eigvalsh(np.atleast_2d(np.corrcoef(z.T)))[0] < 1e-6
         return none if repeats > 0.02 or dependent else varies
@@ -106,7 +109,8 @@ class LikelihoodStages(Stages):
         s = self.likelihoods.data(t, cut, rng.standard_normal((len(t), self.likelihoods.size)))
         parts = s, self.likelihoods.kept(cut), trained.features.code(cut).numpy()
         s, kept, code = (part.reshape(*cuts.shape[:2], -1) for part in parts)
-        return Pairs(s, kept, code, u, self.inputs.nuisance_weights[rows], self.ids[rows])
+        weights = thinned_weights(self.inputs.nuisance_weights, rows, self.ids)
+        return Pairs(s, kept, code, u, weights, self.ids[rows])
 
     def _fit(
         self, model: Likelihood, training: Pairs, validation: Pairs, name: str, path: Path
@@ -130,7 +134,8 @@ class LikelihoodStages(Stages):
         write_tensors(path / "single.safetensors", single.state_dict())
         if likelihoods.shares:
             phi, shared = np.hstack([u, nuisances]), likelihoods.new(len(table))
-            boxes = replace(pairs, phi=phi, weights=self.inputs.even[rows], box=design.box_size)
+            weights = thinned_weights(self.inputs.even, rows, self.ids)
+            boxes = replace(pairs, phi=phi, weights=weights, box=design.box_size)
             sets = boxes.take(~held), boxes.take(held)
             histories["together"] = self._fit(shared, *sets, "fields together", path)
             write_tensors(path / "shared.safetensors", shared.state_dict())

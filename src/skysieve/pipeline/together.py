@@ -1,7 +1,7 @@
 """Many fields of one universe: one verdict and one predictive check, of their mean statistics."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from skysieve.checks.universes import (
     standard_ranks,
 )
 from skysieve.compression.statistics import Family, Statistic
-from skysieve.data.simulations import fields_each
+from skysieve.data.thinning import thin, thinned_weights
 from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.trained import Measured
 from skysieve.streams import stream
@@ -80,9 +80,11 @@ class Together:
         self.names = np.array(names_of_tests(self.labels))
         self.joint = -len(self.cuts.ladder) * len(self.edges)
         ids, fitted = self.catalogue.ids, self.catalogue.fitted
-        most = np.clip(MAX_VALUES // (self.p * fields_each(ids)), 200, MAX_SIMULATIONS)
-        chosen = stream(trained.seed, "together").permutation(np.unique(ids[fitted]))[:most]
-        self.rows = fitted[np.isin(ids[fitted], chosen)]
+        rng, box = stream(trained.seed, "together"), trained.design.box_size
+        chosen = rng.permutation(np.unique(ids[fitted]))[:MAX_SIMULATIONS]
+        # Universes are drawn from whole boxes, so no simulation is thinned to less than one.
+        most = max(MAX_VALUES // self.p, 200 * box)
+        self.rows = thin(fitted[np.isin(ids[fitted], chosen)], ids, most, rng, least=box)
         self.fit, self.predictor = lru_cache(4)(self._fit), lru_cache(4)(self._fit_predictor)
 
     def _vectors(self, z: np.ndarray, projected: np.ndarray) -> np.ndarray:
@@ -105,9 +107,9 @@ class Together:
         return np.hstack([c.u[rows], standard_ranks(c.others[rows])[:, kept]])
 
     def _universes(self, y: np.ndarray) -> Universes:
-        return Universes(
-            y, self._phi, self.catalogue.weights[self.rows], self.catalogue.ids[self.rows]
-        )
+        ids = self.catalogue.ids
+        weights = thinned_weights(self.catalogue.weights, self.rows, ids)
+        return Universes(y, self._phi, weights, ids[self.rows])
 
     @cached_property
     def _at_rungs(self) -> Universes:
@@ -218,7 +220,11 @@ class Together:
             universes, rng = self._universes(y), stream(self.trained.seed, "predictive")
             halves = [universes.draw(sizes, FITTED, half, rng) for half in (0, 1)]
             sets = [Replicas(h.mean, h.phi[:, : len(self.edges)], h.ids) for h in halves]
-        restore = partial(self.features.standardiser.restore, columns=columns)
+
+        def restore(z: np.ndarray) -> np.ndarray:
+            values = self.features.standardiser.restore(z, columns)
+            return self.features.statistics.in_field_units(values, columns)
+
         return Predictor([self.labels[i] for i in columns], restore, *sets)
 
     @cached_property
