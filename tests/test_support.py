@@ -51,7 +51,7 @@ def test_a_discrete_parameter_is_called_so_and_a_fine_grid_is_taken(rng):
     theta = rng.uniform(-1, 1, (900, 3))
     assert is_taken_whole(Prior(FLAT), (7 * theta).round() / 7)
     theta[:, 1] = theta[:, 1].round()
-    with pytest.raises(InputError, match="b is discrete: it is -1, -?0, 1 in the simulations"):
+    with pytest.raises(InputError, match="b is discrete: it is -1, 0, 1 in the simulations"):
         cut_to_simulations(Prior(FLAT), theta)
 
 

@@ -32,9 +32,6 @@ MAX_FIELDS, MAX_CHANNELS, MAX_VALUES, MAX_IMAGE = 10**7, 8192, 2**32, 4096**2
 GPU_BATCHES = 64
 """A GPU takes that many at once."""
 
-DISTINCTIVE = 16
-"""Two fields with more distinct values than this are not equal by chance."""
-
 
 def is_packed(array: Any, mask: np.ndarray | None) -> bool:
     """Whether `array` holds the unmasked pixels alone, as the FAIR Universe files do."""
@@ -69,6 +66,8 @@ class Fields:
                 raise InputError(f"{source} has {count:,} {what}; no geometry takes over {most:,}.")
         self.array, self.n, self.shape, self.source, self.mask = array, n, shape, source, mask
         self.dtype: np.dtype = array.dtype
+        self.pixels: np.ndarray | None = None
+        """On the sphere, the NEST numbers of the pixels along the last axis."""
         self.noise, self.seed = 0.0, 0
         """The standard deviation of white noise that is added to each value, and its seed."""
 
@@ -197,14 +196,6 @@ class Fields:
         """Refuse NaN and infinity, naming the place. Returns a digest of the values."""
         layout = repr((self.shape, self.dtype.kind, self.dtype.itemsize, self.noise)).encode()
         return hashlib.sha256(layout + b"".join(self.digests)).hexdigest()
-
-    def originals(self) -> np.ndarray:
-        """For each field (n,), the first one that it is a copy of, which is usually itself."""
-        first: dict[bytes, int] = {}
-        rows = np.array([first.setdefault(digest, i) for i, digest in enumerate(self.digests)])
-        copied = np.flatnonzero(np.bincount(rows) > 1) if self.shape[-1] > 1 else rows[:0]
-        real = [i for i in copied if len(np.unique(self._stored(np.array([i])))) > DISTINCTIVE]
-        return np.where(np.isin(rows, real), rows, np.arange(self.n))
 
 
 class ReadAhead:

@@ -14,8 +14,10 @@ MIN_SIMULATIONS, MIN_HELD_OUT = 100, 20
 
 
 def rows_of(fields: Fields, table: Table) -> np.ndarray:
-    """Each field's row (n_fields,): n_fields / n_rows consecutive fields belong to each."""
+    """Each field's row (n_fields,): its file's, or else one for each n_fields / n_rows fields."""
     rows = len(table.values)
+    if len(per_file := fields.header.per_file) == rows:
+        return np.arange(rows).repeat(per_file)
     if len(fields) % rows:
         raise InputError(
             f"{fields.source} has {len(fields)} fields and {table.path} has {rows} rows. "

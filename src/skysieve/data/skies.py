@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from skysieve.data.arrays import files_of
+from skysieve.data.catalogues import warn_of_outdated_maps
 from skysieve.data.fields import Fields
 from skysieve.data.headers import (
     UNSEEN,
@@ -106,6 +107,7 @@ class Tables:
         coordinates, polarisation, counts = "", "", []
         for path in (path for location in locations for path in files_of(location)):
             with open_fits(path) as file:
+                warn_of_outdated_maps(file)
                 if not (tables := [table for table in fits_tables(file) if map_columns(table)]):
                     raise InputError(f"{path} holds no map: it has only pixel numbers or text.")
                 tables = [table for table in tables if _kind(table) == _kind(tables[0])]
@@ -168,7 +170,9 @@ class Layout:
                 return x if (factors == 1).all() else x * factors
 
         shape = (self.channels, len(pixels))
-        return Fields(View((n, *shape), stored.dtype, read, header_of(stored)), n, shape, source)
+        fields = Fields(View((n, *shape), stored.dtype, read, header_of(stored)), n, shape, source)
+        fields.pixels = pixels.pixels
+        return fields
 
     def _unit_factors(self, units: Sequence[str], source: object) -> np.ndarray:
         """What brings each channel (channels, 1) into the simulations' unit."""

@@ -20,7 +20,7 @@ MAX_GAP = 0.1
 MAX_LOST = 0.05
 """The share of an observation's posterior that cutting the prior may remove."""
 
-MIN_INSIDE, MAX_DISCRETE, DRAWS = 1e-4, 10, 2000
+MIN_INSIDE, DRAWS = 1e-4, 2000
 
 
 def _frame(names: list[str], theta: np.ndarray) -> Prior:
@@ -31,9 +31,9 @@ def _frame(names: list[str], theta: np.ndarray) -> Prior:
             raise InputError(
                 f"{name} is {low:g} in every simulation, so it cannot be inferred. Drop its prior."
             )
-        if len(distinct) <= min(MAX_DISCRETE, len(values) / 4):
+        if 1 / (len(distinct) - 1) > MAX_GAP + 10 / max(len(values), 100):
             raise InputError(
-                f"{name} is discrete: it is {', '.join(f'{x:g}' for x in distinct)} in the "
+                f"{name} is discrete: it is {', '.join(f'{x + 0:g}' for x in distinct)} in the "
                 "simulations, and a prior is for a continuous parameter. Drop its prior, and it is "
                 "marginalised over those values. To infer it, simulate values in between."
             )
@@ -114,7 +114,7 @@ def refuse_uncovered(prior: Prior, theta: np.ndarray) -> None:
     p, drawn = frame.ranks(theta), frame.ranks(prior.reference)
     for name, simulated, wanted in zip(prior.names, p.T, drawn.T, strict=True):
         distinct = np.unique(simulated)
-        gaps = np.flatnonzero(np.diff(distinct) > MAX_GAP + 10 / len(simulated))
+        gaps = np.flatnonzero(np.diff(distinct) > MAX_GAP + 10 / max(len(distinct), 100))
         if (share := np.isin(np.searchsorted(distinct, wanted) - 1, gaps).mean()) > MAX_GAP:
             raise InputError(
                 f"The simulations leave a gap in {name} that holds {share:.0%} of its prior. "

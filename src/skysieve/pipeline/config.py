@@ -20,6 +20,7 @@ MAX_PARAMETERS, MAX_CONTAMINATIONS = 64, 32
 MAX_MOCKS = 1000
 DES_PAPER = "des-paper"
 
+Files = str | Annotated[list[str], Field(min_length=1)]
 Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f#!]*$")]
 
 
@@ -43,7 +44,7 @@ class Arrays(Section):
     """Fields in your own files."""
 
     kind: Literal["arrays"]
-    fields: str
+    fields: Files
     """Raw values `(n, ...)` or `(n, channels, ...)`, in any unit, real dtype and byte order."""
     parameters: str
     """A table of named columns. `n / rows` consecutive fields belong to each row."""
@@ -54,7 +55,8 @@ class Arrays(Section):
     row. By default they are found from the table."""
     realisations: bool | None = None
     """Whether the second axis of `fields` counts realisations, and not channels. By default it does
-    if the table has a row for each pair; otherwise, channels that look alike are refused."""
+    if the table has a row for each pair; otherwise, three or more channels that look alike are
+    refused."""
     noise: Positive | None = None
     """The standard deviation of white noise to add to each simulated value."""
     check_independence: bool = True
@@ -125,7 +127,7 @@ class PatchGeometry(Section):
 
     kind: Literal["patch"]
     pixel_arcmin: Positive
-    """A pixel's side. It is never taken from a FITS header."""
+    """A pixel's side. A header that states another is refused."""
     mask: str | None = None
     """An image that is 1 where the sky is observed, and 0 elsewhere."""
 
@@ -259,9 +261,9 @@ class ValidationTests(Section):
 class Contaminated(Section):
     """Mocks with a known systematic. Give `fields` and `reference`, or a survey's `mock`."""
 
-    fields: str | None = None
+    fields: Files | None = None
     """The mocks with the systematic."""
-    reference: str | None = None
+    reference: Files | None = None
     """Their clean twins, in the same order."""
     groups: str | None = None
     """A file with a number for each field's box."""
@@ -289,7 +291,7 @@ class Contaminated(Section):
 class Observation(Section):
     """It is judged, fitted and shown in the report. Give one of `fields`, `suite` and `mock`."""
 
-    fields: str | None = None
+    fields: Files | None = None
     """One field or several, laid out as the simulations are. Each is judged alone."""
     parameters: str | None = None
     """A table of the true values, as for the simulations."""
@@ -455,6 +457,7 @@ def _explain(error: Any) -> str:
     where = [str(part) for part in error["loc"]]
     if where[:1] in (["simulations"], ["geometry"], ["catalogue"]):
         del where[1:2]  # the kind, which pydantic adds to the path
+    where = [part for part in where if part != "str" and not part.startswith("list[")]
     if where[1:2] == ["shells"]:
         del where[2:3]
     match error["type"]:

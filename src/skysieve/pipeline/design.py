@@ -1,7 +1,7 @@
 """The shape of an analysis: all that is needed to build its networks without the simulations."""
 
 import base64
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -26,7 +26,7 @@ from skysieve.geometry import (
     Vector,
 )
 from skysieve.geometry.pixels import Pixels
-from skysieve.inference.priors import Marginal, Prior
+from skysieve.inference.priors import Boundary, Marginal, Prior, marginal_of
 from skysieve.pipeline.config import DES_PAPER
 
 Simulator = Callable[[Mapping[str, float], np.random.Generator], np.ndarray]
@@ -71,7 +71,7 @@ class Design:
     """The number of fields that a simulation usually has."""
     probes: dict[str, list[int]]
     ladder: list[float | str] | None
-    priors: dict[str, tuple[Any, float, float]]
+    priors: dict[str, tuple[Any, ...]]
     constraints: dict[str, str]
     derived: dict[str, str]
     labels: dict[str, str]
@@ -90,6 +90,8 @@ class Design:
     """Whether a two-point model is trained beside it."""
     two_point: bool = False
     """Whether this is that model."""
+    boundaries: Sequence[dict[str, Any]] = ()
+    """Where the stated prior was cut to the simulations. `priors` are already so cut."""
 
     @property
     def camels_paper(self) -> bool:
@@ -149,8 +151,9 @@ class Design:
 
     @cached_property
     def prior(self) -> Prior:
-        marginals = {name: Marginal(*entry) for name, entry in self.priors.items()}
-        return Prior(marginals, self.constraints, self.derived, self.labels)
+        marginals = {name: marginal_of(*entry) for name, entry in self.priors.items()}
+        boundaries = [Boundary(**entry) for entry in self.boundaries]
+        return Prior(marginals, self.constraints, self.derived, self.labels, boundaries)
 
     @cached_property
     def frame(self) -> Prior:

@@ -17,7 +17,9 @@ from skysieve.data.groups import (
     stated_groups,
     varies_within,
 )
+from skysieve.data.headers import header_of
 from skysieve.data.independence import channels_are_alike, refuse_reused_seeds, refuse_shared_phases
+from skysieve.data.memory import name_of
 from skysieve.data.simulations import consecutive_boxes, fields_each, rows_of
 from skysieve.data.skies import open_skies
 from skysieve.data.views import merged
@@ -29,10 +31,9 @@ from skysieve.pipeline.config import (
     BoxGeometry,
     Camels,
     Config,
-    SphereGeometry,
 )
 from skysieve.pipeline.run_folder import RunFolder
-from skysieve.pipeline.sources import Source, open_table, resolve
+from skysieve.pipeline.sources import Source, open_table, resolve, resolve_files
 
 
 class StoredSource(Source):
@@ -96,10 +97,11 @@ class ArraySource(StoredSource):
     def _open(self, config: Config, arrays: Arrays, base: Path) -> Fields:
         """The fields, with any axes (cosmology, realisation) merged."""
         assert config.geometry is not None
-        path, sphere = resolve(base, arrays.fields), isinstance(config.geometry, SphereGeometry)
-        array = open_skies(path)[0] if sphere else open_array(path)
+        files, sphere = resolve_files(base, arrays.fields), config.geometry.kind == "sphere"
+        array, path = open_skies(files)[0] if sphere else open_array(files), name_of(files)
         shape, rows = tuple(getattr(array, "shape", ()) or ()), len(self.table.values)
-        pairs = len(shape) > 2 and shape[1] > 1 and rows == shape[0] * shape[1]
+        pairs = len(shape) > 2 and shape[0] % rows != 0 and shape[0] * shape[1] % rows == 0
+        pairs = pairs and (rows == shape[0] * shape[1] or bool(header_of(array).per_file))
         if arrays.realisations and len(shape) < 3:
             raise InputError(
                 f"realisations = true, but {path} is not (cosmology, realisation, ...)."
@@ -111,9 +113,9 @@ class ArraySource(StoredSource):
         )
         try:
             if sphere:
-                fields = self.lay_out_sphere(config, base, array, str(path))
+                fields = self.lay_out_sphere(config, base, array, path)
             else:
-                fields = self.lay_out(config.geometry, base, array, str(path))
+                fields = self.lay_out(config.geometry, base, array, path)
         except InputError as error:
             if merge or len(shape) < 4 or str(shape) not in str(error):
                 raise
@@ -121,7 +123,8 @@ class ArraySource(StoredSource):
         # An array's second axis could be either, unless the configuration speaks of channels.
         unsure = arrays.realisations is None and not (merge or config.probes) and len(shape) > 2
         theta = self.table.values[rows_of(fields, self.table)]
-        if unsure and fields.shape[0] > 1 and channels_are_alike(fields, theta):
+        # Two alike are taken for the components of a shear or a polarisation.
+        if unsure and fields.shape[0] > 2 and channels_are_alike(fields, theta):
             raise InputError(
                 f"{path} has shape {shape}, and its {shape[1]} channels look like realisations "
                 f"of one quantity. {advice}, or reshape it to "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from skysieve.data.simulations import MIN_SIMULATIONS, Split, paper_split, split
 from skysieve.errors import InputError
 from skysieve.inference.des_paper import APART
 from skysieve.inference.priors import Prior
+from skysieve.inference.support import cut_to_simulations, refuse_uncovered
 from skysieve.inference.weights import (
     effective_size,
     follows_closely,
@@ -64,6 +65,7 @@ class Inputs:
                 f"{MIN_SIMULATIONS} or more. Fields that share a box or their parameters count "
                 "once, unless `groups` under [simulations] says that their boxes differ."
             )
+        design = _cut_to_simulations(design, source)
         stated = _weigh(prior_weights, design.prior.joined(source.marginalised), source)
         totals = np.bincount(source.ids, stated) / count
         split, nuisance = _split(source.ids, totals, config), np.ones(len(stated))
@@ -106,7 +108,7 @@ class Inputs:
         """Whether the flow that is trained with the compressor is for the stated prior."""
         alike = all(np.allclose(w, self.even) for w in (self.weights, self.levelled))
         close = follows_closely(self.design.prior, self.source.theta[:, : len(self.design.priors)])
-        return alike and close and not (self.design.constraints or self.design.preset)
+        return alike and close and not (self.design.prior.is_constrained or self.design.preset)
 
     @property
     def stated(self) -> list[Any]:
@@ -115,6 +117,7 @@ class Inputs:
         return [
             design.priors,
             design.constraints,
+            design.boundaries,
             design.constraints and design.derived,
             self.weights,
         ]
@@ -175,12 +178,27 @@ def design_of(config: Config, source: Source, parts: Parts) -> Design:
     return design
 
 
+def _cut_to_simulations(design: Design, source: Source) -> Design:
+    """Only an inferred parameter's prior is cut: what that does to a posterior can be measured."""
+    theta = source.theta
+    if source.redrawn:
+        theta = np.unique(
+            np.vstack([theta, source.parameters[:: 1 + len(source.ids) // 20000]]), axis=0
+        )
+    prior = cut_to_simulations(design.prior, theta[:, : len(design.priors)])
+    if design.camels_paper and prior.is_constrained:
+        prior = design.prior  # its flow fills a box
+    refuse_uncovered(prior.joined(source.marginalised), theta)
+    priors = {name: astuple(marginal) for name, marginal in prior.marginals.items()}
+    return replace(design, priors=priors, boundaries=[*map(asdict, prior.boundaries)])
+
+
 def _part(prior: Prior, without: Collection[str]) -> Prior:
     """The prior of the other parameters, under the constraints that name only them."""
-    part = Prior(prior.marginals, {}, prior.derived).without(without)
+    part = prior.changed(constraints={}).without(without)
     for name, text in prior.constraints.items():
         with suppress(InputError):
-            part = Prior(part.marginals, {**part.constraints, name: text}, part.derived)
+            part = part.changed(constraints={**part.constraints, name: text})
     return part
 
 
@@ -197,7 +215,7 @@ def _weigh(
         values = source.parameters[:, prior.index(redrawn)]
         draws = numbered(source.ids, *values.T)
         weights = weights * method(_part(prior, shared), values[first_rows(draws)])[draws]
-        if prior.constraints:
+        if prior.is_constrained:
             weights = weights * prior.allows(source.parameters[:, : len(prior.names)])
     return weights
 
@@ -213,6 +231,10 @@ def _split(ids: np.ndarray, weights: np.ndarray, config: Config) -> Split:
         share = APART if config.preset else 0.1
         split = split_by_simulation(ids, np.ones_like(inside), config.seed, share, held)
         if min(worth(split.calibration), 2 * worth(split.validation)) < ENOUGH_HELD_OUT:
+            # Under a tight prior few of those inside it count, so up to half are held out.
+            total, n = worth(np.arange(len(ids))), int(inside.sum())
+            if held is None and n >= MIN_SIMULATIONS and total < min(n / 2, 10 * ENOUGH_HELD_OUT):
+                held = min(n // 2, int(1.3 * ENOUGH_HELD_OUT * n / total))
             split = split_by_simulation(ids, inside, config.seed, share, held)
             split = replace(
                 split, training=np.union1d(split.training, np.flatnonzero(~inside[ids]))
@@ -223,6 +245,7 @@ def _split(ids: np.ndarray, weights: np.ndarray, config: Config) -> Split:
         raise InputError(
             f"Too few simulations for this prior: {inside.sum()} of {len(weights)} lie inside it, "
             f"and are worth {worth(np.arange(len(ids))):.0f} drawn from it, too few to calibrate "
-            "a 5% test. Bring the prior closer to the simulations' distribution, or add more."
+            "a 5% test. Run with a wider prior, and give this one to Analysis.posterior as "
+            "`priors`, which takes any that lies within the simulations. Or add simulations."
         )
     return split

@@ -10,8 +10,8 @@ import numpy as np
 from skysieve.data.fields import Fields
 from skysieve.data.views import View
 from skysieve.pipeline.shards import Mock
-from skysieve.progress import track
-from skysieve.storage import RowWriter, is_whole, key_of
+from skysieve.progress import console, track
+from skysieve.storage import RowWriter, checksum, is_whole, key_of, read_json, write_json
 
 MOCKS = "mocks"
 
@@ -33,12 +33,19 @@ class KeptMocks:
     def keep(self, folder: Path) -> np.ndarray:
         """Take them from `folder`, or put them there."""
         path, n = folder / self.file, self.shape[0]
+        record = path.with_suffix(".json")
+        if is_whole(path) and is_whole(record) and read_json(record) != checksum(path):
+            console.print(f"{path} is damaged, and is made again.", soft_wrap=True)
+            path.unlink()
         if not is_whole(path):
+            record.unlink(missing_ok=True)
             drawn = (np.array([mock.maps for mock in mocks]) for mocks in self.draw())
             each = drawn if self._maps is None else self._maps
             with RowWriter(path, self.shape, "<f4", n) as writer:
                 for _, x in zip(track(range(n), f"drawing {self.name}", n < 9), each, strict=True):
                     writer.append(x[None])
+        if not is_whole(record):
+            write_json(record, checksum(path))
         self._maps = maps = np.load(path, mmap_mode="r")
         return np.asarray(maps)
 
@@ -61,5 +68,5 @@ def keep_all(wanted: Sequence[KeptMocks], run: Path) -> None:
     for mocks in wanted:
         mocks.keep(run / MOCKS)
     for path in (run / MOCKS).glob("[0-9a-f]" * 16 + ".*"):
-        if path.name not in {mocks.file for mocks in wanted}:
+        if path.with_suffix(".npy").name not in {mocks.file for mocks in wanted}:
             path.unlink()

@@ -79,11 +79,10 @@ class LikelihoodStages(Stages):
         """Those that matter, for each field (n, q), and their table."""
         source, ids = self.inputs.source, self.ids[rows]
         columns, table = [u], []
-        for x, stated in zip(
-            source.theta.T[u.shape[1] :], source.marginalised.values(), strict=True
-        ):
-            frame = own_marginal(x)
-            columns.append(frame.standardise(x[ids])[:, None])
+        for i, (name, stated) in enumerate(source.marginalised.items(), u.shape[1]):
+            x = source.parameters[:, i]
+            frame = own_marginal(x if name in source.redrawn else source.theta[:, i])
+            columns.append(frame.standardise(x[rows])[:, None])
             table.append(frame.standardise(stated.quantile(LEVELS)))
         known, others = np.hstack(columns), source.others[rows]
         if others.size:
@@ -125,7 +124,7 @@ class LikelihoodStages(Stages):
         likelihoods, design, (rows, held) = self.likelihoods, self.trained.design, self._rows()
         u = design.frame.standardise(self.inputs.theta[rows])
         nuisances, table = self._nuisances(rows, u)
-        simulated = self.inputs.source.theta[np.unique(self.ids[rows]), : u.shape[1]]
+        simulated = np.unique(self.inputs.theta[rows], axis=0)
         likelihoods.layout = Layout(self._entries(rows), table, simulated)
         write_record(path / "layout.safetensors", likelihoods.layout)
         pairs, single = self._pairs(rows, u), likelihoods.new()

@@ -8,6 +8,7 @@ import numpy as np
 
 from skysieve.data.copies import find_originals
 from skysieve.data.fields import Fields
+from skysieve.data.memory import in_memory
 from skysieve.data.simulations import consecutive_boxes, named_boxes, rows_of
 from skysieve.data.tables import read_numbers
 from skysieve.errors import InputError
@@ -15,7 +16,7 @@ from skysieve.pipeline.config import Contaminated, Observation
 from skysieve.pipeline.design import Design
 from skysieve.pipeline.file_sources import CamelsSource
 from skysieve.pipeline.kept_mocks import DistinctFields
-from skysieve.pipeline.sources import Source, open_table, resolve
+from skysieve.pipeline.sources import Source, open_table, resolve_files
 from skysieve.pipeline.survey_source import SurveySource
 
 TWINS = 32
@@ -43,7 +44,7 @@ def _truth(design: Design, fields: Fields, parameters: Any, columns: Any) -> np.
         table = open_table(Path(parameters), names, columns)
         truth: np.ndarray = table.values[rows_of(fields, table)]
         return truth
-    values = np.atleast_2d(parameters)
+    values = np.atleast_2d(in_memory(parameters))
     fits = values.shape[1:] == (len(names),) and len(values) and len(fields) % len(values) == 0
     if not fits or values.dtype.kind not in "fiu" or np.isinf(values).any():
         raise InputError(
@@ -114,7 +115,9 @@ class Twins:
             assert isinstance(source, SurveySource)
             return cls.open(design, *source.twins(entry.mock, entry.n or TWINS))
         places = (entry.fields, entry.reference, entry.groups)
-        twins = cls.open(design, *(resolve(base, place) if place else None for place in places))
+        twins = cls.open(
+            design, *(resolve_files(base, place) if place else None for place in places)
+        )
         if entry.looked_for and twins.fitted.all():
             raise InputError(f"`detect` needs mocks of two or more boxes in {entry.fields}.")
         return twins
@@ -141,7 +144,7 @@ def open_observation(design: Design, entry: Observation, source: Source, base: P
         fields, truth, boxes = source.suite(entry.suite, entry.set or "CV")
         return observe(design, fields, truth, entry.together, boxes)
     path, parameters, groups = (
-        resolve(base, place) if place else None
+        resolve_files(base, place) if place else None
         for place in (entry.fields, entry.parameters, entry.groups)
     )
     return observe(design, path, parameters, entry.together, groups, entry.columns)

@@ -13,6 +13,7 @@ from skysieve.data.arrays import open_array
 from skysieve.data.copies import refuse_copies
 from skysieve.data.fields import Fields
 from skysieve.data.independence import OVERRIDE, refuse_shared_phases
+from skysieve.data.memory import in_memory
 from skysieve.errors import InputError, suggest
 from skysieve.geometry import Box
 from skysieve.inference.priors import Marginal, Prior
@@ -61,17 +62,18 @@ class SimulatedSource(Source):
     def point(self, i: int) -> dict[str, float]:
         return dict(zip(self.prior.names, self.theta[i].tolist(), strict=True))
 
-    def simulate(self, i: int) -> np.ndarray:
-        return np.asarray(self.simulator(self.point(i), stream(self.seed, "simulation", i)))
+    def simulate(self, i: int, purpose: str = "simulation") -> Any:
+        """Simulation i, as an array of one field."""
+        return in_memory([self.simulator(self.point(i), stream(self.seed, purpose, i))])
 
     def field(self, row: int) -> np.ndarray:
         """A simulation that fails is an error: dropping it would bias the posterior."""
         try:
-            x, first = self.simulate(row)[None], self.first
+            x, first = self.simulate(row), self.first
             if self.kind == "sphere":
                 fields = self.layout.fields(x, "The field", self.pixels)
             else:
-                fields = Fields.observed(x, first.shape, first.mask)
+                fields = Fields.observed(x, first.shape, first.mask, first.header)
             fields.verify()
         except InputError as error:
             raise InputError(f"Simulation {row}, at {self.point(row)}: {error}") from error
@@ -86,11 +88,12 @@ class SimulatedSource(Source):
         return np.array([self.field(i) for i in rows.tolist()], self._dtype)
 
     def fields(self, folder: RunFolder) -> Fields:
-        path, n = folder.stage("simulations", self.verify()) / "fields.npy", len(self.theta)
+        n = len(self.theta)
         proof = partial(self.field, 0) if isinstance(self, FunctionSource) else None
-        each = Pass("simulating", self._rows, self.cluster, path.parent, proof)
         step = int(np.clip(n // 1024, 1, self.first.batch_size))
-        each.fill(RowWriter(path, (n, *self.first.shape), self._dtype, 1), step)
+        with folder.simulations(self.verify()) as path:
+            each = Pass("simulating", self._rows, self.cluster, path.parent, proof)
+            each.fill(RowWriter(path, (n, *self.first.shape), self._dtype, 1), step)
         fields = Fields.observed(open_array(path), self.first.shape, self.first.mask)
         refuse_copies(fields, self.ids)
         return fields
@@ -107,9 +110,9 @@ class FunctionSource(SimulatedSource):
         self.draw(n, config)
         first = self.simulate(0)
         if isinstance(config.geometry, SphereGeometry):
-            self.first = self.lay_out_sphere(config, base, first[None], "[simulator's field]")
+            self.first = self.lay_out_sphere(config, base, first, "[simulator's field]")
         else:
-            self.first = self.lay_out(config.geometry, base, first[None], "[simulator's field]")
+            self.first = self.lay_out(config.geometry, base, first, "[simulator's field]")
         if not np.array_equal(first, self.simulate(0), equal_nan=True):
             raise InputError(
                 "`simulator` gave two different fields for the same arguments. It must draw its "
@@ -127,7 +130,7 @@ class FunctionSource(SimulatedSource):
 
     def _is_random(self, i: int) -> bool:
         """Whether another generator changes simulation i. A few counts may be equal by chance."""
-        other = self.simulator(self.point(i), stream(self.seed, "another generator", i))
+        other = self.simulate(i, "another generator")
         return not np.array_equal(self.simulate(i), other, equal_nan=True)
 
     def fields(self, folder: RunFolder) -> Fields:

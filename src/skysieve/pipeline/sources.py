@@ -44,7 +44,7 @@ class Source(ABC):
     """(n_fields, n_others) parameters that are known, but have no stated prior."""
 
     redrawn: Sequence[str] = ()
-    """Inferred parameters that each field draws from their priors. `theta` has the first draw."""
+    """Parameters that differ between a simulation's fields. `theta` has the first field's."""
     confined: Mapping[str, list[int]] = {}
     """Parameters that affect only these channels."""
     probes: Mapping[str, list[int]] = {}

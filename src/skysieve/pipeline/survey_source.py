@@ -190,9 +190,9 @@ class SurveySource(Source):
         shape, size = (self.channels, len(self.pixels)), self.channels * len(self.pixels)
         view = View((len(self.ids), *shape), np.dtype("<f4"), drawn)
         if 4 * size * len(self.ids) <= MAX_KEPT:
-            path = folder.stage("simulations", self.verify()) / "fields.npy"
-            each = Pass("drawing mocks", drawn, self.config.cluster, path.parent)
-            each.fill(RowWriter(path, view.shape, "<f4", 1), int(np.clip(2**20 // size, 1, 16)))
+            with folder.simulations(self.verify()) as path:
+                each = Pass("drawing mocks", drawn, self.config.cluster, path.parent)
+                each.fill(RowWriter(path, view.shape, "<f4", 1), int(np.clip(2**20 // size, 1, 16)))
             view = open_array(path)
         return Fields(view, len(self.ids), shape, "the survey's mocks")
 
