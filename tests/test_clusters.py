@@ -104,7 +104,7 @@ def test_slurm_jobs_work_behind_tls_on_the_named_interface_alone(tmp_path, comma
     assert len(seen["ports"]) >= 4 and {port.ip for port in seen["ports"]} == {"127.0.0.1"}
     assert seen["modes"] == [0o600] and seen["answer"] == b""
     assert (tmp_path / "cancelled").exists() and not (tmp_path / "hacked").exists()
-    assert [path.name for path in folder.glob("stages/*/*")] == ["fields.npy"]
+    assert {path.name for path in folder.glob("stages/*/*")} == {"fields.npy", "stage.json"}
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_a_run_survives_a_kill_a_rival_a_full_disk_and_files_cut_short(tmp_path,
             process.kill()
     kept = finished_files(out)
     cut_short(checkpoint := next(out.glob("stages/*/checkpoints/*.safetensors")))
-    with pytest.raises(InputError, match=r"no room left for .*run"), full_disk(100000):
+    with pytest.raises(skysieve.RunError, match=r"no room left for .*run"), full_disk(100000):
         skysieve.run(config, out)
     assert f"{checkpoint} is missing or damaged" in capsys.readouterr().err
     edit(config, "[scales]", "[cluster]\nworkers = 1\n[scales]")

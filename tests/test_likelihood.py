@@ -134,7 +134,7 @@ def crowded(tmp_path_factory):
     offset = rng.normal(0, OFFSET, 6000)
     x = rng.normal(theta + np.outer(offset, [1, 0]), NOISE)
     table = np.column_stack([theta, offset, theta.sum(1)])
-    extra = "[training]\nsteps = 250\n[derived]\nsum = 'a + b'\n[labels]\nb = '\\beta'"
+    extra = "[training]\nsteps = 400\n[derived]\nsum = 'a + b'\n[labels]\nb = '\\beta'"
     config = write_analysis(folder, x, table, extra=extra, names="a b offset sum")
     return skysieve.run(config, folder / "run")
 
@@ -156,7 +156,7 @@ def test_a_crowd_of_simulations_does_not_pull_the_posterior(crowded, at, rng):
     x = rng.normal(at, NOISE, (15, 2))
     one = np.full((1, 2), at)
     assert_close(crowded.posterior(one, np.inf).sample(5000, seed=0)[0], exact(one))
-    together = crowded.posterior(x, np.inf, together=True).sample(5000, seed=0)[0]
+    together = crowded.posterior(x, np.inf, together=True).sample(10000, seed=0)[0]
     assert_close(together, exact(x), 0.5, 0.15)
     mean = crowded.posterior(x, np.inf, mean=True).sample(5000, seed=0)
     assert_close(mean[0], exact(x.mean(0, keepdims=True)), 0.2)

@@ -11,7 +11,7 @@ from skysieve.inference.chains import Chain, chain_files, latex
 from skysieve.inference.expressions import Expression
 from skysieve.inference.nuisances import independent
 from skysieve.inference.priors import Marginal, Prior
-from skysieve.inference.support import cut_to_simulations, refuse_uncovered
+from skysieve.inference.support import cut_to_simulations
 from skysieve.inference.weights import (
     follows_closely,
     levelling_weights,
@@ -102,8 +102,7 @@ def test_a_constrained_prior_is_normalised_and_has_the_right_marginals(rng):
 def test_simulations_are_weighted_to_a_constrained_prior(rng):
     theta = np.sort(rng.random((3000, 2)), axis=1)
     assert (prior_weights(TRIANGLE, theta) == 1).all()
-    with pytest.raises(InputError, match="plane of a and b"):
-        refuse_uncovered(Prior(SQUARE), theta)
+    assert cut_to_simulations(Prior(SQUARE), theta).volume == pytest.approx(0.5, abs=0.03)
     crowded = np.vstack([theta, rng.uniform([0.1, 0.5], [0.4, 0.8], (3000, 2))])
     crowd = (np.abs(crowded - [0.25, 0.65]) < 0.15).all(1)
     share = np.average(crowd, weights=prior_weights(TRIANGLE, crowded))

@@ -15,7 +15,7 @@ from skysieve.report.words import plus_minus
 def test_results_are_strict_json_with_the_promised_keys(box_run):
     results = json.loads((box_run.path / "results.json").read_text(), parse_constant=pytest.fail)
     assert (results["format_version"], results["n_simulations"], results["n_fields"]) == (
-        2,
+        3,
         400,
         800,
     )

@@ -13,7 +13,7 @@ from test_faults import cut_short, full_disk
 from toys import edit
 
 import skysieve
-from skysieve import InputError, figures
+from skysieve import InputError, RunError, figures
 from skysieve.report.sky_files import write_mocks
 from skysieve.survey import files
 
@@ -188,7 +188,7 @@ def test_a_full_disk_and_a_record_cut_short_lose_no_shard(original, folder, caps
     cut_short(shard := out / "shards/000001/0001.h5")
     with pytest.raises(InputError, match=r"Cannot read .*0001\.h5.*Delete it"):
         skysieve.Shards(out).signal(12)
-    with pytest.raises(InputError, match="no room left"), full_disk(200000):
+    with pytest.raises(RunError, match="no room left"), full_disk(200000):
         model.simulate(out)
     assert f"To be made again, cut short: {shard}" in capsys.readouterr().err
     cut_short(out / "survey.safetensors")

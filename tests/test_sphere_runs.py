@@ -150,7 +150,7 @@ def test_an_observation_must_be_in_the_masks_frame(tmp_path, rng):
 def test_outdated_shards_outlive_a_rerun(tmp_path):
     with RunFolder(tmp_path).locked() as folder:
         (old := folder.kept("shards", 1)).mkdir()
-        folder.stage("model", folder.kept("shards", 2).name).mkdir(parents=True)
+        folder.finish(folder.stage("model", folder.kept("shards", 2).name), 1)
         folder.commit()
     assert old.is_dir() and old != folder.kept("shards", 2)
 

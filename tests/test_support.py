@@ -44,7 +44,7 @@ def test_a_random_design_with_repeats_leaves_no_plane_empty(repeats, rng):
         theta = rng.uniform(-1, 1, (110, 3)).repeat(repeats, 0)
         theta[:, 2] = rng.uniform(-1, 1, len(theta))
         assert is_taken_whole(Prior(FLAT), theta)
-        assert prior_weights(Prior(FLAT), theta).max() < 4
+        assert np.abs(np.average(theta, 0, prior_weights(Prior(FLAT), theta))).max() < 0.1
 
 
 def test_a_discrete_parameter_is_called_so_and_a_fine_grid_is_taken(rng):

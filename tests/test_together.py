@@ -8,7 +8,7 @@ from toys import small_analysis, vector_fields, write_analysis
 import skysieve
 from skysieve import InputError
 from skysieve.checks.universes import relevant_nuisances
-from skysieve.inference import mcmc
+from skysieve.inference import convergence
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
 
@@ -121,8 +121,8 @@ def test_a_rung_that_leaves_a_parameter_unmeasured_gives_no_false_alarms(tmp_pat
 def test_a_posterior_that_cannot_be_sampled_leaves_the_verdict(
     analysis, rng, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(mcmc, "MAX_STUCK", -1)
-    monkeypatch.setattr(mcmc, "MAX_THINNING", 1)
+    monkeypatch.setattr(convergence, "MAX_STUCK", -1)
+    monkeypatch.setattr(convergence, "MAX_THINNING", 1)
     x = universe([0, 0], 0, 1, rng)
     found = analysis.apply(x, tmp_path, together=True)["observations"]["observation"]
     assert found["p_value"] == analysis.check(x, together=True).p_value[0]

@@ -3,18 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from skysieve.errors import InputError, SamplingError, UntrustedScaleWarning
+from skysieve.errors import InputError, RunError, SamplingError, UntrustedScaleWarning
 
 if TYPE_CHECKING:
     from skysieve.analysis import Analysis, load, run, unblind
     from skysieve.pipeline.forward_model import ForwardModel
     from skysieve.pipeline.shards import Shards
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Analysis",
     "ForwardModel",
     "InputError",
+    "RunError",
     "SamplingError",
     "Shards",
     "UntrustedScaleWarning",

@@ -21,7 +21,7 @@ class WorkerError(RunError):
 
 
 class UntrustedScaleWarning(UserWarning):
-    """A posterior was asked for at a scale where the simulations fail to describe the data."""
+    """A posterior is not to be trusted: its scale fails the verdict, or the run fails a check."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

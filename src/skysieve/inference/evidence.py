@@ -36,7 +36,7 @@ def train_evidence(
         rows, cut = rng.integers(len(training), size=256), rng.integers(len(codes), size=256)
         return -flow.log_prob(jittered(training[rows, cut], rng), codes[cut]).mean()
 
-    held = jittered(validation[:2000], stream(seed, "evidence validation"))
+    held = jittered(validation[:: -(-len(validation) // 2000)], stream(seed, "evidence validation"))
 
     def validate(flow: EvidenceFlow) -> float:
         # Clipped, so that one stray field does not choose the checkpoint.

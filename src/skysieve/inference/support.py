@@ -1,6 +1,7 @@
 """Where the simulations are, and what becomes of a prior that reaches beyond them."""
 
 from collections.abc import Iterator
+from itertools import compress
 
 import numpy as np
 from scipy.spatial import ConvexHull
@@ -40,17 +41,19 @@ def _frame(names: list[str], theta: np.ndarray) -> Prior:
     return Prior({name: own_marginal(x) for name, x in zip(names, theta.T, strict=True)})
 
 
-def _overshoots(prior: Prior, frame: Prior, theta: np.ndarray) -> Iterator[tuple[str, float]]:
-    """The parameters whose prior passes the last simulation, and the share of it that does.
+def _overshoots(
+    prior: Prior, frame: Prior, theta: np.ndarray
+) -> Iterator[tuple[str, float, np.ndarray]]:
+    """Each parameter whose prior passes the simulations: the share that does, and at which ends.
 
     n draws stop about 1 / n short of their limits, and that is no overshoot.
     """
     for name, values, drawn in zip(prior.names, theta.T, prior.reference.T, strict=True):
-        n, u = len(np.unique(values)), frame.marginals[name].standardise(values)
-        beyond = np.abs(frame.marginals[name].standardise(drawn) - (u.max() + u.min()) / 2)
-        share, far = (np.mean(beyond > np.ptp(u) * (0.5 + margin)) for margin in (0, 5 / n))
-        if share > MAX_UNCOVERED + 10 / max(n, 100) and far > MAX_UNCOVERED:
-            yield name, float(share)
+        u, v = (frame.marginals[name].standardise(x) for x in (values, drawn))
+        beyond, n = np.array([u.min() - v, v - u.max()]) / np.ptp(u), len(np.unique(values))
+        share, far = (beyond > 0).mean(1).sum(), (beyond > 8 / n).mean(1)
+        if share > MAX_UNCOVERED + 10 / max(n, 100) and far.sum() > MAX_UNCOVERED:
+            yield name, float(share), far > MAX_UNCOVERED / 10
 
 
 def _empty_corners(prior: Prior, frame: Prior, theta: np.ndarray) -> Iterator[Boundary]:
@@ -84,7 +87,7 @@ def cut_to_simulations(prior: Prior, theta: np.ndarray) -> Prior:
     lists its new `boundaries`, and is `prior` itself if there are none.
     """
     frame, marginals, boundaries = _frame(prior.names, theta), dict(prior.marginals), []
-    for name, _ in _overshoots(prior, frame, theta):
+    for name, _, passed in _overshoots(prior, frame, theta):
         values, stated = theta[:, prior.names.index(name)], marginals[name]
         low, high = float(values.min()), float(values.max())
         if np.ptp(stated.cdf(np.array([low, high]))) < MIN_INSIDE:
@@ -92,9 +95,10 @@ def cut_to_simulations(prior: Prior, theta: np.ndarray) -> Prior:
                 f"The prior of {name} lies beyond the simulations, which span {low:.4g} to "
                 f"{high:.4g}. Check its units, and the table's columns."
             )
-        marginals[name], ends = stated.within(low, high), stated.quantile(np.array([1e-3, 0.999]))
+        marginals[name] = stated.within(*np.where(passed, [low, high], [-np.inf, np.inf]).tolist())
+        ends = stated.quantile(np.array([1e-3, 0.999]))
         sides = (-1.0, -low, low - float(ends[0])), (1.0, high, float(ends[1]) - high)
-        boundaries += [Boundary([name], [sign], *side) for sign, *side in sides if side[1] > 0]
+        boundaries += [Boundary([name], [sign], *side) for sign, *side in compress(sides, passed)]
     if boundaries:
         prior = prior.changed(marginals=marginals, boundaries=[*prior.boundaries, *boundaries])
     if corners := list(_empty_corners(prior, frame, theta)):
@@ -105,7 +109,7 @@ def cut_to_simulations(prior: Prior, theta: np.ndarray) -> Prior:
 def refuse_uncovered(prior: Prior, theta: np.ndarray) -> None:
     """Refuse a prior with much of its mass where no simulation theta (n, d) is."""
     frame = _frame(prior.names, theta)
-    for name, share in _overshoots(prior, frame, theta):
+    for name, share, _ in _overshoots(prior, frame, theta):
         values = theta[:, prior.names.index(name)]
         raise InputError(
             f"The prior of {name} reaches well beyond the simulations, which span "

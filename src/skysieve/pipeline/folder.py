@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import filelock
 
-from skysieve.errors import InputError
+from skysieve.errors import InputError, RunError
 from skysieve.pipeline import format2
 from skysieve.storage import PARTIAL, digest, key_of, read_json, write_bytes, write_json
 
@@ -80,7 +80,7 @@ class OutputFolder:
         except OSError as error:
             if error.errno not in FULL:
                 raise
-            raise InputError(
+            raise RunError(
                 f"There is no room left for {self.path}: {error.strerror}. What was finished is "
                 "kept: make room, and run again."
             ) from error
