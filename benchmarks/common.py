@@ -10,7 +10,7 @@ import exact_field
 import numpy as np
 
 import skysieve
-from skysieve.storage import plain
+from skysieve.store.files import plain
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 NBODY_PRIORS = {"Omega_m": (0.1, 0.5), "sigma_8": (0.6, 1.0)}

@@ -9,7 +9,7 @@ import numpy as np
 from common import finish
 
 import skysieve
-from skysieve.pipeline.examples import prepare_demo
+from skysieve.examples import prepare_demo
 
 
 def demo(folder, seed):

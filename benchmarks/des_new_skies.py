@@ -15,10 +15,10 @@ from common import finish
 from des_analysis import PROBES, configure
 
 import skysieve
-from skysieve.pipeline.config import parse_config, read_config
-from skysieve.pipeline.run_folder import RunFolder
-from skysieve.pipeline.simulators import open_source
-from skysieve.pipeline.validation import Mocks
+from skysieve.checks.validation import Mocks
+from skysieve.config.analysis import parse_config, read_config
+from skysieve.simulations.simulators import open_source
+from skysieve.store.run_folder import RunFolder
 
 
 def main(folder):

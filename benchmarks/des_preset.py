@@ -15,14 +15,14 @@ from unittest.mock import patch
 import numpy as np
 from common import finish
 
-from skysieve.data.simulations import Split
+from skysieve.config.analysis import read_config
 from skysieve.inference import vmim
-from skysieve.pipeline.config import read_config
-from skysieve.pipeline.design import Parts
 from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.inputs import design_of
-from skysieve.pipeline.run_folder import RunFolder
-from skysieve.pipeline.simulators import open_source
+from skysieve.simulations.design import Parts
+from skysieve.simulations.simulators import open_source
+from skysieve.simulations.split import Split
+from skysieve.store.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "tests"))

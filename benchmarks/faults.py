@@ -3,7 +3,7 @@
 import numpy as np
 from exact_field import PIXELS, SIDE, Q
 
-from skysieve.data.lognormal import suppression
+from skysieve.simulations.lognormal import suppression
 
 _axis = np.fft.fftfreq(PIXELS)
 ANGLE = np.arctan2(_axis[:, None], _axis)

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from common import finish, train
 
-from skysieve.compression.resnet import Periodic
 from skysieve.devices import HOST, has_bfloat16
 from skysieve.geometry import Cuts, SmoothedBox
 from skysieve.inference.camels_paper import Summariser
+from skysieve.summaries.resnet import Periodic
 
 BATCH, STEPS = 16, 4
 

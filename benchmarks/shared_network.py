@@ -18,13 +18,13 @@ import numpy as np
 from common import finish
 
 import skysieve
-from skysieve.pipeline.config import read_config
-from skysieve.pipeline.design import Parts
+from skysieve.config.analysis import read_config
 from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.hybrid_stages import HybridStages
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.likelihood_stages import LikelihoodStages
-from skysieve.pipeline.run_folder import RunFolder
+from skysieve.simulations.design import Parts
+from skysieve.store.run_folder import RunFolder
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "des_y3_small.toml"
 CUTS = {"both, uncut": [np.inf] * 2, "clustering at 64": [np.inf, 64], "lensing at 128": [128, 0]}

@@ -17,13 +17,13 @@ import torch
 from common import SHARED, finish
 from torch import nn
 
-from skysieve.compression.deepsphere import Chebyshev
-from skysieve.compression.des_paper import PaperNetwork
 from skysieve.geometry import SmoothedSphere
 from skysieve.geometry.graph import as_tensor, gaussian_kernels
 from skysieve.geometry.harmonics import pixel_area
 from skysieve.geometry.pixels import Pixels
 from skysieve.geometry.sphere import FWHM
+from skysieve.summaries.deepsphere import Chebyshev
+from skysieve.summaries.des_paper import PaperNetwork
 from skysieve.survey import des_y3
 from skysieve.survey.footprint import Footprint
 

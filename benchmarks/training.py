@@ -18,10 +18,10 @@ import numpy as np
 import torch
 from common import finish, train
 
-from skysieve.data.fields import Fields
 from skysieve.inference import camels_paper, vmim
 from skysieve.inference.posterior import FlowPosterior
-from skysieve.inference.priors import Marginal, Prior
+from skysieve.io.fields import Fields
+from skysieve.parameters.priors import Marginal, Prior
 from skysieve.training.loop import fit
 
 TARGET, LIMIT, NEW, DRAWS = 0.7, 1200.0, 400, 100

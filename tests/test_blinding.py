@@ -11,11 +11,11 @@ from toys import edit, small_analysis, vector_fields
 
 import skysieve
 from skysieve import InputError, figures
-from skysieve.data.fields import Fields
-from skysieve.data.fingerprints import fingerprints, recognised
-from skysieve.data.skies import Layout
 from skysieve.geometry.pixels import Pixels
-from skysieve.pipeline import blinding
+from skysieve.io.fields import Fields
+from skysieve.io.fingerprints import fingerprints, recognised
+from skysieve.io.skies import Layout
+from skysieve.report import blinding
 
 OBSERVATIONS = """
     [training]

@@ -12,16 +12,16 @@ from stand_ins import FIDUCIAL, latin_hypercube, write_set
 
 import skysieve
 from skysieve import InputError
-from skysieve.compression.resnet import Periodic, resnet10t
-from skysieve.data import camels
-from skysieve.data.simulations import paper_split
+from skysieve.config.analysis import read_config
 from skysieve.geometry import SmoothedBox
 from skysieve.inference import camels_paper
 from skysieve.inference.camels_paper import MafPosterior, evidence_flow
-from skysieve.inference.priors import Marginal, Prior
-from skysieve.pipeline.config import read_config
-from skysieve.pipeline.design import Parts
+from skysieve.io import camels
+from skysieve.parameters.priors import Marginal, Prior
 from skysieve.pipeline.inputs import Inputs
+from skysieve.simulations.design import Parts
+from skysieve.simulations.split import paper_split
+from skysieve.summaries.resnet import Periodic, resnet10t
 from skysieve.training.loop import Epochs
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")

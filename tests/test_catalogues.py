@@ -17,7 +17,7 @@ from toys import edit
 
 import skysieve
 from skysieve import InputError
-from skysieve.data import catalogues as readers
+from skysieve.io import catalogues as readers
 from skysieve.survey import buzzard, des_catalogue, des_y3
 from skysieve.survey.catalogues import Galaxies, to_maps
 from skysieve.survey.files import read_shapes

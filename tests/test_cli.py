@@ -10,9 +10,9 @@ import torch
 from toys import BOX, edit, small_analysis
 
 import skysieve
+from skysieve import examples
+from skysieve.config.analysis import parse_config
 from skysieve.errors import SamplingError, WorkerError
-from skysieve.pipeline import examples
-from skysieve.pipeline.config import parse_config
 
 
 def change(name, function):

@@ -15,11 +15,11 @@ from test_workers import simulated
 
 import skysieve
 from skysieve import InputError
+from skysieve.config.analysis import parse
+from skysieve.config.cluster import Cluster
 from skysieve.errors import WorkerError
-from skysieve.pipeline.config import parse
-from skysieve.workers import dask_workers, job_queue
-from skysieve.workers.cluster_config import Cluster
-from skysieve.workers.tasks import Pass
+from skysieve.parallel import dask_workers, job_queue
+from skysieve.parallel.tasks import Pass
 
 (LO,) = (n for n, own in psutil.net_if_addrs().items() if "127.0.0.1" in (a.address for a in own))
 JOB = {"workers": 1, "memory_gb": 4.0, "interface": LO, "wait_hours": 0.02}

@@ -4,12 +4,12 @@ import torch
 from scipy import stats
 from toys import filtered, wavenumbers
 
-from skysieve.compression.compressor import Features
-from skysieve.compression.flat_statistics import FlatStatistics
-from skysieve.compression.networks import FlatNetwork
-from skysieve.compression.preprocessing import Preprocessing, Standardiser, resolution
-from skysieve.compression.regression import relevance_regression
 from skysieve.geometry import Box, Cuts, Vector
+from skysieve.summaries.compressor import Features
+from skysieve.summaries.flat_statistics import FlatStatistics
+from skysieve.summaries.networks import FlatNetwork
+from skysieve.summaries.preprocessing import Preprocessing, Standardiser, resolution
+from skysieve.summaries.regression import relevance_regression
 
 KINDS = {
     "decades": lambda y: np.exp(3 * y),

@@ -3,8 +3,8 @@
 import pytest
 
 from skysieve import InputError
-from skysieve.pipeline.config import read_config
-from skysieve.pipeline.sources import resolve
+from skysieve.config.analysis import read_config
+from skysieve.simulations.sources import resolve
 
 CLEAN = """
 [simulations]

@@ -16,9 +16,6 @@ from toys import small_analysis
 
 import skysieve
 from skysieve import InputError
-from skysieve.compression import deepsphere
-from skysieve.compression.networks import Renormalisation
-from skysieve.data.fields import Fields, ReadAhead
 from skysieve.devices import HOST, choose
 from skysieve.errors import WorkerError
 from skysieve.geometry import Cuts, SmoothedBox
@@ -26,11 +23,14 @@ from skysieve.geometry.graph import laplacian
 from skysieve.geometry.pixels import Pixels
 from skysieve.geometry.transforms import Tables, Transforms
 from skysieve.inference.camels_paper import Summariser
-from skysieve.storage import read_tensors
+from skysieve.io.fields import Fields, ReadAhead
+from skysieve.parallel.parcel import packed
+from skysieve.store.files import read_tensors
 from skysieve.streams import seeded_torch
+from skysieve.summaries import deepsphere
+from skysieve.summaries.networks import Renormalisation
 from skysieve.training import team as team_module
 from skysieve.training.team import Team, joined
-from skysieve.workers.parcel import packed
 
 
 @pytest.mark.parametrize(("nside", "lmax"), [(4, 15), (16, 47), (32, 20)])

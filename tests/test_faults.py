@@ -17,12 +17,13 @@ from test_cosmogrid import COSMOGRID, GOWER
 from toys import BOX, VECTOR, box_fields, edit, write_analysis
 
 import skysieve
-from skysieve import InputError, storage
-from skysieve.pipeline.config import read_config
-from skysieve.pipeline.forward_model import ForwardModel
-from skysieve.pipeline.run_folder import RunFolder
-from skysieve.pipeline.simulators import open_source
-from skysieve.storage import RowWriter, read_json, write_tensors
+from skysieve import InputError
+from skysieve.config.analysis import read_config
+from skysieve.simulations.simulators import open_source
+from skysieve.store import files as storage
+from skysieve.store.files import RowWriter, read_json, write_tensors
+from skysieve.store.run_folder import RunFolder
+from skysieve.survey.forward_model import ForwardModel
 
 
 @contextmanager

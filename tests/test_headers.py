@@ -18,19 +18,19 @@ from scipy import stats
 from toys import edit, write_analysis
 
 from skysieve import InputError
-from skysieve.data import arrays
-from skysieve.data.arrays import open_array
-from skysieve.data.fields import Fields, read_mask
-from skysieve.data.healpix import read_sparse
-from skysieve.data.redshifts import read_redshifts
-from skysieve.data.units import unit_factor
-from skysieve.pipeline.config import read_config
-from skysieve.pipeline.design import Design, Parts
+from skysieve.config.analysis import read_config
+from skysieve.io import arrays
+from skysieve.io.arrays import open_array
+from skysieve.io.fields import Fields, read_mask
+from skysieve.io.healpix import read_sparse
+from skysieve.io.redshifts import read_redshifts
+from skysieve.io.units import unit_factor
+from skysieve.parallel.parcel import Parcel
 from skysieve.pipeline.inputs import design_of
-from skysieve.pipeline.simulators import open_source
-from skysieve.pipeline.sources import resolve_files
-from skysieve.storage import to_json
-from skysieve.workers.parcel import Parcel
+from skysieve.simulations.design import Design, Parts
+from skysieve.simulations.simulators import open_source
+from skysieve.simulations.sources import resolve_files
+from skysieve.store.files import to_json
 
 PATCH = 'kind = "patch"\npixel_arcmin = 3.0'
 BOX = 'kind = "box"\nside_mpc_h = 100.0'

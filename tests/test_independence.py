@@ -5,14 +5,14 @@ import pytest
 from toys import BOX, PRIORS, VECTOR, edit, filtered, wavenumbers, write_analysis
 
 from skysieve import InputError
-from skysieve.data.copies import find_originals
-from skysieve.data.fields import Fields
-from skysieve.data.groups import find_groups
-from skysieve.data.independence import refuse_shared_phases
-from skysieve.data.tables import read_table
-from skysieve.pipeline.config import read_config
-from skysieve.pipeline.design import Parts
+from skysieve.config.analysis import read_config
+from skysieve.io.fields import Fields
+from skysieve.io.tables import read_table
 from skysieve.pipeline.inputs import Inputs
+from skysieve.simulations.copies import find_originals
+from skysieve.simulations.design import Parts
+from skysieve.simulations.groups import find_groups
+from skysieve.simulations.independence import refuse_shared_phases
 
 N = 300
 

@@ -10,9 +10,9 @@ from skysieve import InputError
 from skysieve.inference.camels_paper import MafPosterior
 from skysieve.inference.flows import PosteriorFlow
 from skysieve.inference.posterior import FlowPosterior
-from skysieve.inference.priors import Marginal, Prior
-from skysieve.inference.support import refuse_uncovered
-from skysieve.inference.weights import effective_size, prior_weights
+from skysieve.parameters.priors import Marginal, Prior
+from skysieve.parameters.support import refuse_uncovered
+from skysieve.parameters.weights import effective_size, prior_weights
 from skysieve.streams import seeded_torch
 from skysieve.training.loop import Schedule, fit
 

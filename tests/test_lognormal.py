@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.integrate import trapezoid
 
-from skysieve.data.lognormal import K, Lognormal, matter_power, suppression
 from skysieve.geometry import Box
+from skysieve.simulations.lognormal import K, Lognormal, matter_power, suppression
 
 
 @pytest.fixture(scope="module")

@@ -6,13 +6,13 @@ from toys import filtered, wavenumbers, write_analysis
 
 import skysieve
 from skysieve import InputError
-from skysieve.compression.flat_statistics import FlatStatistics
-from skysieve.data.arrays import open_array
-from skysieve.data.fields import Fields, read_mask
+from skysieve.config.analysis import read_config
 from skysieve.geometry import Patch
-from skysieve.pipeline.config import read_config
-from skysieve.pipeline.design import Parts
+from skysieve.io.arrays import open_array
+from skysieve.io.fields import Fields, read_mask
 from skysieve.pipeline.inputs import Inputs
+from skysieve.simulations.design import Parts
+from skysieve.summaries.flat_statistics import FlatStatistics
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
 

@@ -8,9 +8,9 @@ from toys import vector_fields
 
 from skysieve import figures
 from skysieve.checks.predictive import Predictive
-from skysieve.compression.compressor import Features
 from skysieve.geometry import Box, Cuts, Patch, Sphere, Vector
 from skysieve.geometry.pixels import Pixels
+from skysieve.summaries.compressor import Features
 
 UNITS = np.array([3e13, 2e-9])
 

@@ -6,13 +6,13 @@ import pytest
 from scipy import stats
 
 from skysieve import InputError
-from skysieve.data.tables import read_table
 from skysieve.inference.chains import Chain, chain_files, latex
-from skysieve.inference.expressions import Expression
 from skysieve.inference.nuisances import independent
-from skysieve.inference.priors import Marginal, Prior
-from skysieve.inference.support import cut_to_simulations
-from skysieve.inference.weights import (
+from skysieve.io.tables import read_table
+from skysieve.parameters.expressions import Expression
+from skysieve.parameters.priors import Marginal, Prior
+from skysieve.parameters.support import cut_to_simulations
+from skysieve.parameters.weights import (
     follows_closely,
     levelling_weights,
     own_marginal,

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from skysieve import InputError
-from skysieve.data.camels import read_parameters
-from skysieve.data.cells import read_matrix
-from skysieve.data.redshifts import read_redshifts
-from skysieve.data.tables import read_numbers, read_table
 from skysieve.geometry import Box, Cuts, Patch, Vector
-from skysieve.inference.expressions import Expression
-from skysieve.inference.priors import Marginal, Prior
+from skysieve.io.camels import read_parameters
+from skysieve.io.cells import read_matrix
+from skysieve.io.redshifts import read_redshifts
+from skysieve.io.tables import read_numbers, read_table
+from skysieve.parameters.expressions import Expression
+from skysieve.parameters.priors import Marginal, Prior
 
 SEEDS = st.integers(0, 2**32).map(np.random.default_rng)
 

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from skysieve import InputError
-from skysieve.data import camels
-from skysieve.data.arrays import open_array
-from skysieve.data.fields import Fields
-from skysieve.data.groups import find_groups
-from skysieve.data.simulations import rows_of, split_by_simulation
-from skysieve.data.tables import read_numbers, read_table
+from skysieve.io import camels
+from skysieve.io.arrays import open_array
+from skysieve.io.fields import Fields
+from skysieve.io.tables import read_numbers, read_table
+from skysieve.simulations.groups import find_groups
+from skysieve.simulations.split import rows_of, split_by_simulation
 
 AXES = ("pixels", "pixels")
 

@@ -10,12 +10,13 @@ from toys import edit, small_analysis
 
 import skysieve
 from skysieve import InputError
-from skysieve.compression.statistics import VectorStatistics
+from skysieve.examples import prepare_demo
 from skysieve.inference.flows import PosteriorFlow
-from skysieve.pipeline import run_folder, stages
-from skysieve.pipeline.examples import prepare_demo
-from skysieve.pipeline.run_folder import RunFolder
-from skysieve.storage import RowWriter, is_whole, write_tensors
+from skysieve.pipeline import stages
+from skysieve.store import run_folder
+from skysieve.store.files import RowWriter, is_whole, write_tensors
+from skysieve.store.run_folder import RunFolder
+from skysieve.summaries.statistics import VectorStatistics
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
 
@@ -120,7 +121,7 @@ def test_parameters_travel_by_name(original, copy):
 
 
 def test_preprocessing_is_fitted_on_training_fields_alone(original, copy):
-    from skysieve.data.simulations import split_by_simulation
+    from skysieve.simulations.split import split_by_simulation
 
     split, fields = (
         split_by_simulation(np.arange(150), np.ones(150, bool), 0),

@@ -10,8 +10,8 @@ from skysieve.inference import mcmc
 from skysieve.inference.convergence import Convergence, effective_sample_size, split_r_hat
 from skysieve.inference.importance import importance
 from skysieve.inference.mcmc import Emcee, Metropolis
-from skysieve.inference.priors import Marginal, Prior
 from skysieve.inference.sampled import LikelihoodPosterior
+from skysieve.parameters.priors import Marginal, Prior
 
 NORMAL = Prior({name: Marginal("normal", 0, 1) for name in "abc"}, derived={"sum": "a + b"})
 WIDE = Prior({name: Marginal("uniform", -(3**0.5), 3**0.5) for name in "ab"})  # so that u = theta

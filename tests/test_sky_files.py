@@ -7,11 +7,11 @@ import torch
 from astropy.io import fits
 
 from skysieve import InputError
-from skysieve.data.healpix import read_sparse
-from skysieve.data.skies import Layout, open_skies
 from skysieve.geometry.beams import SmoothedSphere
 from skysieve.geometry.pixels import Pixels
 from skysieve.geometry.sphere import FWHM, Sphere
+from skysieve.io.healpix import read_sparse
+from skysieve.io.skies import Layout, open_skies
 
 SKY = Pixels(4, np.arange(192))
 

@@ -11,17 +11,17 @@ from astropy.table import Table
 from scipy import sparse
 
 from skysieve import InputError
-from skysieve.compression.compressor import Features
-from skysieve.compression.deepsphere import Chebyshev, Graph, PseudoConvolution
-from skysieve.compression.des_paper import PaperNetwork
-from skysieve.compression.leakage import with_extra_power
-from skysieve.data.skies import Layout, open_skies
 from skysieve.geometry import Cuts, SmoothedSphere, Sphere
 from skysieve.geometry.beams import last_multipole, white_noise
 from skysieve.geometry.graph import laplacian
 from skysieve.geometry.pixels import Pixels
 from skysieve.geometry.sphere import FWHM, window
-from skysieve.pipeline.spheres import mean_spectra
+from skysieve.io.skies import Layout, open_skies
+from skysieve.simulations.spheres import mean_spectra
+from skysieve.summaries.compressor import Features
+from skysieve.summaries.deepsphere import Chebyshev, Graph, PseudoConvolution
+from skysieve.summaries.des_paper import PaperNetwork
+from skysieve.summaries.leakage import with_extra_power
 from skysieve.survey import des_y3
 
 NSIDE = 16

@@ -13,15 +13,15 @@ from toys import write_analysis
 
 import skysieve
 from skysieve import InputError, figures
-from skysieve.compression.des_paper import PaperNetwork
+from skysieve.checks.breakdown import Breakdown
+from skysieve.config.analysis import read_config
 from skysieve.inference.des_paper import Compression
-from skysieve.pipeline.config import read_config
-from skysieve.pipeline.design import Parts
 from skysieve.pipeline.inputs import Inputs
-from skysieve.pipeline.probes import Breakdown
-from skysieve.pipeline.run_folder import RunFolder
-from skysieve.pipeline.sky_notes import SkyNotes
-from skysieve.storage import read_record
+from skysieve.simulations.design import Parts
+from skysieve.store.files import read_record
+from skysieve.store.run_folder import RunFolder
+from skysieve.summaries.des_paper import PaperNetwork
+from skysieve.summaries.sky_notes import SkyNotes
 from skysieve.survey.redshifts import mean_evolution
 
 NSIDE, EXAMPLES = 8, Path(__file__).parents[1] / "examples"
@@ -201,7 +201,7 @@ def test_a_surveys_fields_have_the_parameters_that_the_run_is_told(tmp_path, com
         b_g2 = {{ uniform = [0.5, 3] }}
     """
     config = configure(tmp_path, settings, 16)
-    source = skysieve.pipeline.simulators.open_source(read_config(config), tmp_path)
+    source = skysieve.simulations.simulators.open_source(read_config(config), tmp_path)
     fields = source.fields(RunFolder(tmp_path / "run"))
     x, sigma_8 = fields.read(np.arange(48)), source.parameters[:, 1]
     assert list(source.inferred) == ["b_g2"] and len(skysieve.Shards(tmp_path / "sims")) == 8
@@ -212,8 +212,8 @@ def test_a_surveys_fields_have_the_parameters_that_the_run_is_told(tmp_path, com
         )[0]
         == 0
     )
-    layout = skysieve.data.skies.Layout(**source.geometry["layout"])
-    stored = layout.fields(*skysieve.data.skies.open_skies(tmp_path / "sky.fits"), source.pixels)
+    layout = skysieve.io.skies.Layout(**source.geometry["layout"])
+    stored = layout.fields(*skysieve.io.skies.open_skies(tmp_path / "sky.fits"), source.pixels)
     np.testing.assert_array_equal(
         *(f.read(np.arange(2)) for f in (stored, source.mocks("clean", 2, {})[0]))
     )

@@ -14,8 +14,8 @@ from stored.make import results_of
 from toys import edit
 
 import skysieve
-from skysieve.pipeline.folder import FORMAT_VERSION
-from skysieve.storage import key_of
+from skysieve.store.files import key_of
+from skysieve.store.folder import FORMAT_VERSION
 
 STORED = Path(__file__).parent / "stored"
 SLACK = {"p_values": 0.05, "together": 0.03, "log_prob": 0.1, "log_prob_of_spectra": 0.1}

@@ -6,10 +6,10 @@ from sklearn.metrics import roc_auc_score
 from toys import box_fields, vector_fields
 
 from skysieve import figures
+from skysieve.checks.comparison import compare
 from skysieve.checks.coverage import tarp_fractions
 from skysieve.checks.suites import Sample, Tarp, mean_percentile
-from skysieve.pipeline import assessment
-from skysieve.pipeline.comparison import compare
+from skysieve.report import findings as assessment
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,9 @@ from toys import NOISE, vector_fields, write_analysis
 
 import skysieve
 from skysieve import InputError
-from skysieve.inference.priors import Boundary, Marginal, Prior
-from skysieve.inference.support import cut_to_simulations, refuse_uncovered, share_cut_off
-from skysieve.inference.weights import prior_weights
+from skysieve.parameters.priors import Boundary, Marginal, Prior
+from skysieve.parameters.support import cut_to_simulations, refuse_uncovered, share_cut_off
+from skysieve.parameters.weights import prior_weights
 
 FLAT = {name: Marginal("uniform", -1, 1) for name in "abc"}
 

@@ -12,10 +12,10 @@ from scipy import stats
 from surveys import DES, QUICK, model_of
 
 from skysieve import InputError
-from skysieve.data.healpix import Sparse
 from skysieve.geometry import Sphere
 from skysieve.geometry.harmonics import Rings
 from skysieve.geometry.pixels import Pixels
+from skysieve.io.healpix import Sparse
 from skysieve.survey import des_y3
 from skysieve.survey.counts import expected_counts, fit_bias, poisson
 from skysieve.survey.footprint import Footprint, coordinates, directions, rotation_matrix

@@ -9,8 +9,8 @@ from scipy import stats
 from surveys import DES, QUICK, model_of
 
 from skysieve import InputError
-from skysieve.data.healpix import read_sparse
-from skysieve.data.redshifts import read_redshifts
+from skysieve.io.healpix import read_sparse
+from skysieve.io.redshifts import read_redshifts
 
 MASK = np.isin(np.arange(3072), hp.query_disc(16, [0.5, 0.5, -0.7], 0.5))
 NESTED = np.flatnonzero(hp.reorder(MASK, r2n=True))

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from skysieve.data.simulations import split_by_simulation
-from skysieve.data.thinning import thin, thinned_weights
 from skysieve.pipeline.likelihood_stages import MAX_FIELDS, LikelihoodStages
+from skysieve.simulations.split import split_by_simulation
+from skysieve.simulations.thinning import thin, thinned_weights
 
 
 def test_every_simulation_keeps_its_share_and_its_weight(rng):

@@ -7,8 +7,8 @@ import pytest
 from toys import edit, small_analysis, vector_fields
 
 import skysieve
-from skysieve.pipeline.trust import has_learned
-from skysieve.pipeline.validation import Predictions
+from skysieve.checks.trust import has_learned
+from skysieve.checks.validation import Predictions
 
 
 def test_rows_in_another_order_are_the_first_thing_said(tmp_path, command):

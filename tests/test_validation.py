@@ -20,9 +20,9 @@ import skysieve
 from skysieve import InputError, UntrustedScaleWarning, figures
 from skysieve.checks.robustness import Recovery, Shift
 from skysieve.checks.search import Search, Trial
-from skysieve.inference.priors import Marginal, Prior
+from skysieve.checks.validation import Mocks, Sufficiency, try_posteriors
 from skysieve.inference.sampled import LikelihoodPosterior
-from skysieve.pipeline.validation import Mocks, Sufficiency, try_posteriors
+from skysieve.parameters.priors import Marginal, Prior
 
 
 def posteriors(means, rng, size=200):

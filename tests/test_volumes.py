@@ -4,8 +4,8 @@ import torch
 from toys import BOX, write_analysis
 
 import skysieve
-from skysieve.compression.networks import FlatNetwork
 from skysieve.geometry import Box
+from skysieve.summaries.networks import FlatNetwork
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
 

@@ -16,20 +16,20 @@ import torch
 from astropy.io import fits
 
 from skysieve import InputError
-from skysieve.compression.compressor import Features
-from skysieve.data.arrays import open_array
-from skysieve.data.fields import Fields
-from skysieve.data.skies import Layout
+from skysieve.config.analysis import parse_config
+from skysieve.config.cluster import Cluster
 from skysieve.errors import WorkerError
 from skysieve.geometry import Box, Cuts, Patch, Sphere
 from skysieve.geometry.pixels import Pixels
-from skysieve.pipeline.config import parse_config
-from skysieve.pipeline.measuring import cache_statistics
-from skysieve.pipeline.run_folder import RunFolder
-from skysieve.pipeline.simulators import open_source
-from skysieve.workers import parcel, processes, tasks
-from skysieve.workers.cluster_config import Cluster
-from skysieve.workers.parcel import Parcel
+from skysieve.io.arrays import open_array
+from skysieve.io.fields import Fields
+from skysieve.io.skies import Layout
+from skysieve.parallel import parcel, processes, tasks
+from skysieve.parallel.parcel import Parcel
+from skysieve.simulations.simulators import open_source
+from skysieve.store.run_folder import RunFolder
+from skysieve.summaries.compressor import Features
+from skysieve.summaries.measuring import cache_statistics
 
 
 class Pretended:

@@ -12,8 +12,8 @@ import typer
 from typer.testing import CliRunner
 
 from skysieve.cli import app
-from skysieve.pipeline.config import Config
-from skysieve.sections import Section
+from skysieve.config.analysis import Config
+from skysieve.config.sections import Section
 
 SCHEMA = Config.model_json_schema()
 TYPES = {"string": "text", "boolean": "true or false"}

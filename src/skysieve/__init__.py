@@ -7,8 +7,8 @@ from skysieve.errors import InputError, RunError, SamplingError, UntrustedScaleW
 
 if TYPE_CHECKING:
     from skysieve.analysis import Analysis, load, run, unblind
-    from skysieve.pipeline.forward_model import ForwardModel
-    from skysieve.pipeline.shards import Shards
+    from skysieve.survey.forward_model import ForwardModel
+    from skysieve.survey.shards import Shards
 
 __version__ = "0.2.0"
 __all__ = [
@@ -30,6 +30,6 @@ def __getattr__(name: str) -> Any:
     if name == "figures":
         return import_module("skysieve.figures")
     if name in __all__:
-        homes = {"ForwardModel": "pipeline.forward_model", "Shards": "pipeline.shards"}
+        homes = {"ForwardModel": "survey.forward_model", "Shards": "survey.shards"}
         return getattr(import_module(f"skysieve.{homes.get(name, 'analysis')}"), name)
     raise AttributeError(f"module 'skysieve' has no attribute {name!r}")

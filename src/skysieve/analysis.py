@@ -12,42 +12,42 @@ import numpy as np
 import torch
 from torch import nn
 
+from skysieve.checks.contaminations import search
 from skysieve.checks.coverage import Coverage
 from skysieve.checks.diagnosis import Diagnosis
 from skysieve.checks.predictive import Predictive
 from skysieve.checks.ranks import Verdict
 from skysieve.checks.robustness import Robustness
-from skysieve.compression.own import Measure
+from skysieve.checks.trust import doubts, past_the_simulations
+from skysieve.checks.validation import Validation
+from skysieve.config.analysis import PriorChange, parse, read_config
 from skysieve.devices import choose
 from skysieve.errors import InputError, SamplingError, UntrustedScaleWarning
 from skysieve.geometry import Scale
 from skysieve.inference.posterior import Posterior
-from skysieve.inference.priors import Prior
-from skysieve.inference.support import (
+from skysieve.parameters.priors import Prior
+from skysieve.parameters.support import (
     MAX_UNCOVERED,
     cut_sentence,
     cut_to_simulations,
-    past_the_simulations,
     refuse_uncovered,
 )
-from skysieve.pipeline import assessment, blinding
-from skysieve.pipeline.config import PriorChange, parse, read_config
-from skysieve.pipeline.contaminations import search
-from skysieve.pipeline.design import Design, Parts, Simulator
-from skysieve.pipeline.folder import OutputFolder
 from skysieve.pipeline.hybrid import EXAMPLES, Hybrid
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.judgement import Judgement
-from skysieve.pipeline.observations import Observed, Twins, observe
 from skysieve.pipeline.paper import Paper
-from skysieve.pipeline.run_folder import RunFolder, open_finished
 from skysieve.pipeline.stages import check_versions
 from skysieve.pipeline.training import train
-from skysieve.pipeline.trust import doubts
-from skysieve.pipeline.validation import Validation
 from skysieve.progress import console
+from skysieve.report import blinding
+from skysieve.report import findings as assessment
 from skysieve.report.outputs import REPORT, RESULTS, publish, read_results, reveal
-from skysieve.storage import key_of, plain, read_record
+from skysieve.simulations.design import Design, Parts, Simulator
+from skysieve.simulations.observations import Observed, Twins, observe
+from skysieve.store.files import key_of, plain, read_record
+from skysieve.store.folder import OutputFolder
+from skysieve.store.run_folder import RunFolder, open_finished
+from skysieve.summaries.own import Measure
 from skysieve.training.team import joined
 
 

@@ -37,8 +37,8 @@ def _conclude(results: dict[str, Any], out: Path) -> None:
 @app.command()
 def init(path: Annotated[Path, typer.Argument(help="A new file.")] = Path("analysis.toml")) -> None:
     """Write a commented analysis.toml."""
-    from skysieve.pipeline.examples import template
-    from skysieve.storage import write_new
+    from skysieve.examples import template
+    from skysieve.store.files import write_new
 
     write_new({path: template("starter.toml").encode()})
     print(f"Wrote {path}. Edit it, then: skysieve run {path} --out RUN")
@@ -49,7 +49,7 @@ def demo(
     out: RunOut, seed: Annotated[int, typer.Option(min=0, help="Of the maps and the training.")] = 0
 ) -> None:
     """Run the built-in example: lognormal maps, and a sky with baryons that they lack."""
-    from skysieve.pipeline.examples import prepare_demo
+    from skysieve.examples import prepare_demo
 
     run(prepare_demo(out, seed), out)
 
@@ -111,8 +111,8 @@ def mock(
     ] = None,
 ) -> None:
     """Simulate a mock observation with the analysis's simulator."""
-    from skysieve.pipeline.config import read_config
-    from skysieve.pipeline.examples import write_mock
+    from skysieve.config.analysis import read_config
+    from skysieve.examples import write_mock
 
     point = dict(_assignment(change) for change in changes or ())
     if read_config(config).simulations.kind != "survey":

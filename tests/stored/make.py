@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import skysieve
-from skysieve.pipeline.folder import FORMAT_VERSION
+from skysieve.store.folder import FORMAT_VERSION
 
 ANALYSIS = """
 [simulations]

@@ -18,8 +18,8 @@ from archive import fingerprint, pack, seeded, unpack
 from cases import CASES, PARTS, answers, write_inputs
 
 import skysieve
-from skysieve.pipeline.folder import FORMAT_VERSION
 from skysieve.report import page
+from skysieve.store.folder import FORMAT_VERSION
 from skysieve.training import loop
 
 LARGE = 256

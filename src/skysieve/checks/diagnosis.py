@@ -8,7 +8,7 @@ import numpy as np
 
 from skysieve.checks.goodness import GoodnessOfFit
 from skysieve.checks.scan import Scan
-from skysieve.compression.statistics import Band, Family, Statistic
+from skysieve.summaries.statistics import Band, Family, Statistic
 
 MIN_SIGMAS, MIN_SURPRISE, PER_FAMILY = 2.0, 3.0, 2
 

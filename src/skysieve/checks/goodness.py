@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 from skysieve.checks.ranks import PROBES_AGREE
 from skysieve.checks.residuals import ChiSquared, Expectation, Scatter
 from skysieve.checks.scan import MAX_LENGTH, Scan
-from skysieve.compression.statistics import Family, Statistic
+from skysieve.summaries.statistics import Family, Statistic
 
 EVIDENCE, JOINT, TYPICAL = "evidence", "all statistics", "too typical"
 KNOWN = "known faults"

@@ -9,7 +9,7 @@ from scipy.special import ndtri
 
 from skysieve.checks.ranks import rank_p_values
 from skysieve.checks.residuals import ChiSquared, Expectation
-from skysieve.compression.statistics import Family, Statistic
+from skysieve.summaries.statistics import Family, Statistic
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from scipy.spatial import KDTree
 
 from skysieve.checks.ranks import simulation_totals
 from skysieve.checks.residuals import Expectation, polynomials, ridge
-from skysieve.data.tables import MAX_CATEGORIES
-from skysieve.inference.priors import EDGE
+from skysieve.io.tables import MAX_CATEGORIES
+from skysieve.parameters.priors import EDGE
 
 MIN_POOL = 80
 JITTER = 0.1

@@ -7,7 +7,7 @@ from scipy import stats
 from scipy.special import gammaln, ndtr, softmax
 
 from skysieve.inference.importance import LogDensity
-from skysieve.inference.priors import Prior
+from skysieve.parameters.priors import Prior
 
 FREEDOM, LEVELS = 7, 16
 POWERS = 2.0 ** -np.arange(0, 20, 0.5)

@@ -13,16 +13,16 @@ import zuko
 from scipy.special import logsumexp
 from torch import Tensor, nn
 
-from skysieve.compression.resnet import resnet10t
-from skysieve.data.fields import Fields, ReadAhead
-from skysieve.data.simulations import Split
 from skysieve.devices import has_bfloat16, like
 from skysieve.errors import InputError
 from skysieve.geometry import Cuts
 from skysieve.inference.posterior import Posterior
-from skysieve.inference.priors import Prior
 from skysieve.inference.vmim import Sampler
+from skysieve.io.fields import Fields, ReadAhead
+from skysieve.parameters.priors import Prior
+from skysieve.simulations.split import Split
 from skysieve.streams import stream
+from skysieve.summaries.resnet import resnet10t
 from skysieve.training.loop import Epochs, fit
 from skysieve.training.team import Team
 

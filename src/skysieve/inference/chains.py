@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from skysieve.inference.priors import Prior
+from skysieve.parameters.priors import Prior
 
 GREEK = re.compile(
     "alpha|beta|[gG]amma|[dD]elta|epsilon|zeta|eta|[tT]heta|kappa|[lL]ambda|mu|nu|[xX]i|[pP]i|rho|"

@@ -13,8 +13,8 @@ from scipy.special import softmax
 from skysieve.inference.convergence import Convergence, effective_sample_size
 from skysieve.inference.importance import Weighted
 from skysieve.inference.mixture import Mixture
-from skysieve.inference.priors import Prior
-from skysieve.inference.weights import effective_size
+from skysieve.parameters.priors import Prior
+from skysieve.parameters.weights import effective_size
 
 WALKERS, STATES, MAX_THINNING, MAX_LEVELS = 512, 32, 256, 200
 EMCEE_WALKERS, EMCEE_STEPS, EMCEE_EXTENSIONS = 1024, 2000, 3

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import ndtr
 
-from skysieve.inference.weights import own_marginal
+from skysieve.parameters.weights import own_marginal
 
 GRID = np.linspace(-4, 4, 1601)
 LEVELS = ndtr(GRID)

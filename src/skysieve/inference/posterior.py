@@ -13,9 +13,9 @@ from torch import Tensor
 from skysieve.errors import InputError, SamplingError
 from skysieve.inference.chains import Chain, chain_files
 from skysieve.inference.flows import PosteriorFlow
-from skysieve.inference.priors import Prior
 from skysieve.inference.summary import Summary, peak
-from skysieve.storage import write_new
+from skysieve.parameters.priors import Prior
+from skysieve.store.files import write_new
 
 CHUNK = 2**15
 MAX_VALUES = 10**9

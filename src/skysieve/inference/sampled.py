@@ -11,8 +11,8 @@ from skysieve.inference.importance import BLOCK, LogDensity, Propose, Weighted, 
 from skysieve.inference.mcmc import Chains, Metropolis, Target
 from skysieve.inference.mixture import Mixture
 from skysieve.inference.posterior import Diagnostics, Posterior
-from skysieve.inference.priors import Marginal, Prior
-from skysieve.inference.weights import effective_size
+from skysieve.parameters.priors import Marginal, Prior
+from skysieve.parameters.weights import effective_size
 from skysieve.streams import stream
 
 EVIDENCE_SIZE = 400

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from skysieve.errors import InputError
-from skysieve.inference.priors import Prior
+from skysieve.parameters.priors import Prior
 
 ROUNDS, TRIALS, ELITE = 24, 96, 12
 

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from skysieve.compression.compressor import Compressor, Features
-from skysieve.compression.des_paper import PaperCompressor, PaperFeatures
-from skysieve.compression.networks import Network
-from skysieve.data.fields import Fields, ReadAhead
-from skysieve.data.simulations import Split
 from skysieve.inference import des_paper
 from skysieve.inference.des_paper import MixtureHead
 from skysieve.inference.flows import PosteriorFlow
+from skysieve.io.fields import Fields, ReadAhead
+from skysieve.simulations.split import Split
 from skysieve.streams import stream
+from skysieve.summaries.compressor import Compressor, Features
+from skysieve.summaries.des_paper import PaperCompressor, PaperFeatures
+from skysieve.summaries.networks import Network
 from skysieve.training.loop import Schedule, fit
 from skysieve.training.team import ALONE, Team
 

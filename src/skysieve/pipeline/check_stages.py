@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from scipy.special import softmax
 
-from skysieve.compression.regression import Estimator
-from skysieve.data.thinning import thin, thinned_weights
+from skysieve.checks import contaminations
+from skysieve.checks.validation import Alone, Gains, Mocks, Sufficiency, Tested, Validation
 from skysieve.inference.likelihood import at
-from skysieve.pipeline import contaminations
 from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.likelihood_stages import FRACTIONS
-from skysieve.pipeline.sky_notes import SkyNotes
 from skysieve.pipeline.stages import Stages
 from skysieve.pipeline.trained import Safeguards
-from skysieve.pipeline.validation import Alone, Gains, Mocks, Sufficiency, Tested, Validation
-from skysieve.storage import read_json, write_record
+from skysieve.simulations.thinning import thin, thinned_weights
+from skysieve.store.files import read_json, write_record
 from skysieve.streams import stream
+from skysieve.summaries.regression import Estimator
+from skysieve.summaries.sky_notes import SkyNotes
 
 BASELINE_MOCKS, SCATTER_MOCKS, REGRESSION_FIELDS = 250, 50, 8000
 

@@ -15,25 +15,25 @@ from skysieve.checks.diagnosis import Cause, Diagnosis, Vocabulary, causes, firs
 from skysieve.checks.goodness import EVIDENCE, GoodnessOfFit, names_of_tests
 from skysieve.checks.probes import ProbeTests
 from skysieve.checks.ranks import Calibration, Verdict, probe_tests
-from skysieve.compression.compressor import Features
-from skysieve.compression.des_paper import PaperFeatures
-from skysieve.compression.local import LocalStatistics, SkyCells, local_statistics
-from skysieve.compression.networks import Network
-from skysieve.compression.own import OwnNetwork, OwnStatistics, sample_output
-from skysieve.compression.regression import Estimator
-from skysieve.data.fields import Fields
 from skysieve.devices import HOST
 from skysieve.errors import InputError
 from skysieve.geometry import Vector
 from skysieve.inference import vmim
 from skysieve.inference.flows import EvidenceFlow, PosteriorFlow
 from skysieve.inference.posterior import FlowPosterior, Posterior
-from skysieve.inference.priors import Prior
-from skysieve.pipeline.design import Design, Parts
+from skysieve.io.fields import Fields
+from skysieve.parameters.priors import Prior
 from skysieve.pipeline.likelihoods import Likelihoods
 from skysieve.pipeline.trained import BASELINE, HeldOut, Measured, Trained, load_weights
-from skysieve.storage import read_record
+from skysieve.simulations.design import Design, Parts
+from skysieve.store.files import read_record
 from skysieve.streams import seeded_torch
+from skysieve.summaries.compressor import Features
+from skysieve.summaries.des_paper import PaperFeatures
+from skysieve.summaries.local import LocalStatistics, SkyCells, local_statistics
+from skysieve.summaries.networks import Network
+from skysieve.summaries.own import OwnNetwork, OwnStatistics, sample_output
+from skysieve.summaries.regression import Estimator
 
 EXAMPLES = "examples.safetensors"
 MAX_ENTRIES = 32

@@ -11,21 +11,21 @@ from skysieve.checks.anomaly import AnomalyMap
 from skysieve.checks.goodness import GoodnessOfFit, Training, Twin, shares
 from skysieve.checks.probes import ProbeTests
 from skysieve.checks.ranks import Calibration
-from skysieve.compression.leakage import with_extra_power
-from skysieve.data.fields import Fields
 from skysieve.devices import tensor_cores
 from skysieve.inference import vmim
 from skysieve.inference.evidence import train_evidence
+from skysieve.io.fields import Fields
 from skysieve.pipeline.hybrid import EXAMPLES, Catalogue, Hybrid, Tests
 from skysieve.pipeline.inputs import Inputs
-from skysieve.pipeline.measuring import cache_statistics
-from skysieve.pipeline.observations import Twins
-from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.stages import Stages
 from skysieve.pipeline.trained import Measured
 from skysieve.progress import track
-from skysieve.storage import BLOCK, RowWriter, read_record, write_record, write_tensors
+from skysieve.simulations.observations import Twins
+from skysieve.store.files import BLOCK, RowWriter, read_record, write_record, write_tensors
+from skysieve.store.run_folder import RunFolder
 from skysieve.streams import stream
+from skysieve.summaries.leakage import with_extra_power
+from skysieve.summaries.measuring import cache_statistics
 
 FIT_VALUES = 2**25
 """Closed-form fits see at most this many statistics: rows times columns."""

@@ -10,25 +10,25 @@ from typing import Any
 import numpy as np
 
 from skysieve.checks.ranks import ALPHA, simulation_totals
-from skysieve.compression.compressor import check_size
-from skysieve.data.groups import first_rows, numbered
-from skysieve.data.simulations import MIN_SIMULATIONS, Split, paper_split, split_by_simulation
+from skysieve.config.analysis import DES_PAPER, Config
 from skysieve.errors import InputError
 from skysieve.inference.des_paper import APART
-from skysieve.inference.priors import Prior
-from skysieve.inference.support import cut_to_simulations, refuse_uncovered
-from skysieve.inference.weights import (
+from skysieve.parameters.priors import Prior
+from skysieve.parameters.support import cut_to_simulations, refuse_uncovered
+from skysieve.parameters.weights import (
     effective_size,
     follows_closely,
     levelling_weights,
     prior_weights,
 )
-from skysieve.pipeline.config import DES_PAPER, Config
-from skysieve.pipeline.design import Design, Parts
-from skysieve.pipeline.observations import Observed, Twins, open_observation
-from skysieve.pipeline.simulators import open_source
-from skysieve.pipeline.sources import Source
-from skysieve.pipeline.survey_source import SurveySource
+from skysieve.simulations.design import Design, Parts
+from skysieve.simulations.groups import first_rows, numbered
+from skysieve.simulations.observations import Observed, Twins, open_observation
+from skysieve.simulations.simulators import open_source
+from skysieve.simulations.sources import Source
+from skysieve.simulations.split import MIN_SIMULATIONS, Split, paper_split, split_by_simulation
+from skysieve.summaries.compressor import check_size
+from skysieve.survey.source import SurveySource
 from skysieve.training.team import ALONE, Team
 
 ENOUGH_HELD_OUT = 30

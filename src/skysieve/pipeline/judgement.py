@@ -8,12 +8,12 @@ from torch import Tensor
 from skysieve.checks.diagnosis import Diagnosis
 from skysieve.checks.predictive import Predictive
 from skysieve.checks.ranks import Verdict
+from skysieve.checks.together import Together
 from skysieve.inference.posterior import Posterior
-from skysieve.inference.priors import Prior
+from skysieve.parameters.priors import Prior
 from skysieve.pipeline.hybrid import Hybrid
-from skysieve.pipeline.observations import Observed
-from skysieve.pipeline.together import Together
 from skysieve.pipeline.trained import Trained
+from skysieve.simulations.observations import Observed
 from skysieve.streams import stream
 
 _together = lru_cache(2)(Together)

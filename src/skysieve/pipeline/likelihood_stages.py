@@ -11,17 +11,17 @@ from torch import Tensor
 
 from skysieve.checks.ranks import mean_and_error
 from skysieve.checks.universes import relevant_nuisances
-from skysieve.data.thinning import thin, thinned_weights
 from skysieve.inference import tempering
 from skysieve.inference.density import Batch
 from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood
 from skysieve.inference.nuisances import LEVELS, independent
 from skysieve.inference.proposal import EXAMPLES, Proposal, train_proposal
-from skysieve.inference.weights import own_marginal
+from skysieve.parameters.weights import own_marginal
 from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.likelihoods import Layout
 from skysieve.pipeline.stages import Stages
-from skysieve.storage import write_record, write_tensors
+from skysieve.simulations.thinning import thin, thinned_weights
+from skysieve.store.files import write_record, write_tensors
 from skysieve.streams import stream
 
 MAX_FIELDS, PAIRS, MAX_CUTS = 100000, 40000, 32

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from skysieve.checks.universes import box_means
-from skysieve.compression.compressor import Features
 from skysieve.inference import likelihood, tempering
 from skysieve.inference.density import Batch, Ensemble
 from skysieve.inference.des_paper import SigmoidFlow
@@ -17,14 +16,15 @@ from skysieve.inference.flows import PosteriorFlow
 from skysieve.inference.likelihood import Likelihood, with_size
 from skysieve.inference.mcmc import Chains, Emcee, Metropolis
 from skysieve.inference.nuisances import at_normal
-from skysieve.inference.priors import Prior
 from skysieve.inference.proposal import Proposal
 from skysieve.inference.sampled import LikelihoodPosterior
 from skysieve.inference.vmim import Model
-from skysieve.pipeline.design import Design
+from skysieve.parameters.priors import Prior
 from skysieve.pipeline.trained import load_weights
-from skysieve.storage import read_record
+from skysieve.simulations.design import Design
+from skysieve.store.files import read_record
 from skysieve.streams import seeded_torch, stream
+from skysieve.summaries.compressor import Features
 
 MEMBERS = 4
 JITTER = 0.15

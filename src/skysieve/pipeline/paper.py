@@ -11,17 +11,17 @@ from torch import Tensor
 from skysieve.checks.diagnosis import Diagnosis
 from skysieve.checks.goodness import EVIDENCE
 from skysieve.checks.ranks import Calibration, Verdict
-from skysieve.data.fields import Fields
+from skysieve.config.analysis import Camels
 from skysieve.devices import HOST
 from skysieve.inference import camels_paper
-from skysieve.inference.priors import Prior
-from skysieve.pipeline.config import Camels
-from skysieve.pipeline.design import Design
+from skysieve.io.fields import Fields
+from skysieve.parameters.priors import Prior
 from skysieve.pipeline.inputs import Inputs
-from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.stages import Stages
 from skysieve.pipeline.trained import HeldOut, Measured, Trained, load_weights
-from skysieve.storage import read_record, write_record, write_tensors
+from skysieve.simulations.design import Design
+from skysieve.store.files import read_record, write_record, write_tensors
+from skysieve.store.run_folder import RunFolder
 from skysieve.streams import seeded_torch
 
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skysieve.data.fields import Fields
-from skysieve.data.simulations import fields_each
 from skysieve.errors import InputError
 from skysieve.inference.vmim import Sampler
+from skysieve.io.fields import Fields
 from skysieve.pipeline.inputs import Inputs
-from skysieve.pipeline.run_folder import CHECKPOINTS, NOTES, RunFolder
 from skysieve.pipeline.trained import BASELINE, HeldOut, Trained
-from skysieve.storage import write_json
+from skysieve.simulations.split import fields_each
+from skysieve.store.files import write_json
+from skysieve.store.run_folder import CHECKPOINTS, NOTES, RunFolder
 
 VERSIONS = {
     "statistics": 1,

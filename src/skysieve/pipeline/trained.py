@@ -14,16 +14,16 @@ from skysieve.checks.coverage import Coverage
 from skysieve.checks.diagnosis import Diagnosis
 from skysieve.checks.ranks import Calibration, Verdict
 from skysieve.checks.robustness import Robustness
-from skysieve.data.fields import Fields
+from skysieve.checks.validation import MOCKS, Mocks, Tested, Validation, try_posteriors
 from skysieve.devices import move
 from skysieve.errors import InputError
 from skysieve.inference.posterior import Posterior
-from skysieve.inference.priors import Prior
-from skysieve.pipeline.design import Design
-from skysieve.pipeline.sky_notes import SkyNotes
-from skysieve.pipeline.validation import MOCKS, Mocks, Tested, Validation, try_posteriors
-from skysieve.storage import read_json, read_record, read_tensors
+from skysieve.io.fields import Fields
+from skysieve.parameters.priors import Prior
+from skysieve.simulations.design import Design
+from skysieve.store.files import read_json, read_record, read_tensors
 from skysieve.streams import stream
+from skysieve.summaries.sky_notes import SkyNotes
 
 BASELINE = "baseline_"
 """The two-point model's stages have names that start so."""

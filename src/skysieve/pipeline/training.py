@@ -2,15 +2,15 @@
 
 from dataclasses import asdict, replace
 
-from skysieve.data.fields import Fields
+from skysieve.io.fields import Fields
 from skysieve.pipeline.check_stages import CheckStages
 from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.hybrid_stages import HybridStages
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.likelihood_stages import LikelihoodStages
 from skysieve.pipeline.paper import Paper, PaperStages
-from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.trained import Trained
+from skysieve.store.run_folder import RunFolder
 
 
 def _networks(inputs: Inputs, folder: RunFolder, trained: Trained, fields: Fields) -> list[str]:

@@ -7,7 +7,7 @@ from matplotlib.ticker import MaxNLocator
 
 from skysieve.checks.diagnosis import Cause
 from skysieve.errors import InputError
-from skysieve.pipeline.assessment import Finding
+from skysieve.report.findings import Finding
 from skysieve.report.observation_figures import draw_map
 from skysieve.report.style import BLUE, GREY, RED, panels, short, styled
 

@@ -13,7 +13,7 @@ from scipy.ndimage import gaussian_filter
 
 from skysieve.checks.ranks import ALPHA, Verdict
 from skysieve.errors import InputError
-from skysieve.pipeline.assessment import Finding
+from skysieve.report.findings import Finding
 from skysieve.report.style import (
     BLUE,
     GREEN,

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 
 from skysieve.errors import InputError
 from skysieve.inference.chains import chain_files
-from skysieve.pipeline import assessment, blinding
-from skysieve.pipeline.assessment import Finding
-from skysieve.pipeline.folder import OutputFolder
 from skysieve.pipeline.judgement import Judgement
-from skysieve.pipeline.observations import Observed
-from skysieve.pipeline.run_folder import RunFolder
 from skysieve.pipeline.trained import Trained
-from skysieve.report import page
+from skysieve.report import blinding, page
+from skysieve.report import findings as assessment
+from skysieve.report.findings import Finding
 from skysieve.report.results import Results, chain_roots, describe
-from skysieve.storage import read_json, to_json
+from skysieve.simulations.observations import Observed
+from skysieve.store.files import read_json, to_json
+from skysieve.store.folder import OutputFolder
+from skysieve.store.run_folder import RunFolder
 
 REPORT, RESULTS = "report.html", "results.json"
 

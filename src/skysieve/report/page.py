@@ -10,9 +10,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from skysieve.geometry import Cuts
-from skysieve.pipeline.assessment import Finding
-from skysieve.pipeline.run_folder import RunFolder
-from skysieve.pipeline.sky_notes import SkyNotes
 from skysieve.pipeline.trained import Trained
 from skysieve.report import observation_figures as figures
 from skysieve.report import (
@@ -24,8 +21,11 @@ from skysieve.report import (
     words,
 )
 from skysieve.report.diagnosis_figure import where_it_is_wrong
+from skysieve.report.findings import Finding
 from skysieve.report.style import BLUE, RED, data_uri, house_style, rung_title
-from skysieve.storage import plain
+from skysieve.store.files import plain
+from skysieve.store.run_folder import RunFolder
+from skysieve.summaries.sky_notes import SkyNotes
 from skysieve.survey.survey import Survey
 
 

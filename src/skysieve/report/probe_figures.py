@@ -5,9 +5,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from skysieve.checks.breakdown import Breakdown
 from skysieve.errors import InputError
-from skysieve.pipeline.assessment import Finding
-from skysieve.pipeline.probes import Breakdown
+from skysieve.report.findings import Finding
 from skysieve.report.observation_figures import corner
 from skysieve.report.style import BLUE, GREEN, GREY, ORANGE, panels, short, styled
 from skysieve.survey.redshifts import mean_evolution

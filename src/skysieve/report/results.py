@@ -10,15 +10,15 @@ from skysieve.checks.coverage import FALSE_ALARM, LEVELS, Coverage
 from skysieve.checks.ranks import ALPHA
 from skysieve.checks.robustness import MAX_OFFSET, MAX_SHIFT, Contamination, Recovery, Robustness
 from skysieve.checks.suites import Suite
+from skysieve.checks.trust import has_learned
+from skysieve.checks.validation import Gains
 from skysieve.geometry import Cuts, Geometry, SmoothedSphere, Sphere
 from skysieve.inference.chains import safe_names
-from skysieve.inference.support import cut_sentence
-from skysieve.pipeline.assessment import Finding, Recovered
-from skysieve.pipeline.folder import FORMAT_VERSION
+from skysieve.parameters.support import cut_sentence
 from skysieve.pipeline.trained import Trained
-from skysieve.pipeline.trust import has_learned
-from skysieve.pipeline.validation import Gains
-from skysieve.storage import plain
+from skysieve.report.findings import Finding, Recovered
+from skysieve.store.files import plain
+from skysieve.store.folder import FORMAT_VERSION
 
 Results = dict[str, Any]
 

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from skysieve.checks.coverage import LEVELS, Coverage
-from skysieve.pipeline.validation import Predictions
+from skysieve.checks.validation import Predictions
 from skysieve.report.style import (
     BLUE,
     GREY,

@@ -9,13 +9,13 @@ import numpy as np
 from astropy.io import fits
 
 from skysieve.errors import InputError
-from skysieve.pipeline.forward_model import ForwardModel, check_disk
-from skysieve.pipeline.shards import Mock
 from skysieve.progress import track
 from skysieve.report.sky_figures import sky_maps
-from skysieve.storage import atomic, refuse_existing
+from skysieve.store.files import atomic, refuse_existing
 from skysieve.survey.catalogues import CatalogueMaps, Properties
 from skysieve.survey.files import append_table, catalogue_tables, map_table
+from skysieve.survey.forward_model import ForwardModel, check_disk
+from skysieve.survey.shards import Mock
 from skysieve.survey.survey import Survey
 
 MISMATCH = 0.02

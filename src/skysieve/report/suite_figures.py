@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from skysieve.checks.coverage import LEVELS
 from skysieve.checks.suites import Suite
 from skysieve.errors import InputError
-from skysieve.pipeline.assessment import Finding
+from skysieve.report.findings import Finding
 from skysieve.report.observation_figures import MAX_CHANNELS, draw_map, three_rungs
 from skysieve.report.style import (
     GREY,

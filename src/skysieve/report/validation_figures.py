@@ -11,9 +11,8 @@ from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from skysieve.checks.predictive import Predictive
 from skysieve.checks.robustness import MAX_OFFSET, MAX_SHIFT, Robustness
-from skysieve.compression.statistics import Family
 from skysieve.inference.summary import covariance
-from skysieve.pipeline.assessment import Recovered
+from skysieve.report.findings import Recovered
 from skysieve.report.observation_figures import MAX_CHANNELS, draw_contours
 from skysieve.report.style import (
     BLUE,
@@ -27,6 +26,7 @@ from skysieve.report.style import (
     short,
     styled,
 )
+from skysieve.summaries.statistics import Family
 
 MAX_REALISATIONS = 15
 

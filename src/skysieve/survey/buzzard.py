@@ -8,10 +8,10 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.spatial import KDTree
 
-from skysieve.data.catalogues import Columns
-from skysieve.data.hdf5 import dataset, open_hdf5
-from skysieve.data.healpix import Sparse, seen
 from skysieve.errors import InputError
+from skysieve.io.catalogues import Columns
+from skysieve.io.hdf5 import dataset, open_hdf5
+from skysieve.io.healpix import Sparse, seen
 from skysieve.survey.catalogues import (
     SLICES,
     CatalogueMaps,

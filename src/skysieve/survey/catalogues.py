@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy.integrate import cumulative_trapezoid
 
-from skysieve.data.healpix import Sparse
 from skysieve.errors import InputError
 from skysieve.geometry.harmonics import healpix
+from skysieve.io.healpix import Sparse
 from skysieve.survey.footprint import Footprint, coordinates, directions, spin_phase
 from skysieve.survey.mocks import Expectation, observed_maps
 from skysieve.survey.redshifts import Z

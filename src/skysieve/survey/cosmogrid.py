@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from skysieve.data.hdf5 import dataset, open_hdf5
 from skysieve.errors import InputError
 from skysieve.geometry.harmonics import symmetric
+from skysieve.io.hdf5 import dataset, open_hdf5
 from skysieve.survey.cosmogrid_files import (
     BARYONIFIED,
     DARK_MATTER,

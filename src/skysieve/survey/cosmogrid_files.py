@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from numpy.lib import format as npy
 
-from skysieve.data.hdf5 import dataset, open_hdf5, with_columns
 from skysieve.errors import InputError
+from skysieve.io.hdf5 import dataset, open_hdf5, with_columns
 from skysieve.survey.cosmology import Point
 
 METAINFO = "CosmoGridV1_metainfo.h5"

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from skysieve.config.survey import Spectrum
 from skysieve.errors import InputError
 
 Point = Mapping[str, float]
 """Parameters by name."""
 
-Spectrum = Literal["camb", "eisenstein_hu"]
 
 HUBBLE_LENGTH, M_NU = 2997.92458, 0.06
 COSMOLOGY = ("Omega_m", "sigma_8", "w", "n_s", "Omega_b", "H0")

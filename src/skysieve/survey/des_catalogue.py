@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from skysieve.data.catalogues import CHUNK
-from skysieve.data.hdf5 import dataset, open_hdf5
 from skysieve.errors import InputError
+from skysieve.io.catalogues import CHUNK
+from skysieve.io.hdf5 import dataset, open_hdf5
 from skysieve.survey.catalogues import Galaxies, ellipticity
 from skysieve.survey.des_y3 import LENS_EDGES
 

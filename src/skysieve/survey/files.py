@@ -11,12 +11,12 @@ import h5py
 import numpy as np
 from astropy.io import fits
 
-from skysieve.data.catalogues import CHUNK, MAPS_VERSION, warn_of_outdated_maps
-from skysieve.data.hdf5 import dataset, open_hdf5
-from skysieve.data.healpix import FITS, UNSEEN, open_fits
 from skysieve.errors import InputError
 from skysieve.geometry.harmonics import healpix
-from skysieve.storage import to_json, write_bytes
+from skysieve.io.catalogues import CHUNK, MAPS_VERSION, warn_of_outdated_maps
+from skysieve.io.hdf5 import dataset, open_hdf5
+from skysieve.io.healpix import FITS, UNSEEN, open_fits
+from skysieve.store.files import to_json, write_bytes
 from skysieve.survey.catalogues import CatalogueMaps
 from skysieve.survey.footprint import Footprint
 from skysieve.survey.mocks import Signal

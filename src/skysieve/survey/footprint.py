@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from skysieve.data.healpix import Sparse
 from skysieve.errors import InputError
 from skysieve.geometry.harmonics import Rings, healpix, pixel_area, symmetric
 from skysieve.geometry.pixels import Pixels, rotation_matrix
+from skysieve.io.healpix import Sparse
 
 SYMMETRIES = ((0, False), (2, False), (0, True), (2, True))
 """Each cut-out's quarter turns, and whether it is mirrored in the equator."""

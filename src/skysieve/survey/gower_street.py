@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from skysieve.data.arrays import open_array
-from skysieve.data.catalogues import read_flat
-from skysieve.data.cells import read_matrix, read_text
-from skysieve.data.tables import read_table
 from skysieve.errors import InputError
+from skysieve.io.arrays import open_array
+from skysieve.io.catalogues import read_flat
+from skysieve.io.cells import read_matrix, read_text
+from skysieve.io.tables import read_table
 from skysieve.survey.cosmology import BARYONS, Cosmology, Point
 from skysieve.survey.shells import Shells
 from skysieve.survey.skies import Request, ShellSkies, contrasts, mark

@@ -11,8 +11,8 @@ from pathlib import Path
 import healpy as hp
 import numpy as np
 
-from skysieve.data.healpix import nside_of
 from skysieve.errors import InputError
+from skysieve.io.healpix import nside_of
 from skysieve.survey.cosmology import BARYONS, COSMOLOGY, Cosmology, Point, Spectrum
 from skysieve.survey.lognormal import Lognormal
 from skysieve.survey.shells import Projected, Shells, project

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from skysieve.progress import track
-from skysieve.storage import read_tensors, write_tensors
+from skysieve.store.files import read_tensors, write_tensors
 from skysieve.streams import stream
 from skysieve.training.team import ALONE, Team
 

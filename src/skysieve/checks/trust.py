@@ -1,0 +1,64 @@
+"""Reasons not to trust a posterior that lie in the trained model, whatever the observation."""
+
+import numpy as np
+from scipy import stats
+
+from skysieve.checks.coverage import FALSE_ALARM
+from skysieve.checks.validation import Validation
+from skysieve.inference.posterior import Posterior
+from skysieve.parameters.support import MAX_LOST, share_cut_off
+from skysieve.pipeline.trained import Trained
+from skysieve.streams import stream
+
+MIN_BITS = 0.02
+
+
+def has_learned(validation: Validation) -> bool:
+    """Whether the held-out posteriors know more than the prior, beyond chance.
+
+    The information gain misses a posterior that is overconfident, and the correlation of its mean
+    with the truth misses one with symmetric modes. So either will do.
+    """
+    coverage, predictions = validation.coverage, validation.predictions
+    if (coverage.information_bits - 3 * coverage.information_errors > MIN_BITS).any():
+        return True
+    n, d = predictions.truth.shape
+    ranks = (stats.rankdata(x, axis=0) - (n + 1) / 2 for x in (predictions.truth, predictions.mean))
+    correlation = 12 * np.mean(np.multiply(*ranks), 0) / n**2  # Spearman's
+    sigmas = np.arctanh(correlation) * np.sqrt(max(min(n, coverage.n_simulations) - 3, 0))
+    return bool(sigmas.max() > stats.norm.isf(FALSE_ALARM / d))
+
+
+def doubts(trained: Trained, cut: np.ndarray, default: bool, two_point: bool = False) -> list[str]:
+    """For posteriors at `cut` (n, n_probes), each one's first reason for distrust, or "".
+
+    `default` says that the verdict picked the cut, and `two_point` that the baseline is asked.
+    """
+    validation, procedure = trained.validation, trained.safeguards.coverage
+    coverage = validation.gains.baseline if two_point and validation.gains else validation.coverage
+    if not has_learned(validation):
+        return ["nothing was learned from the simulations"] * len(cut)
+    if not coverage.passes:
+        return ["the run fails its coverage test"] * len(cut)
+    if default and procedure and not procedure.passes:
+        return ["posteriors at the default cut fail their coverage test"] * len(cut)
+    reasons = np.full(len(cut), "", object)
+    for name, used, alone in zip(trained.cuts.probes, cut.T > 0, validation.probes, strict=False):
+        if not alone.coverage.passes:
+            reasons[used & (np.count_nonzero(cut, 1) == 1)] = (
+                f"{name} alone fails its coverage test"
+            )
+    return list(reasons)
+
+
+def past_the_simulations(posterior: Posterior) -> list[str]:
+    """For each of the posteriors, how cutting its prior has changed it, or "" if it has not."""
+    prior = posterior.prior
+    if not prior.boundaries:
+        return [""] * len(posterior)
+    samples = prior.physical(posterior.draw(2000, stream(0, "boundaries")))
+    reason = "the prior and the data both reach beyond the simulations, which have"
+    return [
+        f"{reason} {prior.boundaries[shares.argmax()]}" if shares.max() > MAX_LOST else ""
+        for shares in share_cut_off(prior, samples)
+    ]

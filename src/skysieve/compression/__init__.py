@@ -1,1 +1,0 @@
-"""From a field to a few summaries: fixed statistics and networks."""

@@ -1,1 +1,0 @@
-"""Simulations, their readers and their split."""

@@ -1,0 +1,1 @@
+"""Readers of fields, tables, masks and catalogues."""

@@ -1,0 +1,1 @@
+"""Priors, formulas, and the weights that make simulations follow a prior."""

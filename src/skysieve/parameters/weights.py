@@ -1,0 +1,214 @@
+"""Weights that make simulations stand for the stated prior, whatever they were drawn from."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import combinations
+from math import comb
+
+import numpy as np
+from scipy import stats
+from scipy.spatial import ConvexHull
+from scipy.special import rel_entr
+
+from skysieve.parameters.priors import NORMAL_EDGE, Marginal, Prior
+
+FALSE_ALARM = 1e-3
+"""How often simulations that were drawn from the prior are reweighted all the same."""
+
+MIN_EMPTY = 0.06
+"""The share of a plane that must have no simulation, for a design to count as leaving it empty."""
+
+MIN_CELL, SPLIT_COST = 8, 5.0
+MAX_LEVELLING, MIN_REACHED = 3.0, 0.01
+
+
+def effective_size(weights: np.ndarray) -> float:
+    return float(weights.sum() ** 2 / (weights**2).sum())
+
+
+def prior_weights(prior: Prior, theta: np.ndarray) -> np.ndarray:
+    """prior(theta) / density of the simulations, for theta (n, d), with mean 1 where not 0.
+
+    The weights are exactly 1 if the simulations inside the prior follow it. If not, they are
+    matched to each marginal and, where that is not enough, to the simulations' local density.
+    """
+    inside = prior.contains(theta)
+    if inside.sum() < 20:
+        return inside.astype(float)  # the caller refuses so few
+    w = _matched(prior.ranks(theta[inside]), prior.ranks(prior.reference))
+    weights = np.zeros(len(theta))
+    weights[inside] = w / w.mean()
+    return weights
+
+
+def _matched(p: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """Weights (n,) that make the ranks p (n, d) follow those of `reference` (m, d)."""
+    w = np.ones(len(p))
+    if _marginal_misfit(p) or _pairs_misfit(p, w, reference):
+        w = _rake(p, w)
+    if _pairs_misfit(p, w, reference):
+        w = _rake(p, _cell_weights(p, reference)[0])
+    return w
+
+
+def follows_closely(prior: Prior, theta: np.ndarray) -> bool:
+    """Whether the means and widths of theta (n, d) are the prior's, to 2.5 / sqrt(n) or 5%.
+
+    An offset that is too small to reweight for would still pass whole into an amortised posterior.
+    """
+    u = prior.standardise(theta)
+    offsets = np.abs([u.mean(0), u.std(0) - 1])
+    return bool(offsets.max() < max(0.05, 2.5 / np.sqrt(len(u))))
+
+
+def own_marginal(values: np.ndarray) -> Marginal:
+    """The distribution that simulated `values` (n,) follow, or else a flat one over their range."""
+    low, high, flat = values.min(), values.max(), []
+    gap = 1 / (len(np.unique(values)) - 1)  # draws stop this short of their limits
+    flat.append(Marginal("uniform", low - gap * (high - low), high + gap * (high - low)))
+    if low > 0 and high > 2 * low:
+        flat.append(Marginal("log_uniform", low * (low / high) ** gap, high * (high / low) ** gap))
+    best = max(flat, key=lambda m: m.log_jacobian(values).mean())
+    normal = Marginal("normal", values.mean(), values.std())
+    fits = {m: min(uniformity(m.cdf(values)[:, None])) for m in (best, normal)}
+    bounded = np.abs(normal.standardise(values)).max() < NORMAL_EDGE
+    return normal if bounded and fits[normal] > max(fits[best], FALSE_ALARM) else best
+
+
+def levelling_weights(frame: Prior, theta: np.ndarray) -> np.ndarray:
+    """Weights (n,) that thin out crowds of simulations, with no regard to the stated prior.
+
+    Corners that the design leaves empty are cut off first: their neighbours must not fill them.
+    """
+    p, reference = frame.ranks(theta), frame.ranks(frame.reference)
+    reached = np.ones(len(reference), bool)
+    for pair, _ in empty_cells(p, reference):
+        sides = ConvexHull(p[:, pair], qhull_options="QJ").equations
+        reached &= (reference[:, pair] @ sides[:, :2].T + sides[:, 2]).max(1) < 1 / len(p)
+    if MIN_REACHED < reached.mean() < 1:
+        ordered = np.sort(reference[reached], axis=0)
+        p, reference = (_ranks(x, ordered) for x in (p, reference[reached]))
+    w = _matched(p, reference)
+    return np.asarray(np.minimum(w / w.mean(), MAX_LEVELLING))
+
+
+def _ranks(x: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """The share of each column of `ordered` (m, d) that lies below x (n, d)."""
+    return np.column_stack([*map(np.searchsorted, ordered.T, x.T)]) / len(ordered)
+
+
+def uniformity(p: np.ndarray) -> list[float]:
+    """P-values that each column of prior quantiles (n, d) is uniform, whole and in its spread."""
+    return [stats.kstest(x, "uniform").pvalue for x in (*p.T, *np.abs(2 * p.T - 1))]
+
+
+def _marginal_misfit(p: np.ndarray) -> bool:
+    tests = uniformity(p)
+    return bool(min(tests) < FALSE_ALARM / len(tests))
+
+
+def _independent(x: np.ndarray, w: np.ndarray) -> float:
+    """The effective number of distinct rows of x (n, k), with weights w. Repeats count once."""
+    return effective_size(np.bincount(np.unique(x, axis=0, return_inverse=True)[1].ravel(), w))
+
+
+def _cells(p: np.ndarray, pair: list[int], side: int) -> np.ndarray:
+    """Where the ranks p (n, d) fall on a side x side grid over the plane of `pair`."""
+    return np.asarray(np.minimum((p[:, pair] * side).astype(int), side - 1) @ [side, 1])
+
+
+def _planes(
+    p: np.ndarray, w: np.ndarray, reference: np.ndarray, expected: float
+) -> Iterator[tuple[list[int], float, np.ndarray, np.ndarray]]:
+    """Each pair of parameters, its effective number of points, and two histograms of its plane.
+
+    They are the simulations' and the prior's shares of a grid with `expected` points in a cell.
+    """
+    repeats = [len(np.unique(x)) < len(x) for x in p.T]
+    for pair in map(list, combinations(range(p.shape[1]), 2)):
+        n = _independent(p[:, pair], w) if all(repeats[i] for i in pair) else effective_size(w)
+        side = int(np.clip(np.sqrt(n / expected), 2, 6))
+        share = np.bincount(_cells(p, pair, side), w, side**2) / w.sum()
+        yield (
+            pair,
+            n,
+            share,
+            np.bincount(_cells(reference, pair, side), None, side**2) / len(reference),
+        )
+
+
+def _pairs_misfit(p: np.ndarray, w: np.ndarray, reference: np.ndarray) -> bool:
+    """Whether the weighted counts in any plane are not the prior's, by a chi-squared test."""
+    for _, points, share, mass in _planes(p, w, reference, 12):
+        n = 1 / (1 / points + 1 / len(reference))
+        # The floor is for slivers of cells that a constraint leaves.
+        chi2 = n * ((share - mass) ** 2 / np.maximum(mass, 3 / n)).sum()
+        if stats.chi2.sf(chi2, np.count_nonzero(mass) - 1) < FALSE_ALARM / comb(p.shape[1], 2):
+            return True
+    return False
+
+
+def empty_cells(
+    p: np.ndarray, reference: np.ndarray
+) -> Iterator[tuple[list[int], Callable[[np.ndarray], np.ndarray]]]:
+    """The planes with cells where `reference` expects a dozen of the ranks p (n, d), and none is.
+
+    Each comes with a function that tells which of other ranks (m, d) lie in those cells.
+    """
+
+    def is_empty(pair: list[int], empty: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+        return np.asarray(empty[_cells(ranks, pair, round(np.sqrt(len(empty))))])
+
+    for pair, n, share, mass in _planes(p, np.ones(len(p)), reference, 16):
+        if mass[empty := (share == 0) & (mass * n >= 12)].sum() > MIN_EMPTY:
+            yield pair, partial(is_empty, pair, empty)
+
+
+def _rake(p: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """Rescale `w` until every marginal is flat (iterative proportional fitting).
+
+    Bins hold equal numbers of simulations, so they are narrow where those crowd, and are split
+    where that would leave one with much of the prior.
+    """
+    count = int(np.clip(np.sqrt(len(p)) / 1.5, 5, 60))
+    bins = []
+    for x in p.T:
+        distinct = np.unique(x)
+        between = np.concatenate([[0.0], (distinct[1:] + distinct[:-1]) / 2, [1.0]])
+        rank = np.cumsum(np.unique(x, return_counts=True)[1]) / len(x)
+        progress = np.floor((np.concatenate([[0.0], rank]) + between) / 2 * count + 1e-9)
+        edges = between[np.unique(progress, return_index=True)[1]]
+        edges[-1] = 1.0
+        index = np.clip(np.searchsorted(edges, x, side="right") - 1, 0, len(edges) - 2)
+        bins.append((index, np.diff(edges)))
+    for _ in range(30):
+        for index, mass in bins:
+            w = w * mass[index] / np.bincount(index, w)[index]
+    return w
+
+
+def _cell_weights(p: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, float]:
+    """Prior mass over share of simulations, in cells that follow the steps in their density.
+
+    The space is split where that gains most likelihood, and each part likewise. Splits that do
+    not repay `SPLIT_COST` are undone. Returns the weights (n,) and the net gain in nats.
+    """
+    n = len(p)
+    if n < 2 * MIN_CELL or len(reference) < 20 * MIN_CELL:
+        return np.ones(n), 0.0
+    ordered, below = np.sort(p, axis=0), np.arange(1, n)[:, None] / n
+    edges = (ordered[1:] + ordered[:-1]) / 2
+    counts = [np.searchsorted(np.sort(r), e) for r, e in zip(reference.T, edges.T, strict=True)]
+    mass = (np.column_stack(counts) + 0.5) / (len(reference) + 1)
+    gains = (rel_entr(below, mass) + rel_entr(1 - below, 1 - mass)) / (1 / n + 1 / len(reference))
+    least = max(MIN_CELL, n // 50)
+    gains[ordered[1:] == ordered[:-1]] = gains[: least - 1] = gains[n - least :] = -1
+    at = np.unravel_index(gains.argmax(), gains.shape)
+    if gains[at] < 0:
+        return np.ones(n), 0.0
+    w, gain = np.empty(n), gains[at] - SPLIT_COST
+    left, lower = (x[:, at[1]] < edges[at] for x in (p, reference))
+    for part, prior, share in ((left, lower, mass[at]), (~left, ~lower, 1 - mass[at])):
+        within, more = _cell_weights(p[part], reference[prior])
+        w[part], gain = within * share / part.mean(), gain + more
+    return (w, gain) if gain > 0 else (np.ones(n), 0.0)

@@ -1,0 +1,236 @@
+"""What a trained analysis says of an observation."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from skysieve.checks.breakdown import Breakdown, break_down
+from skysieve.checks.comparison import compare
+from skysieve.checks.diagnosis import Diagnosis
+from skysieve.checks.predictive import Predictive
+from skysieve.checks.ranks import Verdict
+from skysieve.checks.robustness import Recovery
+from skysieve.checks.suites import Suite
+from skysieve.checks.trust import doubts, past_the_simulations
+from skysieve.checks.validation import SHOWN_PREDICTIONS, Predictions
+from skysieve.errors import SamplingError
+from skysieve.inference.chains import Chain
+from skysieve.inference.posterior import DRAWS, Diagnostics
+from skysieve.inference.summary import Summary
+from skysieve.pipeline.hybrid import Hybrid
+from skysieve.pipeline.judgement import Judgement
+from skysieve.progress import track
+from skysieve.simulations.observations import varies
+from skysieve.streams import stream
+
+MAX_CHAINS, RECOVERY_FIELDS = 20, 30
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """The DES paper's Figure 7. Samples are of the parameters `names`, at `cut`."""
+
+    names: list[str]
+    rungs: list[Recovery | None]
+    """At each rung; None where a sampler failed."""
+    cut: np.ndarray
+    """(n_probes,) the robust cut, or else the finest rung."""
+    result: Recovery
+    truth: np.ndarray
+    together: np.ndarray
+    alone: np.ndarray
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One observation, judged and fitted. A result is one field, or all of them together."""
+
+    names: list[str]
+    derived: list[str]
+    """They follow `names` in every array of parameters."""
+    unit: str
+    n_fields: int
+    verdict: Verdict
+    cut: np.ndarray
+    """(n_results, n_probes) trusted, and robust to the contaminations; all 0 if none is."""
+    constraints: dict[str, np.ndarray]
+    """Each (n_results, k), at `cut`; NaN where there is none."""
+    merit: np.ndarray
+    """(n_results,) the figure of merit there."""
+    chains: dict[int, Chain]
+    sampling: dict[int, Diagnostics]
+    """Both by result, at its cut."""
+    doubts: list[str]
+    """For each result, why its constraints are not to be trusted, or ""."""
+    beyond: list[str]
+    """For each result, why the simulations' limited range leaves it no constraints, or ""."""
+    shown: int
+    """The result that the next six describe: of several, that with the median p-value."""
+    diagnosis: Diagnosis
+    predictive: Predictive | None
+    pictures: list[np.ndarray]
+    """For each rung, (channels, ...)."""
+    samples: np.ndarray
+    """(n_scales, draws, k); NaN where a sampler failed."""
+    quoted: np.ndarray
+    """(draws, k) at its cut; NaN if there is none."""
+    truth: np.ndarray | None
+    first_map: np.ndarray
+    """(channels, ...) the first field at the finest rung. Sets that share seeds show one region."""
+    predictions: Predictions | None
+    suite: Suite | None
+    """For several fields that are judged alone."""
+    recovery: Recovered | None
+    """For several fields at one known point."""
+    breakdown: Breakdown | None
+    """The shown result through each probe, and through the two-point baseline."""
+    anomaly: np.ndarray | None
+    """The diagnosis's map, as a picture."""
+    channels: list[str]
+    prior_std: np.ndarray
+    blind: bool = False
+
+    def blinded(self) -> "Finding":
+        """Without all that tells where the posterior lies. Its widths would, so they go too."""
+        is_map = self.first_map.ndim > 2  # a vector's entries may be the parameters themselves
+        return replace(
+            self,
+            constraints={key: np.nan * values for key, values in self.constraints.items()},
+            merit=np.nan * self.merit,
+            chains={},
+            beyond=[""] * len(self.beyond),
+            breakdown=None,
+            predictive=self.predictive and self.predictive.blinded(),
+            pictures=[picture if is_map else np.nan * picture for picture in self.pictures],
+            samples=np.nan * self.samples,
+            quoted=np.nan * self.quoted,
+            first_map=self.first_map if is_map else np.nan * self.first_map,
+            blind=True,
+        )
+
+
+class _Fits:
+    """Each result's constraints at its cut. The first few get a chain and a peak too."""
+
+    def __init__(self, judgement: Judgement, rng: np.random.Generator) -> None:
+        trained, cut = judgement.trained, judgement.cut
+        prior, usable, self.plane = trained.prior, np.flatnonzero(cut.any(1)), trained.design.plane
+        empty = np.full((len(cut), 2, len(prior.all_names)), np.nan)
+        self.table, self.merit = Summary(prior, empty, empty[:, 0]).table(), empty[:, 0, 0].copy()
+        self.chains, self.sampling = dict[int, Chain](), dict[int, Diagnostics]()
+        for row in usable[:MAX_CHAINS].tolist():
+            posterior = judgement.posterior(cut[[row]], np.array([row]), quoted=True)
+            with suppress(SamplingError):
+                summary = posterior.summary(DRAWS, rng)
+                log_p = posterior.log_prob(summary.samples[..., : len(prior.names)])
+                self.chains[row] = Chain(summary.samples[0], log_p[0])
+                self._enter(np.array([row]), summary)
+            self.sampling[row] = posterior.diagnostics
+        for start in track(range(MAX_CHAINS, len(usable), 256), "drawing posteriors"):
+            rows = usable[start : start + 256]
+            u = judgement.posterior(cut[rows], rows).draw(5 * trained.draws, rng)
+            samples = prior.with_derived(prior.physical(u))
+            self._enter(rows, Summary(prior, samples, np.nan * samples[:, 0]))
+        self.beyond = np.full(len(cut), "", object)
+        if prior.boundaries and len(usable):
+            self.beyond[usable] = past_the_simulations(judgement.posterior(cut[usable], usable))
+        for values in (self.merit, *self.table.values()):
+            values[self.beyond != ""] = np.nan
+        self.chains = {row: chain for row, chain in self.chains.items() if not self.beyond[row]}
+
+    def _enter(self, rows: np.ndarray, summary: Summary) -> None:
+        self.merit[rows] = summary.figure_of_merit(self.plane)
+        for key, values in summary.table().items():
+            self.table[key][rows] = values
+
+
+def _predictions(judgement: Judgement, truth: np.ndarray, rng: np.random.Generator) -> Predictions:
+    trained, rows = judgement.trained, rng.permutation(len(truth))[:SHOWN_PREDICTIONS]
+    cut = trained.rung(len(trained.cuts.ladder) - 1, len(rows))
+    u = judgement.posterior(cut, rows).draw(2 * trained.draws, rng)
+    return Predictions.of(trained.prior, truth[rows], trained.prior.physical(u))
+
+
+def _recover(judgement: Judgement, rng: np.random.Generator) -> Recovered | None:
+    """Whatever the verdict: this asks what the mocks would do if they were believed."""
+    trained, prior, truth = judgement.trained, judgement.trained.prior, judgement.observed.truth
+    if truth is None or len(truth) < 2 or varies(truth) or not isinstance(trained, Hybrid):
+        return None
+    point = prior.with_derived(truth[0])
+    if not (known := [i for i in trained.plane if np.isfinite(point[i])]):
+        return None
+    rows = np.unique(np.linspace(0, len(truth) - 1, RECOVERY_FIELDS).astype(int))
+
+    def samples(cut: np.ndarray) -> tuple[np.ndarray, np.ndarray, Recovery | None]:
+        each = np.tile(cut, (len(rows), 1))
+        single = trained.posterior(judgement.summaries(rows, each), each)
+        together, alone = (
+            prior.with_derived(prior.physical(q.draw(size, rng)))[..., known]
+            for q, size in ((judgement.joint(cut[None]), 3000), (single, 1000))
+        )
+        alone = alone[np.isfinite(alone).all((1, 2))]
+        if not len(alone) or np.isnan(together).any():
+            return together[0], alone, None
+        return together[0], alone, Recovery.of(together[0], alone, point[known])
+
+    rungs = [samples(cut) for cut in track(list(trained.cuts.rungs), "recovering a known point")]
+    cut = trained.default_cut(trained.cuts.rungs[-1:])[0]
+    cut = cut if cut.any() else trained.cuts.rungs[-1]
+    at_rung = (cut == trained.cuts.rungs).all(1)
+    together, alone, result = rungs[at_rung.argmax()] if at_rung.any() else samples(cut)
+    names, results = [prior.all_names[i] for i in known], [found[2] for found in rungs]
+    if result is None:
+        return None
+    return Recovered(names, results, cut, result, point[known], together, alone)
+
+
+def examine(
+    judgement: Judgement, reference: tuple[str, Judgement] | None, parameters: list[str] | None
+) -> Finding:
+    """A suite is ranked against `reference`, and its bias is judged on `parameters`."""
+    trained, observed, verdict = judgement.trained, judgement.observed, judgement.verdict
+    rng, several = stream(trained.seed, "observation"), len(verdict.p_value) > 1
+    prior, fits, truth = trained.prior, _Fits(judgement, rng), observed.truth
+    shown = int(np.argsort(verdict.p_value, kind="stable")[(len(verdict.p_value) - 1) // 2])
+
+    def samples(cut: np.ndarray) -> np.ndarray:
+        return prior.with_derived(prior.physical(judgement.draws(shown, cut, DRAWS, "figures")))
+
+    by_rung, cut = np.array([samples(cut) for cut in trained.cuts.rungs]), judgement.cut[shown]
+    quoted = np.nan * by_rung[0]
+    if cut.any() and not fits.beyond[shown]:
+        quoted = fits.chains[shown].samples if shown in fits.chains else samples(cut)
+    diagnosis = judgement.diagnose(shown)
+    if (anomaly := diagnosis.anomaly) is not None:
+        flat = anomaly.max(0) if anomaly.ndim == 3 else anomaly
+        anomaly = trained.cuts.geometry.picture(flat, np.inf)
+    return Finding(
+        names=list(prior.names),
+        derived=list(prior.derived),
+        unit=trained.cuts.geometry.unit,
+        n_fields=len(observed.fields),
+        verdict=verdict,
+        cut=judgement.cut,
+        constraints=fits.table,
+        merit=fits.merit,
+        chains=fits.chains,
+        sampling=fits.sampling,
+        doubts=doubts(trained, judgement.cut, default=True),
+        beyond=list(fits.beyond),
+        shown=shown,
+        diagnosis=diagnosis,
+        predictive=judgement.predictive(shown, cut) if cut.any() else None,
+        pictures=trained.pictures(observed.fields, shown, trained.cuts.rungs),
+        samples=by_rung,
+        quoted=quoted,
+        truth=None if truth is None else prior.with_derived(truth[shown]),
+        first_map=trained.pictures(observed.fields, 0, trained.cuts.rungs[-1:])[0],
+        predictions=_predictions(judgement, truth, rng) if several and truth is not None else None,
+        suite=compare(judgement, reference, trained.design.subset(parameters)) if several else None,
+        recovery=_recover(judgement, rng),
+        breakdown=break_down(judgement, shown),
+        anomaly=anomaly,
+        channels=trained.design.channel_titles,
+        prior_std=prior.with_derived(prior.reference).std(0),
+    )

@@ -1,0 +1,148 @@
+"""A sphere's part of the design: its pixels, how its files are laid out, and the preset's cut."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from skysieve.config.analysis import DES_PAPER, Config, SphereGeometry
+from skysieve.errors import InputError, suggest
+from skysieve.geometry import Cuts, Sphere
+from skysieve.geometry.beams import white_noise
+from skysieve.geometry.cuts import length_in
+from skysieve.geometry.harmonics import spectra
+from skysieve.geometry.pixels import Pixels
+from skysieve.geometry.sphere import FWHM, MAX_NSIDE
+from skysieve.io.fields import Fields
+from skysieve.io.headers import header_of
+from skysieve.io.healpix import FITS, fits_tables, nside_of, open_fits, read_sparse
+from skysieve.io.skies import Layout, Tables, frame_of
+from skysieve.simulations.design import pack_mask
+
+PAPER_CUT = {"lensing": "8 Mpc/h", "clustering": "32 Mpc/h"}
+
+
+def read_pixels(geometry: SphereGeometry, path: Path, coordinates: str) -> Pixels:
+    assert geometry.mask is not None
+    entry, is_fits = geometry.mask, path.suffix.lower() in FITS
+    ordering = entry.ordering or (None if is_fits else geometry.ordering)
+    mask = read_sparse(path, ordering, entry.nside, entry.column, coordinates or None)
+    if (mask.values != 1).any():
+        raise InputError(
+            f"The mask {path} is {mask.values[mask.values != 1][0]:g} in a pixel. It must be 1 "
+            "where the sky is observed and 0 elsewhere."
+        )
+    return Pixels(mask.nside, mask.pixels)
+
+
+def lay_out_skies(
+    geometry: SphereGeometry, mask: Path | None, stored: Any, source: str
+) -> tuple[Pixels, Layout, Fields]:
+    """Of simulations, as `open_skies` gives them."""
+    ordering, pixels, header = geometry.ordering, None, header_of(stored)
+    if isinstance(stored, Tables):
+        frame = stored.columns, stored.coordinates, stored.angles, stored.units, header.polarisation
+        layout, size = Layout(len(stored.columns), ordering, ordering, *frame), 12 * stored.nside**2
+    elif len(shape := tuple(stored.shape or ())) in (2, 3):
+        channels, size = shape[1] if len(shape) == 3 else 1, shape[-1]
+        frame = [], header.coordinates, [0.0, 0.0], [header.unit] * channels, header.polarisation
+        layout = Layout(channels, ordering, ordering, *frame)
+    else:
+        raise InputError(
+            f"{source} has shape {shape}, but a sphere needs (n, pixels) or (n, channels, pixels)."
+        )
+    if size > 12 * MAX_NSIDE**2:
+        raise InputError(f"{source} has {size} pixels; the limit is nside {MAX_NSIDE}.")
+    if mask is not None:
+        pixels = read_pixels(geometry, mask, layout.coordinates)
+        if mask.suffix.lower() in FITS and not layout.coordinates:
+            with open_fits(mask) as file:
+                layout = replace(layout, coordinates=frame_of(file, fits_tables(file)[0])[0])
+        if size not in (len(pixels), 12 * pixels.nside**2):
+            raise InputError(
+                f"{source} has {size} pixels, but the mask has {len(pixels)} of nside "
+                f"{pixels.nside}."
+            )
+    pixels = pixels or Pixels(nside_of(size, source), np.arange(size))
+    return pixels, layout, layout.fields(stored, source, pixels)
+
+
+def describe_sphere(
+    config: Config, pixels: Pixels, layout: Layout, lmin: int, distances: Sequence[float] | None
+) -> dict[str, Any]:
+    """Scales are comoving if the ladder lists lengths."""
+    ladder = [k for k in config.scales.ladder or () if k != math.inf]
+    lengths = [k for k in ladder if isinstance(k, str)]
+    if lengths and len(lengths) < len(ladder):
+        raise InputError("scales.ladder mixes multipoles and lengths. Give one kind.")
+    if distances and len(distances) != layout.channels:
+        raise InputError(f"distances_mpc_h must list each of the {layout.channels} channels'.")
+    observed = np.zeros((1, 12 * pixels.nside**2), bool)
+    observed[0, pixels.pixels] = True
+    return {
+        "nside": pixels.nside,
+        "mask": pack_mask(observed),
+        "layout": asdict(layout),
+        "lmin": lmin if config.scales.l_min is None else config.scales.l_min,
+        "distances": list(distances) if lengths and distances else None,
+    }
+
+
+def mean_spectra(pixels: Pixels, x: np.ndarray) -> np.ndarray:
+    """The C_l (channels, 3 nside) of fields x (n, channels, n_pixels), over the share observed."""
+    each = [
+        pixels.rings.analyse_each(f - f.mean(1, keepdims=True), 3 * pixels.nside - 1) for f in x
+    ]
+    return np.asarray(np.mean([spectra(alm) for alm in each], 0) / pixels.share)
+
+
+def paper_cut(
+    config: Config,
+    probes: Mapping[str, Sequence[int]],
+    pixels: Pixels,
+    channels: int,
+    distances: Sequence[float] | None,
+    signal: Callable[[], np.ndarray],
+) -> dict[str, list[float]]:
+    """Each channel's beam and white noise, for the preset. `signal` gives the channels' C_l.
+
+    A `threshold` other than 1% keeps the last multipole, and trades smoothing for noise (A.2).
+    """
+    if config.preset != DES_PAPER:
+        return {}
+    Cuts(Sphere(pixels), channels, probes)  # refuses faulty probes
+    stated, threshold = config.scales.cut, config.scales.threshold or 0.01
+    cut = PAPER_CUT if stated is None else stated
+    cut = cut if isinstance(cut, dict) else dict.fromkeys(probes, cut)
+    for name in () if stated is None else cut:
+        if name not in probes:
+            raise InputError(f"scales.cut: there is no probe {name!r}. {suggest(name, probes)}")
+    beams = np.zeros(channels)
+    for name, group in probes.items():
+        if name not in cut:
+            raise InputError(f'scales.cut must give {name!r} a length, a last multipole or "off".')
+        if isinstance(scale := cut[name], float):
+            if not 1 < scale < math.inf:
+                raise InputError(
+                    f"scales.cut: a last multipole is a number above 1, not {scale:g}."
+                )
+            beams[group] = math.sqrt(-math.log(0.01) / (scale * (scale + 1)))
+        elif scale != "off":
+            if not distances:
+                raise InputError("A cut at a length needs `distances_mpc_h` under [geometry].")
+            beams[group] = length_in(scale) / np.array(distances)[group] / FWHM
+    if not beams.any():
+        raise InputError("Every probe is off, which leaves no data.")
+    beams *= math.sqrt(math.log(threshold) / math.log(0.01))
+    pairs = zip(signal(), beams, strict=True)
+    noise = [
+        white_noise(cl, sigma, threshold, pixels.nside) if sigma else 0.0 for cl, sigma in pairs
+    ]
+    # Rounded, so that another machine's arithmetic does not outdate a run.
+    return {
+        "beams": [float(f"{x:.5g}") for x in beams],
+        "noise": [float(f"{x:.3g}") for x in noise],
+    }

@@ -1,0 +1,1 @@
+"""Folders and files: atomic writes, checksums, and the stored format."""

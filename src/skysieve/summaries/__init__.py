@@ -1,0 +1,1 @@
+"""From fields to summaries: preprocessing, fixed statistics, linear compression and VMIM."""
