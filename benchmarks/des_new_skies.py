@@ -17,7 +17,7 @@ from des_analysis import PROBES, configure
 import skysieve
 from skysieve.checks.validation import Mocks
 from skysieve.config.analysis import parse_config, read_config
-from skysieve.simulations.simulators import open_source
+from skysieve.recipes.job import open_source
 from skysieve.store.run_folder import RunFolder
 
 

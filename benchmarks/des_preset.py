@@ -16,11 +16,11 @@ import numpy as np
 from common import finish
 
 from skysieve.config.analysis import read_config
-from skysieve.inference import vmim
+from skysieve.summaries import vmim
 from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.inputs import design_of
-from skysieve.simulations.design import Parts
-from skysieve.simulations.simulators import open_source
+from skysieve.simulations.design import UserParts
+from skysieve.recipes.job import open_source
 from skysieve.simulations.split import Split
 from skysieve.store.run_folder import RunFolder
 
@@ -39,8 +39,8 @@ def main(folder, nside):
     )
     start, config = time.perf_counter(), read_config(folder / "a.toml")
     source, rng = open_source(config, folder), np.random.default_rng(0)
-    design, fields = design_of(config, source, Parts()), source.fields(RunFolder(folder / "run"))
-    trained, rows = Hybrid(design, 0, Parts(), np.empty(0)), np.arange(len(fields))
+    design, fields = design_of(config, source, UserParts()), source.fields(RunFolder(folder / "run"))
+    trained, rows = Hybrid(design, 0, UserParts(), np.empty(0)), np.arange(len(fields))
     features, network = trained.features, trained.model.compressor.network
     features.statistics.fit(fields, rows[:2], rng)
     network.batch, u = 4, design.prior.standardise(source.parameters[:, : len(design.priors)])

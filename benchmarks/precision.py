@@ -17,7 +17,7 @@ from common import finish, train
 
 from skysieve.devices import HOST, has_bfloat16
 from skysieve.geometry import Cuts, SmoothedBox
-from skysieve.inference.camels_paper import Summariser
+from skysieve.inference.folded import Summariser
 from skysieve.summaries.resnet import Periodic
 
 BATCH, STEPS = 16, 4

@@ -23,7 +23,7 @@ from skysieve.pipeline.hybrid import Hybrid
 from skysieve.pipeline.hybrid_stages import HybridStages
 from skysieve.pipeline.inputs import Inputs
 from skysieve.pipeline.likelihood_stages import LikelihoodStages
-from skysieve.simulations.design import Parts
+from skysieve.simulations.design import UserParts
 from skysieve.store.run_folder import RunFolder
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "des_y3_small.toml"
@@ -35,7 +35,7 @@ def trained_alone(inputs, fields, shared, cut, folder):
     trained = Hybrid(
         replace(inputs.design, network=bool(np.isinf(cut).all())),
         inputs.config.seed,
-        Parts(),
+        UserParts(),
         np.empty(0),
     )
     for stage in ("statistics", "projection"):
@@ -54,7 +54,7 @@ def trained_alone(inputs, fields, shared, cut, folder):
 def main(run):
     config = read_config(EXAMPLE).model_copy(update={"observations": {}, "contaminations": {}})
     analysis = skysieve.load(run) if (run / "report.html").exists() else skysieve.run(EXAMPLE, run)
-    inputs, shared = Inputs.open(config, EXAMPLE.parent, Parts()), analysis._trained
+    inputs, shared = Inputs.open(config, EXAMPLE.parent, UserParts()), analysis._trained
     inputs = replace(inputs, design=replace(inputs.design, baseline=False))
     fields, mocks, figures = inputs.source.fields(RunFolder(run)), shared.mocks.from_prior(250), {}
     rows = shared.held_out.rows[mocks.index]

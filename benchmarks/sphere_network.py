@@ -23,7 +23,7 @@ from skysieve.geometry.harmonics import pixel_area
 from skysieve.geometry.pixels import Pixels
 from skysieve.geometry.sphere import FWHM
 from skysieve.summaries.deepsphere import Chebyshev
-from skysieve.summaries.des_paper import PaperNetwork
+from skysieve.summaries.chebyshev_resnet import ChebyshevResNet
 from skysieve.survey import des_y3
 from skysieve.survey.footprint import Footprint
 
@@ -97,7 +97,7 @@ def main(batch):
     rng, sphere = np.random.default_rng(0), SmoothedSphere(pixels, BEAMS, NOISE, 30)
     x, network = (
         rng.standard_normal((batch, 8, len(pixels)), "f4"),
-        PaperNetwork(pixels, sphere.on, 20),
+        ChebyshevResNet(pixels, sphere.on, 20),
     )
     times = {
         "ours": timed_step(

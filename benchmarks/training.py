@@ -18,7 +18,8 @@ import numpy as np
 import torch
 from common import finish, train
 
-from skysieve.inference import camels_paper, vmim
+from skysieve.inference import folded as camels_paper
+from skysieve.summaries import vmim
 from skysieve.inference.posterior import FlowPosterior
 from skysieve.io.fields import Fields
 from skysieve.parameters.priors import Marginal, Prior
@@ -108,7 +109,7 @@ def preset(theta, x, new, race):
 
     def sample(model):
         t = model(model.cuts.geometry.tensor(new[:, None] + offset).double(), UNCUT[:, 0])
-        return camels_paper.MafPosterior(PRIOR, UNCUT, model.flow, t).sample(DRAWS, seed=0)
+        return camels_paper.FoldedPosterior(PRIOR, UNCUT, model.flow, t).sample(DRAWS, seed=0)
 
     with suppress(Stop), watched(camels_paper, lambda m: race.look_or_stop(lambda: sample(m))):
         train(".", x + offset, theta, exact_field.PRIORS, preset="camels-paper")

@@ -6,7 +6,7 @@ from toys import BOX, SHARED, VECTOR, box_fields, vector_fields, write_analysis
 
 import skysieve
 from skysieve.cli import main
-from skysieve.pipeline.likelihood_stages import LikelihoodStages
+from skysieve.inference.nle import NLE
 from skysieve.report import page, style
 
 DRAWN = ("test_report", "test_cli", "test_sphere_runs", "test_blinding")
@@ -27,7 +27,7 @@ def _unwatched(request):
         if request.path.stem not in DRAWN:
             patch.setattr(page, "data_uri", lambda figure: "")
         if request.path.stem not in ("test_validation", "test_cli"):
-            patch.setattr(LikelihoodStages, "_bits_lost", lambda *arguments: None)
+            patch.setattr(NLE, "has_learning_curve", False)
         yield
 
 

@@ -14,12 +14,12 @@ import skysieve
 from skysieve import InputError
 from skysieve.config.analysis import read_config
 from skysieve.geometry import SmoothedBox
-from skysieve.inference import camels_paper
-from skysieve.inference.camels_paper import MafPosterior, evidence_flow
+from skysieve.inference import folded as camels_paper
+from skysieve.inference.folded import FoldedPosterior, evidence_flow
 from skysieve.io import camels
 from skysieve.parameters.priors import Marginal, Prior
 from skysieve.pipeline.inputs import Inputs
-from skysieve.simulations.design import Parts
+from skysieve.simulations.design import UserParts
 from skysieve.simulations.split import paper_split
 from skysieve.summaries.resnet import Periodic, resnet10t
 from skysieve.training.loop import Epochs
@@ -51,7 +51,7 @@ def configure(folder, keys='suite = "Astrid"\nfields = "Mtot"', top=""):
 
 def opened(*arguments):
     config = configure(*arguments)
-    return Inputs.open(read_config(config), config.parent, Parts())
+    return Inputs.open(read_config(config), config.parent, UserParts())
 
 
 def test_fields_are_channels_and_each_suite_has_its_priors(folder):
@@ -200,7 +200,7 @@ def test_the_mafs_posterior_is_folded_into_the_prior():
         return normal
 
     prior = Prior({"a": Marginal("log_uniform", 0.25, 4.0)})
-    posterior = MafPosterior(prior, np.ones((1, 1)), flow, torch.tensor([[0.9]]))
+    posterior = FoldedPosterior(prior, np.ones((1, 1)), flow, torch.tensor([[0.9]]))
     grid, samples = np.linspace(0.25, 4, 2000), posterior.sample(20000, seed=0)
     density = np.exp(posterior.log_prob(grid[:, None])[0])
     assert trapezoid(density, grid) == pytest.approx(1, abs=1e-3)

@@ -20,7 +20,7 @@ from surveys import (
 from skysieve import InputError
 from skysieve.config.analysis import read_config
 from skysieve.geometry.harmonics import symmetric
-from skysieve.simulations.simulators import open_source
+from skysieve.recipes.job import open_source
 from skysieve.survey.cosmogrid import SYMMETRIES, CosmoGridShells
 from skysieve.survey.gower_street import GowerStreet
 from skysieve.survey.skies import Request

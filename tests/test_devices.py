@@ -22,7 +22,7 @@ from skysieve.geometry import Cuts, SmoothedBox
 from skysieve.geometry.graph import laplacian
 from skysieve.geometry.pixels import Pixels
 from skysieve.geometry.transforms import Tables, Transforms
-from skysieve.inference.camels_paper import Summariser
+from skysieve.inference.folded import Summariser
 from skysieve.io.fields import Fields, ReadAhead
 from skysieve.parallel.parcel import packed
 from skysieve.store.files import read_tensors

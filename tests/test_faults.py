@@ -19,7 +19,7 @@ from toys import BOX, VECTOR, box_fields, edit, write_analysis
 import skysieve
 from skysieve import InputError
 from skysieve.config.analysis import read_config
-from skysieve.simulations.simulators import open_source
+from skysieve.recipes.job import open_source
 from skysieve.store import files as storage
 from skysieve.store.files import RowWriter, read_json, write_tensors
 from skysieve.store.run_folder import RunFolder

@@ -27,8 +27,8 @@ from skysieve.io.redshifts import read_redshifts
 from skysieve.io.units import unit_factor
 from skysieve.parallel.parcel import Parcel
 from skysieve.pipeline.inputs import design_of
-from skysieve.simulations.design import Design, Parts
-from skysieve.simulations.simulators import open_source
+from skysieve.simulations.design import Design, UserParts
+from skysieve.recipes.job import open_source
 from skysieve.simulations.sources import resolve_files
 from skysieve.store.files import to_json
 
@@ -50,7 +50,7 @@ def simulations(folder, geometry, fields="fields.npy", rows=4):
     edit(path, "fields.npy", fields)
     config = read_config(path)
     source = open_source(config, folder, None)
-    return source, Design(**json.loads(to_json(asdict(design_of(config, source, Parts())))))
+    return source, Design(**json.loads(to_json(asdict(design_of(config, source, UserParts())))))
 
 
 def values(fields):

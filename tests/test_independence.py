@@ -10,7 +10,7 @@ from skysieve.io.fields import Fields
 from skysieve.io.tables import read_table
 from skysieve.pipeline.inputs import Inputs
 from skysieve.simulations.copies import find_originals
-from skysieve.simulations.design import Parts
+from skysieve.simulations.design import UserParts
 from skysieve.simulations.groups import find_groups
 from skysieve.simulations.independence import refuse_shared_phases
 
@@ -232,7 +232,7 @@ def test_groups_are_found_in_any_row_order(tmp_path, rng, name):
 def opened(config, key=""):
     edit(config, 'kind = "arrays"', f'kind = "arrays"\n{key}')
     try:
-        return Inputs.open(read_config(config), config.parent, Parts())
+        return Inputs.open(read_config(config), config.parent, UserParts())
     finally:
         edit(config, f'kind = "arrays"\n{key}', 'kind = "arrays"')
 

@@ -7,8 +7,8 @@ from scipy import stats
 from scipy.integrate import trapezoid
 
 from skysieve import InputError
-from skysieve.inference.camels_paper import MafPosterior
-from skysieve.inference.flows import PosteriorFlow
+from skysieve.inference.folded import FoldedPosterior
+from skysieve.summaries.heads import PosteriorFlow
 from skysieve.inference.posterior import FlowPosterior
 from skysieve.parameters.priors import Marginal, Prior
 from skysieve.parameters.support import refuse_uncovered
@@ -102,7 +102,7 @@ def test_the_mafs_density_follows_its_samples_into_corners_and_past_both_edges(c
         q.transform = SimpleNamespace(inv=lambda noise: t + noise @ root.T)
         return q
 
-    posterior = MafPosterior(UNIT, np.ones((1, 1)), gaussian, torch.full((1, 2), centre))
+    posterior = FoldedPosterior(UNIT, np.ones((1, 1)), gaussian, torch.full((1, 2), centre))
     assert_density_is_that_of_the_samples(posterior, [(0, 1), (0, 1)])
 
 

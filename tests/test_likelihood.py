@@ -11,7 +11,8 @@ import skysieve
 from skysieve import InputError
 from skysieve.inference import likelihood, mcmc, tempering
 from skysieve.inference.density import Batch, Ensemble
-from skysieve.inference.des_paper import MixtureHead, SigmoidFlow
+from skysieve.summaries.heads import MixtureHead
+from skysieve.inference.sigmoid_flow import SigmoidFlow
 from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood
 from skysieve.streams import seeded_torch
 

@@ -11,7 +11,7 @@ from skysieve.geometry import Patch
 from skysieve.io.arrays import open_array
 from skysieve.io.fields import Fields, read_mask
 from skysieve.pipeline.inputs import Inputs
-from skysieve.simulations.design import Parts
+from skysieve.simulations.design import UserParts
 from skysieve.summaries.flat_statistics import FlatStatistics
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
@@ -118,7 +118,7 @@ def test_the_fair_universe_layout_with_its_labels_and_noise(tmp_path, rng):
     fits.writeto(tmp_path / "mask.fits", MASK.astype("f8"))
     keys = '"label.npy"\ncolumns = ["T_AGN", "b", "a"]\nnoise = 0.5'
     config.write_text(config.read_text().replace('"theta.txt"', keys))
-    inputs = Inputs.open(read_config(config), tmp_path, Parts())
+    inputs = Inputs.open(read_config(config), tmp_path, UserParts())
     np.testing.assert_array_equal(inputs.theta, labels[..., :2].reshape(-1, 2))
     assert inputs.design.field_shape == (1, 28, 20)
     assert inputs.counts()["n_simulations"] == 120

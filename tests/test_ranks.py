@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from skysieve.checks.ranks import Calibration, rank_p_values
-from skysieve.checks.residuals import ChiSquared, Expectation
+from skysieve.checks.chi_squared import ChiSquared
+from skysieve.summaries.emulator import Emulator
 
 SCALES, TESTS = np.array([1.0, 2.0, 4.0, np.inf]), ["x", "y", "z"]
 SHARES = np.array([0.6, 0.3, 0.1])
@@ -95,7 +96,7 @@ def test_calibration_fields_are_judged_as_if_their_simulation_were_not_in_the_nu
 def test_residuals_follow_a_mean_and_scatter_that_vary(rng):
     u = rng.uniform(-1.7, 1.7, (4000, 2))
     z = u[:, :1] ** 3 + np.exp(0.6 * u[:, 1:]) * rng.standard_normal((4000, 5))
-    r = Expectation.fit(z[:3000], u[:3000], 3000).residuals(z[3000:], u[3000:])
+    r = Emulator.fit(z[:3000], u[:3000], 3000).residuals(z[3000:], u[3000:])
     for half in (u[3000:, 1] > 0, u[3000:, 1] < 0):
         assert r[half].std() == pytest.approx(1, abs=0.08)
 

@@ -11,7 +11,7 @@ from toys import edit, small_analysis
 import skysieve
 from skysieve import InputError
 from skysieve.examples import prepare_demo
-from skysieve.inference.flows import PosteriorFlow
+from skysieve.summaries.heads import PosteriorFlow
 from skysieve.pipeline import stages
 from skysieve.store import run_folder
 from skysieve.store.files import RowWriter, is_whole, write_tensors

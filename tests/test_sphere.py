@@ -20,7 +20,7 @@ from skysieve.io.skies import Layout, open_skies
 from skysieve.simulations.spheres import mean_spectra
 from skysieve.summaries.compressor import Features
 from skysieve.summaries.deepsphere import Chebyshev, Graph, PseudoConvolution
-from skysieve.summaries.des_paper import PaperNetwork
+from skysieve.summaries.chebyshev_resnet import ChebyshevResNet
 from skysieve.summaries.leakage import with_extra_power
 from skysieve.survey import des_y3
 
@@ -254,7 +254,7 @@ def test_a_chebyshev_layer_and_its_gradient_are_the_polynomial_of_the_spectrum()
 
 def test_the_presets_network_is_table_3(shared):
     coarse = np.loadtxt(shared / "des/footprint/desy3_rotated_padding_nside16_nest.txt", int)
-    network = PaperNetwork(Pixels(16, np.sort(coarse)).children(512), list(range(8)), 20)
+    network = ChebyshevResNet(Pixels(16, np.sort(coarse)).children(512), list(range(8)), 20)
     assert sum(weight.numel() for weight in network.parameters()) == 6867188
     assert network.padding.nodes == 458752
 

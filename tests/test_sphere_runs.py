@@ -15,12 +15,12 @@ import skysieve
 from skysieve import InputError, figures
 from skysieve.checks.breakdown import Breakdown
 from skysieve.config.analysis import read_config
-from skysieve.inference.des_paper import Compression
+from skysieve.inference.sigmoid_flow import Compression
 from skysieve.pipeline.inputs import Inputs
-from skysieve.simulations.design import Parts
+from skysieve.simulations.design import UserParts
 from skysieve.store.files import read_record
 from skysieve.store.run_folder import RunFolder
-from skysieve.summaries.des_paper import PaperNetwork
+from skysieve.summaries.chebyshev_resnet import ChebyshevResNet
 from skysieve.summaries.sky_notes import SkyNotes
 from skysieve.survey.redshifts import mean_evolution
 
@@ -127,7 +127,7 @@ def test_the_preset_trains_the_papers_networks_at_its_one_cut(tmp_path, rng):
     config.write_text('preset = "des-paper"\n' + config.read_text())
     analysis = skysieve.run(config, tmp_path / "run")
     trained, sphere = analysis._trained, analysis.results["sphere"]
-    assert isinstance(trained.model.compressor.network, PaperNetwork)
+    assert isinstance(trained.model.compressor.network, ChebyshevResNet)
     assert trained.baseline.model.compressor.head[1].out_features == 1024
     assert sphere["beams_arcmin"] == pytest.approx([0.1 / 2.3548 * 3437.7 / 2**0.5, 0], rel=1e-3)
     before, after = (analysis.check(y).test_p_values for y in (x[:3], x[:3] * [[1], [-5]]))
@@ -171,7 +171,7 @@ def test_the_presets_faulty_cuts_are_refused(tmp_path, settings, message):
 
 
 def opened(config):
-    return Inputs.open(read_config(config), config.parent, Parts())
+    return Inputs.open(read_config(config), config.parent, UserParts())
 
 
 def test_the_small_example_infers_ten_parameters_from_even_weights(tmp_path):

@@ -7,7 +7,7 @@ from toys import small_analysis, vector_fields, write_analysis
 
 import skysieve
 from skysieve import InputError
-from skysieve.checks.universes import relevant_nuisances
+from skysieve.inference.nuisances import relevant_nuisances
 from skysieve.inference import convergence
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")

@@ -26,7 +26,7 @@ from skysieve.io.fields import Fields
 from skysieve.io.skies import Layout
 from skysieve.parallel import parcel, processes, tasks
 from skysieve.parallel.parcel import Parcel
-from skysieve.simulations.simulators import open_source
+from skysieve.recipes.job import open_source
 from skysieve.store.run_folder import RunFolder
 from skysieve.summaries.compressor import Features
 from skysieve.summaries.measuring import cache_statistics

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from skysieve.config.analysis import read_config
 from skysieve.errors import InputError
-from skysieve.simulations.simulators import LognormalSource, open_source
+from skysieve.recipes.job import open_source
+from skysieve.simulations.simulators import LognormalSource
 from skysieve.store.files import atomic, check_disk, npy_header, refuse_existing, write_bytes
 from skysieve.store.run_folder import RunFolder
 

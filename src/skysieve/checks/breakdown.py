@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from skysieve.pipeline.hybrid import Hybrid
-from skysieve.pipeline.judgement import Judgement
+from skysieve.inference.estimator import PosteriorEstimator
+from skysieve.simulations.field_set import FieldSet
 from skysieve.streams import stream
 
 DRAWS = 3000
@@ -26,21 +26,24 @@ class Breakdown:
     """(n_models, n_probes, draws, k); NaN where a sampler failed."""
 
 
-def break_down(judgement: Judgement, row: int) -> Breakdown | None:
-    trained, cut, measured = judgement.trained, judgement.cut[row], judgement.measured
-    if not isinstance(trained, Hybrid) or not cut.any():
-        return None
-    models = {"maps": trained} | ({"spectra": trained.baseline} if trained.baseline else {})
-    each = zip(trained.cuts.probes, np.diag(cut), strict=True)
+def break_down(
+    estimator: PosteriorEstimator,
+    baseline: PosteriorEstimator | None,
+    data: FieldSet,
+    cut: np.ndarray,
+) -> Breakdown | None:
+    """For the mean summary of `data`, at `cut` (n_probes,). None if there is nothing to compare."""
+    design = estimator.design
+    models = {"maps": estimator} | ({"spectra": baseline} if baseline else {})
+    each = zip(design.cuts.probes, np.diag(cut), strict=True)
     cuts = {name: alone for name, alone in each if alone.any()}
     if len(cuts) > 1:
         cuts[" + ".join(cuts)] = cut
-    if len(models) * len(cuts) == 1:
+    if len(models) * len(cuts) < 2:
         return None
-    rows, samples = judgement.fields if judgement.observed.together else np.array([row]), []
+    at, samples = np.array(list(cuts.values())), []
     for model in models.values():
-        projected, at = model.features.project(measured.z[rows]), np.array(list(cuts.values()))
-        t = model.summaries(measured.fields, rows, projected, at).mean(0)
-        u = model.posterior(t, at).draw(DRAWS, stream(trained.seed, "probes"))
-        samples.append(trained.prior.with_derived(trained.prior.physical(u)))
+        posterior = model.posterior(model.compressor(data, at).mean(0), at, design.prior)
+        u = posterior.draw(DRAWS, stream(design.seed, "probes"))
+        samples.append(design.prior.with_derived(design.prior.physical(u)))
     return Breakdown(list(models), list(cuts), np.array(samples))

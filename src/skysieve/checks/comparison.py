@@ -3,39 +3,46 @@
 from contextlib import suppress
 
 import numpy as np
-import torch
 from scipy.spatial.distance import cdist
-from torch import Tensor
 
+from skysieve.checks.calibrator import Calibrator
 from skysieve.checks.coverage import FALSE_ALARM, joint_p_value, mid_ranks, tarp_fractions
+from skysieve.checks.goodness import EVIDENCE
 from skysieve.checks.suites import Sample, Suite, Tarp, is_shifted, mean_percentile
 from skysieve.errors import SamplingError
+from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.parameters.weights import uniformity
-from skysieve.pipeline.judgement import Judgement
-from skysieve.pipeline.trained import Trained
 from skysieve.progress import track
-from skysieve.simulations.observations import varies
+from skysieve.simulations.observations import Observed, varies
 from skysieve.simulations.split import MIN_HELD_OUT
 from skysieve.streams import stream
 
 HELD_OUT = "held-out simulations"
-MAX_FIELDS = {"flow": 750, "likelihood": 250}
+MAX_AMORTISED, MAX_SAMPLED = 750, 250
+"""The most fields whose posteriors are drawn: from NPE, or by a sampler."""
+
 LOCAL_ERROR = 5.0
 """In percentiles: how much one point of the prior may differ from its neighbourhood."""
 
 
 class _Set:
-    """Fields' summaries (n, n_scales, ...), scores, true parameters, weights and boxes."""
+    """A suite's summaries (n, n_scales, size), scores, true parameters, weights and boxes.
 
-    def __init__(self, trained: Trained, judgement: Judgement | None) -> None:
-        self.trained, held = trained, trained.held_out
+    Without an observation it is the held-out simulations.
+    """
+
+    def __init__(
+        self, estimator: PosteriorEstimator, calibrator: Calibrator, observed: Observed | None
+    ) -> None:
+        self.estimator, self.calibrator, self.design = estimator, calibrator, estimator.design
+        held = calibrator.held_out
         self.truth: np.ndarray | None = held.theta
-        self.t: Tensor = torch.from_numpy(held.summaries)
-        self.scores, self.weights, self.ids = trained.calibration.null, held.weights, held.ids
-        if judgement is not None:
-            self.t, self.truth = judgement.measured.summaries, judgement.observed.truth
-            self.scores = judgement.scores
-            self.weights, self.ids = np.ones(len(self.t)), judgement.observed.boxes
+        self.t, self.scores = held.summaries, calibrator.calibration.null
+        self.weights, self.ids = held.weights, held.ids
+        if observed is not None:
+            self.t, self.truth = estimator.compressor.at_rungs(observed.data), observed.truth
+            self.scores = calibrator.scores(observed.data)
+            self.weights, self.ids = np.ones(len(self.t)), observed.boxes
 
     @property
     def is_fixed(self) -> bool:
@@ -44,19 +51,23 @@ class _Set:
     def sample(self, values: np.ndarray, rows: np.ndarray | slice = slice(None)) -> Sample:
         return Sample(values, self.weights[rows], self.ids[rows])
 
-    def evidence(self) -> Sample:
-        return self.sample(
-            np.nan_to_num(self.trained.log_evidence(self.t), nan=-1e30, neginf=-1e30)
-        )
+    def typicality(self) -> Sample:
+        """Minus the largest standardised test statistic at each rung."""
+        return self.sample(-self.calibrator.calibration.standard(self.scores).max(2))
 
-    def ordinariness(self) -> Sample:
-        return self.sample(-self.trained.calibration.standard(self.scores).max(2))
+    def evidence(self) -> Sample:
+        """The log evidence, or the typicality in a recipe without that test."""
+        if EVIDENCE not in (columns := self.calibrator.columns):
+            return self.typicality()
+        log_evidence = -self.scores[..., columns.index(EVIDENCE)].astype(float)
+        return self.sample(np.nan_to_num(log_evidence, nan=-1e30, neginf=-1e30))
 
     def draws(self, chosen: list[int], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Some rows (m,), and their posterior draws (m, n_scales, draws, len(chosen)) of u."""
-        rows = np.sort(rng.permutation(len(self.t))[: MAX_FIELDS[self.trained.route]])
-        posteriors = track(self.trained.at_rungs(self.t[rows]), "comparing a suite")
-        u = np.stack([q.draw(self.trained.draws, rng)[..., chosen] for q in posteriors], 1)
+        most = MAX_AMORTISED if self.estimator.route == "flow" else MAX_SAMPLED
+        rows = np.sort(rng.permutation(len(self.t))[:most])
+        posteriors = track(self.estimator.at_rungs(self.t[rows]), "comparing a suite")
+        u = np.stack([q.draw(self.estimator.draws, rng)[..., chosen] for q in posteriors], 1)
         if not (sampled := np.isfinite(u).all((1, 2, 3))).any():
             raise SamplingError("The sampler failed for every field of a suite.")
         return rows[sampled], u[sampled]
@@ -65,7 +76,7 @@ class _Set:
 def _follows_prior(suite: _Set, chosen: list[int]) -> bool:
     if suite.truth is None or suite.is_fixed or not chosen or len(set(suite.ids)) < MIN_HELD_OUT:
         return False
-    quantiles = np.unique(suite.trained.prior.ranks(suite.truth)[:, chosen], axis=0)
+    quantiles = np.unique(suite.design.prior.ranks(suite.truth)[:, chosen], axis=0)
     return bool(min(uniformity(quantiles)) > 1e-3)
 
 
@@ -74,9 +85,13 @@ def _locally(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean percentile among the held-out simulations nearest to the suite's fits."""
     assert held.truth is not None
-    trained, rng = suite.trained, stream(suite.trained.seed, "nearby")
-    fits = trained.at_rungs(suite.t[rng.permutation(len(suite.t))[:100]])[-1].draw(20, rng).mean(1)
-    distance = cdist(trained.prior.standardise(held.truth), np.nan_to_num(fits)).mean(1)
+    rng = stream(suite.design.seed, "nearby")
+    fits = (
+        suite.estimator.at_rungs(suite.t[rng.permutation(len(suite.t))[:100]])[-1]
+        .draw(20, rng)
+        .mean(1)
+    )
+    distance = cdist(suite.design.prior.standardise(held.truth), np.nan_to_num(fits)).mean(1)
     share = min(1.0, max(0.25, MIN_HELD_OUT / len(set(held.ids))))
     near = distance <= np.quantile(distance, share)
     percentile, error = mean_percentile(ours, held.sample(theirs.values[near], near))
@@ -90,7 +105,7 @@ def _bias(suite: _Set, reference: _Set, chosen: list[int]) -> tuple[Tarp, np.nda
     towards the prior, so it needs a faithful reference at the same point.
     """
     assert suite.truth is not None
-    prior, rng = suite.trained.prior, stream(suite.trained.seed, "suite")
+    prior, rng = suite.design.prior, stream(suite.design.seed, "suite")
     rows, u = suite.draws(chosen, rng)
     truth = prior.standardise(suite.truth[rows])[:, chosen]
     points = prior.draw(len(rows), rng)[:, chosen]
@@ -114,7 +129,11 @@ def _bias(suite: _Set, reference: _Set, chosen: list[int]) -> tuple[Tarp, np.nda
 
 
 def compare(
-    judgement: Judgement, reference: tuple[str, Judgement] | None, chosen: list[int]
+    estimator: PosteriorEstimator,
+    calibrator: Calibrator,
+    observed: Observed,
+    reference: tuple[str, Observed] | None,
+    chosen: list[int],
 ) -> Suite:
     """The `chosen` parameters are those that bias is judged on, where their truth is known.
 
@@ -122,22 +141,22 @@ def compare(
     vary is like the held-out simulations, and is ranked against those. So is the reference itself,
     in all but the paper's percentile of the log-evidence, for which it defines 50.
     """
-    suite = _Set(judgement.trained, judgement)
+    suite = _Set(estimator, calibrator, observed)
     name, other = reference if reference and suite.is_fixed else (HELD_OUT, None)
-    against = _Set(judgement.trained, other)
+    against = _Set(estimator, calibrator, other)
     ours, theirs = suite.evidence(), against.evidence()
-    if other is judgement:  # against itself it could never be detected, or biased
-        other, against = None, _Set(judgement.trained, None)
+    if other is observed:  # against itself it could never be detected, or biased
+        other, against = None, _Set(estimator, calibrator, None)
     known = [i for i in chosen if suite.truth is not None and np.isfinite(suite.truth[:, i]).all()]
     tarp, biased = None, None
     with suppress(SamplingError):
         tarp, biased = _bias(suite, against, known) if known else (None, None)
-    strange, usual = suite.ordinariness(), against.ordinariness()
+    typicality = suite.typicality(), against.typicality()
     if other is None and not _follows_prior(suite, known):
         # The tests are calibrated over the prior, and one point of it may score above or below.
-        percentile, error = _locally(suite, against, strange, usual)
+        percentile, error = _locally(suite, against, *typicality)
     else:
-        percentile, error = mean_percentile(strange, usual)
+        percentile, error = mean_percentile(*typicality)
     return Suite(
         name,
         min(len(set(suite.ids)), len(set(against.ids))),

@@ -6,13 +6,13 @@ from itertools import islice, product
 
 import numpy as np
 
+from skysieve.checks.calibrator import Calibrator
 from skysieve.checks.goodness import KNOWN
 from skysieve.checks.robustness import MAX_SHIFT, Contamination, Robustness, Shift
 from skysieve.checks.search import Search, Steps, Trial
 from skysieve.errors import InputError
+from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.inference.summary import covariance, figure_of_merit
-from skysieve.pipeline.judgement import Judgement
-from skysieve.pipeline.trained import Trained
 from skysieve.progress import track
 from skysieve.simulations.observations import Twins
 from skysieve.streams import stream
@@ -22,14 +22,19 @@ MAX_EXHAUSTIVE, MAX_BELOW, MAX_FAILING = 5000, 36, 0.8
 
 
 class _Pair:
-    def __init__(self, trained: Trained, twins: Twins, plane: list[int]) -> None:
-        self.trained, self.plane, self.boxes = trained, plane, twins.contaminated.boxes
-        self.both = [Judgement(trained, observed) for observed in (twins.contaminated, twins.clean)]
+    """One contamination's twins, and what they do to the posterior in the `plane`."""
+
+    def __init__(
+        self, estimator: PosteriorEstimator, calibrator: Calibrator, twins: Twins, plane: list[int]
+    ) -> None:
+        self.estimator, self.design, self.plane = estimator, estimator.design, plane
+        self.both, self.boxes = (twins.contaminated, twins.clean), twins.contaminated.boxes
+        self.verdicts = [calibrator(observed.data) for observed in self.both]
         self.rows = np.unique(np.linspace(0, len(self.boxes) - 1, MAX_FIELDS).astype(int))
-        unseen = KNOWN in trained.tests and not twins.fitted.all()
+        unseen = KNOWN in calibrator.columns and not twins.fitted.all()
         self.judged = ~twins.fitted if unseen else slice(None)
         # A posterior that is pinned to the prior's edge would hardly move, whatever the fault.
-        ladder, trusted = trained.cuts.ladder, self.both[1].verdict.trusted_scales
+        ladder, trusted = self.design.cuts.ladder, self.verdicts[1].trusted_scales
         self.limit = np.where((trusted[..., None] < ladder).mean(0) < MAX_FAILING, ladder, 0).max(1)
         if not self.limit.any():
             raise InputError(
@@ -39,13 +44,15 @@ class _Pair:
 
     def at(self, cut: np.ndarray) -> tuple[Shift, float]:
         """The shift at `cut` (n_probes,), and the clean twins' mean log figure of merit."""
-        prior, size, k = self.trained.prior, max(100, DRAWS // len(self.rows)), len(self.plane)
+        prior, size, k = self.design.prior, max(100, DRAWS // len(self.rows)), len(self.plane)
         unknown = Shift(np.inf, np.nan, np.full(k, np.nan), np.full((k, k), np.nan)), -np.inf
         if (cut > self.limit).any():
             return unknown
         cuts, samples = np.tile(cut, (len(self.rows), 1)), []
-        for judgement in self.both:  # with the same random numbers, whose noise then cancels
-            u = judgement.posterior(cuts, self.rows).draw(size, stream(self.trained.seed, "twins"))
+        for observed in self.both:  # with the same random numbers, whose noise then cancels
+            u = self.estimator(observed, cuts, self.rows).draw(
+                size, stream(self.design.seed, "twins")
+            )
             samples.append(prior.with_derived(prior.physical(u))[..., self.plane])
         good = np.isfinite(samples).all((0, 2, 3))
         if good.mean() < 0.9:  # what cannot be sampled cannot be shown to be harmless
@@ -56,17 +63,20 @@ class _Pair:
 
     def stopped(self) -> list[np.ndarray]:
         """For each twin, the share (n_scales,) of fields whose verdict stops short of each rung."""
-        ladder = self.trained.cuts.ladder
-        return [
-            (one.verdict.trusted_scale[self.judged, None] < ladder).mean(0) for one in self.both
-        ]
+        ladder = self.design.cuts.ladder
+        return [(v.trusted_scale[self.judged, None] < ladder).mean(0) for v in self.verdicts]
 
 
 def search(
-    trained: Trained, twins: Mapping[str, Twins], plane: list[int], exhaustive: bool = False
+    estimator: PosteriorEstimator,
+    calibrator: Calibrator,
+    twins: Mapping[str, Twins],
+    plane: list[int],
+    exhaustive: bool = False,
 ) -> Robustness:
     """Test each contamination at every rung, and search each probe's rungs for the best cut."""
-    cuts, pairs = trained.cuts, [_Pair(trained, pair, plane) for pair in twins.values()]
+    cuts = estimator.design.cuts
+    pairs = [_Pair(estimator, calibrator, pair, plane) for pair in twins.values()]
     scales, probes, rungs = np.append(0, cuts.ladder), len(cuts.probes), len(cuts.ladder)
     if exhaustive and len(scales) ** probes > MAX_EXHAUSTIVE:
         raise InputError(f"There are {len(scales) ** probes} cuts; the limit is {MAX_EXHAUSTIVE}.")
@@ -103,7 +113,7 @@ def search(
             if any(below):
                 finder.trial(below)
     return Robustness(
-        plane=[trained.prior.all_names[i] for i in plane],
+        plane=[estimator.design.prior.all_names[i] for i in plane],
         contaminations=[
             Contamination(
                 name, len(pair.boxes), [measure(s)[0][i] for s in common], *pair.stopped()

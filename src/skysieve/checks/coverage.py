@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from scipy.special import digamma, gammaln
 
-from skysieve.checks.ranks import mean_and_error, simulation_totals
+from skysieve.simulations.grouped import group_totals, mean_and_error
 
 FALSE_ALARM, MAX_FAILED = 0.01, 0.02
 LEVELS = np.linspace(0, 1, 21)
@@ -72,7 +72,7 @@ def coverage_curve(
     Whole simulations are resampled, each with its own samples, truth and reference.
     """
     below = (fractions[:, None] < levels) | (levels == 1)
-    totals = simulation_totals(weights[:, None] * below, ids)
+    totals = group_totals(weights[:, None] * below, ids)
     counts = rng.multinomial(len(totals), np.full(len(totals), 1 / len(totals)), 200)
     replicas: np.ndarray = counts @ totals / (counts @ totals[:, -1:])
     return replicas
@@ -88,7 +88,7 @@ def joint_p_value(
     which keeps the correlations between columns and between one simulation's fields.
     """
     scores = np.stack([fractions, np.abs(2 * fractions - 1)], axis=-1) - 0.5
-    totals = simulation_totals(weights[:, None, None] * scores, ids).reshape(-1, scores[0].size)
+    totals = group_totals(weights[:, None, None] * scores, ids).reshape(-1, scores[0].size)
     totals /= np.sqrt((totals**2).sum(0)) + 1e-300
     flips = [rng.choice([-1.0, 1.0], (100, len(totals))) @ totals for _ in range(40)]
     null, sigmas = np.abs(np.concatenate(flips)).max(1), np.abs(totals.sum(0))

@@ -9,6 +9,7 @@ import numpy as np
 from skysieve.checks.goodness import GoodnessOfFit
 from skysieve.checks.scan import Scan
 from skysieve.summaries.statistics import Band, Family, Statistic
+from skysieve.summaries.statistics_stage import Statistics
 
 MIN_SIGMAS, MIN_SURPRISE, PER_FAMILY = 2.0, 3.0, 2
 
@@ -65,6 +66,12 @@ class Vocabulary:
     channels: int
     names: Sequence[str] = ()
     """The channels', if they have any."""
+
+    @classmethod
+    def of(cls, statistics: Statistics) -> "Vocabulary":
+        design, geometry = statistics.design, statistics.design.cuts.geometry
+        scales, channels = (geometry.symbol, geometry.unit), (design.channels, design.channel_names)
+        return cls(statistics.labels, statistics.standardiser.restore, *scales, *channels)
 
     def subject(self, label: Statistic, band: Band) -> str:
         low, high = band

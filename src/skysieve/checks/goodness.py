@@ -7,9 +7,10 @@ from typing import Self
 import numpy as np
 from scipy.special import logsumexp
 
+from skysieve.checks.chi_squared import ChiSquared
 from skysieve.checks.ranks import PROBES_AGREE
-from skysieve.checks.residuals import ChiSquared, Expectation, Scatter
 from skysieve.checks.scan import MAX_LENGTH, Scan
+from skysieve.summaries.emulator import Emulator, Scatter
 from skysieve.summaries.statistics import Family, Statistic
 
 EVIDENCE, JOINT, TYPICAL = "evidence", "all statistics", "too typical"
@@ -62,7 +63,7 @@ def _series(labels: Sequence[Statistic]) -> list[np.ndarray]:
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingSet:
     """Statistics z (n, p), with their true parameters (n, d) and simulations (n,).
 
     A step of 1 in z is about `units` (p,) in the statistic itself.
@@ -101,21 +102,21 @@ class GoodnessOfFit:
     """
 
     columns: np.ndarray
-    expectation: Expectation
+    expectation: Emulator
     scans: list[Scan]
     families: np.ndarray
     """(n_families, n_scans) which scans belong to each."""
     chi_squared: ChiSquared
-    typical: Expectation
+    typical: Emulator
     known: Known | None
 
     @classmethod
     def fit(
-        cls, training: Training, allowed: np.ndarray, u: np.ndarray, twins: Sequence[Twin] = ()
+        cls, training: TrainingSet, allowed: np.ndarray, u: np.ndarray, twins: Sequence[Twin] = ()
     ) -> Self:
         columns, simulations = np.flatnonzero(allowed), len(np.unique(training.ids))
         z, labels = training.z[:, columns], [training.labels[i] for i in columns.tolist()]
-        expectation = Expectation.fit(z, u, max(simulations, training.points))
+        expectation = Emulator.fit(z, u, max(simulations, training.points))
         scatter = expectation.scatter(u)
         r, r_true = ((z - expectation.mean(at)) / scatter for at in (u, training.truth))
         sigma = np.median(scatter, axis=0) * training.units[columns]
@@ -130,7 +131,7 @@ class GoodnessOfFit:
             scans.append(Scan.fit(series, r, r_true, sigma, amplitude, u, simulations))
         families = np.array(names_of_tests(training.labels)[:-2])[:, None] == np.array(family)
         chi_squared = ChiSquared.fit(r, training.ids, training.shrinkage)
-        typical = Expectation.fit(np.log(chi_squared(r) + 1e-6)[:, None], u, simulations // 10)
+        typical = Emulator.fit(np.log(chi_squared(r) + 1e-6)[:, None], u, simulations // 10)
         known = None
         if twins:
             means = [

@@ -7,8 +7,9 @@ from typing import Self
 import numpy as np
 from scipy.special import ndtri
 
+from skysieve.checks.chi_squared import ChiSquared
 from skysieve.checks.ranks import rank_p_values
-from skysieve.checks.residuals import ChiSquared, Expectation
+from skysieve.summaries.emulator import Emulator
 from skysieve.summaries.statistics import Family, Statistic
 
 
@@ -77,7 +78,7 @@ class Predictor:
         held: Replicas,
     ) -> None:
         self.labels, self.restore, self.fitted, self.held = list(labels), restore, fitted, held
-        self.expectation = Expectation.fit(fitted.y, fitted.u, len(np.unique(fitted.ids)))
+        self.expectation = Emulator.fit(fitted.y, fitted.u, len(np.unique(fitted.ids)))
 
     def _near(self, data: Replicas, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The residuals and origins of those nearest to u (d,): their correlations vary."""

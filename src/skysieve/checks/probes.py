@@ -6,21 +6,22 @@ from typing import Self
 
 import numpy as np
 
-from skysieve.checks.goodness import GoodnessOfFit, Training, Twin, names_of_tests, shares
+from skysieve.checks.chi_squared import ChiSquared
+from skysieve.checks.goodness import GoodnessOfFit, TrainingSet, Twin, names_of_tests, shares
 from skysieve.checks.ranks import Calibration
-from skysieve.checks.residuals import ChiSquared, Expectation
+from skysieve.summaries.emulator import Emulator
 
 
 @dataclass(frozen=True)
 class Prediction:
     """A Gaussian model of one probe's estimates of the parameters, given those of others."""
 
-    expectation: Expectation
+    expectation: Emulator
     chi_squared: ChiSquared
 
     @classmethod
     def fit(cls, u: np.ndarray, given: np.ndarray, ids: np.ndarray) -> Self:
-        expectation = Expectation.fit(u, given, len(np.unique(ids)), most=3)
+        expectation = Emulator.fit(u, given, len(np.unique(ids)), most=3)
         return cls(expectation, ChiSquared.fit(expectation.residuals(u, given), ids))
 
     def surprise(self, u: np.ndarray, given: np.ndarray) -> np.ndarray:
@@ -50,7 +51,7 @@ class ProbeTests:
     @classmethod
     def fit(
         cls,
-        training: Training,
+        training: TrainingSet,
         allowed: np.ndarray,
         u: np.ndarray,
         validation: tuple[np.ndarray, np.ndarray],

@@ -6,6 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from skysieve.simulations.grouped import mean_and_error
+
 ALPHA = 0.05
 COARSE_SHARE = 0.4
 """The weight of all coarser rungs beside the finest, whose tests see nearly all that theirs do."""
@@ -64,25 +66,6 @@ class Verdict:
     def passes(self) -> np.ndarray:
         """(n,) p_value > 0.05."""
         return self.p_value > ALPHA
-
-
-def simulation_totals(values: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """Sums of `values` (n, ...) over the fields of each simulation."""
-    index = np.unique(ids, return_inverse=True)[1]
-    totals = np.zeros((index.max() + 1, *values.shape[1:]))
-    np.add.at(totals, index, values)
-    return totals
-
-
-def mean_and_error(
-    values: np.ndarray, weights: np.ndarray, ids: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The weighted mean of `values` (n, ...), and its standard error counting simulations."""
-    w = (weights / weights.sum()).reshape(-1, *[1] * (values.ndim - 1))
-    mean = (w * values).sum(0)
-    totals = simulation_totals(w * (values - mean), ids)
-    n = len(totals)
-    return mean, np.sqrt((totals**2).sum(0) * (n / (n - 1) if n > 1 else np.nan))
 
 
 def rank_p_values(

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 from scipy import stats
 
-from skysieve.checks.ranks import simulation_totals
 from skysieve.inference.summary import covariance
+from skysieve.simulations.grouped import group_totals
 
 MAX_SHIFT, MAX_OFFSET = 0.3, 0.5
 """In sigmas: the limits on a contamination's shift, and on the miss of a known cosmology."""
@@ -57,7 +57,7 @@ class Shift:
     @classmethod
     def _of(cls, offsets: np.ndarray, c: np.ndarray, boxes: np.ndarray, draws: int) -> Self:
         z = offsets @ _whitening(c).T
-        mean, totals = z.mean(0), simulation_totals(z - z.mean(0), boxes) / len(z)
+        mean, totals = z.mean(0), group_totals(z - z.mean(0), boxes) / len(z)
         noise = totals.T @ totals * len(totals) / max(len(totals) - 1, 1)
         if len(totals) < MIN_BOXES:  # too few to show their scatter: at least the sampler's
             noise = noise + 2 / (len(z) * draws) * np.eye(len(mean))

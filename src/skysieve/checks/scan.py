@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 from scipy.special import logsumexp
 
-from skysieve.checks.residuals import Scatter
+from skysieve.summaries.emulator import Scatter
 
 MAX_LENGTH = 64
 SHRINKAGE = 0.02

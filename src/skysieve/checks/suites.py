@@ -7,8 +7,8 @@ from scipy import stats
 from scipy.integrate import trapezoid
 
 from skysieve.checks.coverage import coverage_curve
-from skysieve.checks.ranks import mean_and_error
 from skysieve.checks.robustness import MAX_SHIFT
+from skysieve.simulations.grouped import mean_and_error
 
 AREA_LEVELS = np.linspace(0, 1, 101)
 MIN_SIMULATIONS = 5

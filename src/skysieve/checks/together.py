@@ -1,246 +1,245 @@
-"""Many fields of one universe: one verdict and one predictive check, of their mean statistics."""
+"""One verdict for many fields of one universe: the same tests, with another null.
 
+A universe's statistic is the mean over its fields. The null is that of whole held-out simulations
+where those have as many fields. Otherwise it is a parametric bootstrap, and is called approximate.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 
-from skysieve.checks.diagnosis import Diagnosis, causes, first_causes
-from skysieve.checks.goodness import TYPICAL, GoodnessOfFit, Training, names_of_tests, shares
-from skysieve.checks.predictive import Predictive, Predictor, Replicas
+from skysieve.checks.bootstrap import Bootstrap, Universes
+from skysieve.checks.calibrator import Calibrator
+from skysieve.checks.diagnosis import Cause, Diagnosis, Vocabulary, causes, first_causes
+from skysieve.checks.goodness import TYPICAL, GoodnessOfFit, TrainingSet, names_of_tests, shares
 from skysieve.checks.probes import ProbeTests
 from skysieve.checks.ranks import Calibration, Verdict, probe_tests
-from skysieve.checks.residuals import Expectation
-from skysieve.checks.universes import (
-    Drawn,
-    Universes,
-    box_means,
-    relevant_nuisances,
-    standard_ranks,
-)
-from skysieve.pipeline.hybrid import Hybrid
-from skysieve.pipeline.trained import Measured
-from skysieve.simulations.thinning import thin, thinned_weights
+from skysieve.checks.replicas import ReplicaPool, box_sizes
+from skysieve.simulations.grouped import group_means
+from skysieve.simulations.observations import Observed
 from skysieve.streams import stream
+from skysieve.summaries.emulator import Emulator
 from skysieve.summaries.statistics import Family, Statistic
 
-MAX_SIMULATIONS, MAX_VALUES = 4000, 2**25
 FITTED, NULL = 2000, 999
 """Synthetic universes to fit the tests on, and to rank against."""
 
+Sizes = tuple[int, ...]
+"""The number of fields in each of a universe's boxes."""
+
 
 @dataclass(frozen=True)
-class Tests:
-    """The tests for one arrangement of boxes. `inverses` take mean estimates to parameters."""
+class _Null:
+    """The tests for one arrangement of boxes. `scores` takes universes' statistics (n, m)."""
 
-    inverses: list[Expectation]
-    goodness: list[GoodnessOfFit]
+    scores: Callable[[np.ndarray], np.ndarray]
+    columns: list[str]
+    calibration: Calibration
+    approximate: bool
+
+
+class JointScores:
+    """For any tests: a universe's statistics are its fields' mean scores.
+
+    The bootstrap draws on the calibration set's own scores, since no test was fitted on those.
+    """
+
+    def __init__(self, calibrator: Calibrator, pool: ReplicaPool) -> None:
+        self.calibrator, self.pool, self.design = calibrator, pool, calibrator.design
+        self.null = lru_cache(4)(self._null)
+
+    def observed(self, observed: Observed) -> np.ndarray:
+        """The universe's statistics (1, m)."""
+        return self.calibrator.scores(observed.data).reshape(len(observed.data), -1).mean(0)[None]
+
+    def held_out(self, size: int) -> np.ndarray:
+        """The statistics of each held-out simulation's first `size` fields."""
+        scores, held = self.calibrator.calibration.null, self.calibrator.held_out
+        return group_means(scores.reshape(len(scores), -1), held.ids, size)
+
+    def fit(
+        self, sizes: Sizes, exact: bool, rng: np.random.Generator
+    ) -> tuple[Callable[[np.ndarray], np.ndarray], list[str], np.ndarray, np.ndarray]:
+        """The scoring function, its columns, and universes to standardise on and to rank against."""
+        scores, columns = self.calibrator.calibration.null, self.calibrator.columns
+        bootstrap = self.pool.bootstrap(
+            scores.reshape(len(scores), -1), self.calibrator.held_out.rows
+        )
+
+        def draw() -> np.ndarray:
+            return np.vstack([bootstrap.draw(sizes, NULL // 2, half, rng).mean for half in (0, 1)])
+
+        null = self.held_out(sizes[0]) if exact else draw()
+        return lambda y: y.reshape(len(y), -1, len(columns)), columns, draw(), null
+
+    def weights(self, columns: list[str]) -> np.ndarray:
+        return shares(columns)
+
+    def _null(self, sizes: Sizes) -> _Null:
+        held, rng = self.calibrator.held_out, stream(self.design.seed, "universes")
+        counts = np.unique(held.ids, return_counts=True)[1]
+        large_enough = min(counts.min(), self.design.box_size) >= sizes[0]
+        exact = bool(len(sizes) == 1 and large_enough and self.pool.nuisances_are_shared)
+        scores, columns, validation, null = self.fit(sizes, exact, rng)
+        totals = group_means(held.weights[:, None], held.ids)[:, 0] * counts
+        weights, ids = totals if exact else np.ones(len(null)), np.arange(len(null))
+        calibration = Calibration.fit(
+            scores(validation), scores(null), weights, ids, self.weights(columns)
+        )
+        return _Null(scores, columns, calibration, not exact)
+
+    def __call__(self, observed: Observed) -> Verdict:
+        null = self.null(box_sizes(observed.boxes))
+        scores = null.scores(self.observed(observed))
+        verdict = null.calibration.verdict(scores, self.design.cuts.ladder, null.columns)
+        probes = {
+            name: replace(own, approximate=null.approximate) for name, own in verdict.probes.items()
+        }
+        return replace(verdict, approximate=null.approximate, probes=probes)
+
+    def causes(
+        self, observed: Observed, rungs: range, draws: np.ndarray
+    ) -> tuple[int, list[Cause]]:
+        return rungs[0], []
+
+    def diagnose(self, observed: Observed, verdict: Verdict, draws: np.ndarray) -> Diagnosis:
+        """`draws` (m, d) are of the parameters that the trusted scales allow."""
+        null, ladder = self.null(box_sizes(observed.boxes)), self.design.cuts.ladder
+        j, found = self.causes(observed, range(verdict.decisive_rung[0], len(ladder)), draws)
+        standard = null.calibration.standard(null.scores(self.observed(observed)))
+        test = verdict.tests[standard[0, j].argmax()]
+        return Diagnosis(float(ladder[j]), bool(verdict.passes[0]), test, found, None)
+
+
+@dataclass(frozen=True)
+class _JointFit:
+    """Goodness-of-fit tests of universes' statistics y (n, m), which end in parameter estimates."""
+
+    unbiased: list[Emulator]
+    """They take mean estimates to parameters: for each probe and rung, and then each rung."""
+    edges: np.ndarray
+    rungs: int
     used: np.ndarray
-    """Which of the tests count."""
-    alone: list[Expectation]
-    """As `inverses`, for each probe and rung, if there are several probes."""
+    """Which of the goodness-of-fit columns count."""
+    goodness: list[GoodnessOfFit]
     probes: ProbeTests | None = None
 
-    def own(self, y: np.ndarray, edges: np.ndarray) -> np.ndarray:
-        """Each probe's own parameters (n, n_probes, n_scales, d)."""
-        rungs, d = len(self.inverses), len(edges)
-        estimates = y[:, -(len(self.alone) + rungs) * d :].reshape(len(y), -1, d).clip(-20, 20)
-        u = np.stack([f.mean(estimates[:, i]) for i, f in enumerate(self.alone)], 1)
-        return np.asarray(u.reshape(len(y), -1, rungs, d).clip(-edges, edges))
+    def parameters(self, y: np.ndarray) -> np.ndarray:
+        """Shape (n, n_probes + 1, n_scales, d): each of several probes' own, and then the joint."""
+        d = len(self.edges)
+        estimates = y[:, -len(self.unbiased) * d :].reshape(len(y), -1, d).clip(-20, 20)
+        u = np.stack([f.mean(estimates[:, i]) for i, f in enumerate(self.unbiased)], 1)
+        return np.asarray(u.reshape(len(y), -1, self.rungs, d).clip(-self.edges, self.edges))
 
-    def centre(self, y: np.ndarray, j: int, edges: np.ndarray) -> np.ndarray:
-        """From universes' statistics y (n, ...), whose last are the estimates at each rung."""
-        estimates = y[:, -len(self.inverses) * len(edges) :].reshape(len(y), -1, len(edges))
-        u: np.ndarray = self.inverses[j].mean(estimates[:, j].clip(-20, 20)).clip(-edges, edges)
-        return u
-
-    def scores(self, y: np.ndarray, edges: np.ndarray) -> np.ndarray:
-        each = [tests.scores(y, self.centre(y, j, edges)) for j, tests in enumerate(self.goodness)]
-        more = [self.probes.scores(y, self.own(y, edges))] if self.probes else []
+    def __call__(self, y: np.ndarray) -> np.ndarray:
+        u = self.parameters(y)
+        each = [tests.scores(y, u[:, -1, j]) for j, tests in enumerate(self.goodness)]
+        more = [self.probes.scores(y, u[:, :-1])] if self.probes else []
         return np.dstack([np.stack(each, axis=1)[..., self.used], *more])
 
 
-class Together:
-    """Fitted when first asked, from the statistics that the run has cached.
+class JointGoodnessOfFit(JointScores):
+    """The goodness-of-fit tests, fitted again to mean statistics. A weak fault so adds up.
 
     A field's vector is its statistics, any probes' own estimates of the parameters, and the joint
     ones at each rung. A universe's is the fields' mean, with the log variance of the joint
     estimates after the statistics.
     """
 
-    def __init__(self, trained: Hybrid) -> None:
-        self.trained, self.features, self.cuts = trained, trained.features, trained.cuts
-        self.catalogue = trained.catalogue
-        self.p, self.edges = len(self.features.statistics.labels), trained.prior.edges
-        self.labels = [*self.features.statistics.labels] + [
+    def __init__(self, calibrator: Calibrator, pool: ReplicaPool) -> None:
+        super().__init__(calibrator, pool)
+        self.linear, self.statistics = (
+            calibrator.compressor.linear,
+            calibrator.compressor.statistics,
+        )
+        self.p = len(self.statistics.labels)
+        self.labels = [*self.statistics.labels] + [
             Statistic(f"scatter of {name} between fields", Family.AGREEMENT, (), k, (0.0, k))
-            for k in self.cuts.ladder.tolist()
-            for name in trained.prior.names
+            for k in self.design.cuts.ladder.tolist()
+            for name in self.design.prior.names
         ]
         self.names = np.array(names_of_tests(self.labels))
-        self.joint = -len(self.cuts.ladder) * len(self.edges)
-        ids, fitted = self.catalogue.ids, self.catalogue.fitted
-        rng, box = stream(trained.seed, "together"), trained.design.box_size
-        chosen = rng.permutation(np.unique(ids[fitted]))[:MAX_SIMULATIONS]
-        # Universes are drawn from whole boxes, so no simulation is thinned to less than one.
-        most = max(MAX_VALUES // self.p, 200 * box)
-        self.rows = thin(fitted[np.isin(ids[fitted], chosen)], ids, most, rng, least=box)
-        self.fit, self.predictor = lru_cache(4)(self._fit), lru_cache(4)(self._fit_predictor)
+        self.joint = slice(self.p - len(self.labels), None)
+        """Where the joint estimates stand in a field's vector."""
 
-    def _vectors(self, z: np.ndarray, projected: np.ndarray) -> np.ndarray:
-        select, d, trained = self.features.projection.select, len(self.edges), self.trained
-        rungs = range(len(self.cuts.ladder))
-        own = [trained.alone(projected).reshape(len(z), -1)] if trained.probes else []
-        joint = (select(projected, trained.rung(j, len(z)))[:, -d:] for j in rungs)
-        return np.hstack([z, *own, *joint])
-
-    @cached_property
-    def _simulated(self) -> np.ndarray:
+    def _vectors(self, z: np.ndarray) -> np.ndarray:
         # Not the cross-fitted estimates: their folds' offsets would not average away.
-        z = self.trained.cached_z(self.rows)
-        return self._vectors(z, self.features.project(z))
+        linear, cuts, projected = self.linear, self.design.cuts, self.linear.project(z)
+        own = [linear.by_probe(projected).reshape(len(z), -1)] if len(cuts.probes) > 1 else []
+        return np.hstack([z, *own, *(linear.estimate(projected, cut) for cut in cuts.rungs)])
 
     @cached_property
-    def _phi(self) -> np.ndarray:
-        c, rows = self.catalogue, self.rows
-        kept = relevant_nuisances(self._simulated, c.u[rows], c.others[rows], c.ids[rows])
-        return np.hstack([c.u[rows], standard_ranks(c.others[rows])[:, kept]])
+    def _bootstrap(self) -> Bootstrap:
+        return self.pool.bootstrap(self._vectors(self.statistics.of_simulations(self.pool.rows)))
 
-    def _universes(self, y: np.ndarray) -> Universes:
-        ids = self.catalogue.ids
-        weights = thinned_weights(self.catalogue.weights, self.rows, ids)
-        return Universes(y, self._phi, weights, ids[self.rows])
+    def _universe(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        scatter = self._bootstrap.emulator.scatter(self._bootstrap.phi[:200]).mean(0)[self.joint]
+        log_variance = np.log(variance[:, self.joint].clip(0) + 0.01 * scatter**2)
+        return np.hstack([mean[:, : self.p], log_variance, mean[:, self.p :]])
 
-    @cached_property
-    def _at_rungs(self) -> Universes:
-        return self._universes(self._simulated)
+    def _of_groups(self, z: np.ndarray, ids: np.ndarray, size: float = np.inf) -> np.ndarray:
+        y = self._vectors(z)
+        mean = group_means(y, ids, size)
+        return self._universe(mean, group_means(y**2, ids, size) - mean**2)
 
-    def _joined(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-        floor = 0.01 * self._at_rungs.emulator.scatter(self._phi[:200]).mean(0)[self.joint :] ** 2
-        scatter = np.log(variance[:, self.joint :].clip(0) + floor)
-        return np.hstack([mean[:, : self.p], scatter, mean[:, self.p :]])
+    def observed(self, observed: Observed) -> np.ndarray:
+        return self._of_groups(self.statistics(observed.data), np.zeros(len(observed.data), int))
 
-    def _of_boxes(self, y: np.ndarray, ids: np.ndarray, size: float = np.inf) -> np.ndarray:
-        mean = box_means(y, ids, size)
-        return self._joined(mean, box_means(y**2, ids, size) - mean**2)
+    def held_out(self, size: int) -> np.ndarray:
+        held = self.calibrator.held_out
+        return self._of_groups(self.statistics.of_simulations(held.rows), held.ids, size)
 
-    def _held_out(self, sizes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray] | None:
-        """Held-out simulations as such universes, and their weights, if they are large enough."""
-        held, nuisances = self.trained.held_out, self._phi[:, len(self.edges) :]
-        ids = np.unique(self.catalogue.ids[self.rows], return_inverse=True)[1]
-        shared = np.allclose(box_means(nuisances, ids)[ids], nuisances)
-        counts = np.unique(held.ids, return_counts=True)[1]
-        if (
-            len(sizes) > 1
-            or min(counts.min(), self.trained.design.box_size) < sizes[0]
-            or not shared
-        ):
-            return None
-        y = self._of_boxes(self._vectors(*self.trained.cached(held.rows)), held.ids, sizes[0])
-        return y, box_means(held.weights[:, None], held.ids)[:, 0] * counts
+    def weights(self, columns: list[str]) -> np.ndarray:
+        every = [*self.names, *probe_tests(self.design.cuts.probes)]
+        return np.asarray(shares(every)[np.isin(every, columns)])
 
-    def _fit(self, sizes: tuple[int, ...]) -> tuple[Tests, Calibration, bool]:
-        """Tests are fitted on half of the simulations, and the null comes from the other half."""
-        rng, d = stream(self.trained.seed, "universes"), len(self.edges)
+    def fit(
+        self, sizes: Sizes, exact: bool, rng: np.random.Generator
+    ) -> tuple[_JointFit, list[str], np.ndarray, np.ndarray]:
+        """The tests are fitted on half of the simulations, and the null comes from the rest."""
+        cuts, edges = self.design.cuts, self.design.prior.edges
 
-        def draw(count: int, half: int) -> tuple[np.ndarray, Drawn]:
-            drawn = self._at_rungs.draw(sizes, count, half, rng)
-            return self._joined(drawn.mean, drawn.variance), drawn
+        def draw(count: int = NULL, half: int = 1) -> tuple[np.ndarray, Universes]:
+            drawn = self._bootstrap.draw(sizes, count, half, rng)
+            return self._universe(drawn.mean, drawn.variance), drawn
 
         y, drawn = draw(FITTED, 0)
-        truth, ids = drawn.phi[:, :d], drawn.ids
-        estimates = drawn.mean[:, self.p :].reshape(FITTED, -1, d).swapaxes(0, 1)
-        exact = self._held_out(sizes)
-        # A synthetic null errs on the wide side, beside which faithful data would be too typical.
+        truth, simulations = drawn.phi[:, : len(edges)], len(np.unique(drawn.ids))
+        # The bootstrap errs on the wide side, beside which a faithful chi-squared would be too low.
         unfair = [] if exact else [TYPICAL]
-        if sizes[-1] > self.trained.design.box_size:  # no simulation shows how such a box scatters
+        if sizes[-1] > self.design.box_size:  # no simulation shows how such a box scatters
             unfair.append(Family.AGREEMENT)
-        inverses = [Expectation.fit(truth, e, len(np.unique(ids))) for e in estimates]
-        rungs = len(self.cuts.ladder)
-        tests = Tests(inverses[-rungs:], [], ~np.isin(self.names, unfair), inverses[:-rungs])
-        units = np.append(self.features.standardiser.std, np.ones(len(self.labels) - self.p))
-        training = Training(self.labels, units, y, truth, ids, 0.03 * self.p / len(np.unique(ids)))
+        estimates = drawn.mean[:, self.p :].reshape(FITTED, -1, len(edges)).swapaxes(0, 1)
+        unbiased = [Emulator.fit(truth, estimate, simulations) for estimate in estimates]
+        tests = _JointFit(unbiased, edges, len(cuts.ladder), ~np.isin(self.names, unfair), [])
+        units = np.append(self.statistics.standardiser.std, np.ones(len(self.labels) - self.p))
+        training = TrainingSet(self.labels, units, y, truth, drawn.ids, 0.03 * self.p / simulations)
         scales = np.array([np.nan if s.family in unfair else s.scale for s in self.labels])
-        for j, k in enumerate(self.cuts.ladder):
-            tests.goodness.append(
-                GoodnessOfFit.fit(training, scales <= k, tests.centre(y, j, self.edges))
-            )
-        null, weights = exact or (draw(NULL, 1)[0], np.ones(NULL))
-        validation, more = draw(NULL, 1)[0], probe_tests(self.cuts.probes)
-        if more:
-            allowed = self.features.statistics.alone(self.cuts)
-            sets = tests.own(y, self.edges), (validation, tests.own(validation, self.edges))
-            found = ProbeTests.fit(training, allowed, *sets, tests.used)
-            tests = replace(tests, probes=found)
-        validation, null = (tests.scores(y, self.edges) for y in (validation, null))
-        each_share = shares([*self.names, *more])[[*tests.used, *[True] * len(more)]]
-        calibration = Calibration.fit(validation, null, weights, np.arange(len(null)), each_share)
-        return tests, calibration, exact is None
+        u = tests.parameters(y)
+        for j, k in enumerate(cuts.ladder):
+            tests.goodness.append(GoodnessOfFit.fit(training, scales <= k, u[:, -1, j]))
+        columns = self.names[tests.used].tolist() + probe_tests(cuts.probes)
+        null = self.held_out(sizes[0]) if exact else draw()[0]
+        held = draw()[0]
+        if len(cuts.probes) > 1:
+            allowed = self.statistics.fixed.alone(cuts)
+            own = u[:, :-1], (held, tests.parameters(held)[:, :-1])
+            tests = replace(tests, probes=ProbeTests.fit(training, allowed, *own, tests.used))
+        return tests, columns, held, null
 
-    def _observed(self, measured: Measured) -> np.ndarray:
-        y = self._vectors(measured.z, measured.projected)
-        return self._of_boxes(y, np.zeros(len(y), dtype=int))
-
-    def verdict(self, measured: Measured, boxes: np.ndarray) -> Verdict:
-        tests, calibration, approximate = self.fit(_sizes(boxes))
-        scores = tests.scores(self._observed(measured), self.edges)
-        names = self.names[tests.used].tolist() + probe_tests(self.cuts.probes)
-        verdict = calibration.verdict(scores, self.cuts.ladder, names)
-        probes = {name: replace(v, approximate=approximate) for name, v in verdict.probes.items()}
-        return replace(verdict, approximate=approximate, probes=probes)
-
-    def diagnose(
-        self, measured: Measured, boxes: np.ndarray, verdict: Verdict, draws: np.ndarray
-    ) -> Diagnosis:
-        tests, calibration, _ = self.fit(_sizes(boxes))
-        y, single = self._observed(measured), self.trained.vocabulary
+    def causes(
+        self, observed: Observed, rungs: range, draws: np.ndarray
+    ) -> tuple[int, list[Cause]]:
+        tests, y = self.null(box_sizes(observed.boxes)).scores, self.observed(observed)
+        assert isinstance(tests, _JointFit)
+        single, u = Vocabulary.of(self.statistics), tests.parameters(y)[:, -1]
 
         def restore(z: np.ndarray, columns: np.ndarray) -> np.ndarray:
             return single.restore(z, columns) if columns[0] < self.p else z
 
         vocabulary = replace(single, labels=self.labels, restore=restore)
-        j, found = first_causes(
-            lambda j: causes(
-                tests.goodness[j], y, tests.centre(y, j, self.edges), draws, vocabulary
-            ),
-            range(verdict.decisive_rung[0], len(tests.goodness)),
+        return first_causes(
+            lambda j: causes(tests.goodness[j], y, u[:, j], draws, vocabulary), rungs
         )
-        test = verdict.tests[calibration.standard(tests.scores(y, self.edges))[0, j].argmax()]
-        return Diagnosis(float(self.cuts.ladder[j]), bool(verdict.passes[0]), test, found, None)
-
-    def _fit_predictor(self, sizes: tuple[int, ...]) -> Predictor:
-        c, held, columns = self.catalogue, self.trained.held_out, self._spectra
-        y = self.trained.cached_z(self.rows)[:, columns]
-        if sizes == (1,):
-            sets = [
-                Replicas(y, c.u[self.rows], c.ids[self.rows]),
-                Replicas(self.trained.cached_z(held.rows)[:, columns], c.u[held.rows], held.ids),
-            ]
-        else:
-            universes, rng = self._universes(y), stream(self.trained.seed, "predictive")
-            halves = [universes.draw(sizes, FITTED, half, rng) for half in (0, 1)]
-            sets = [Replicas(h.mean, h.phi[:, : len(self.edges)], h.ids) for h in halves]
-
-        def restore(z: np.ndarray) -> np.ndarray:
-            values = self.features.standardiser.restore(z, columns)
-            return self.features.statistics.in_field_units(values, columns)
-
-        return Predictor([self.labels[i] for i in columns], restore, *sets)
-
-    @cached_property
-    def _spectra(self) -> np.ndarray:
-        """The columns of the band powers and cross-spectra, or of a vector's entries."""
-        labels = self.features.statistics.labels
-        return np.flatnonzero([s.is_two_point or s.family == Family.ENTRIES for s in labels])
-
-    def predictive(
-        self, z: np.ndarray, boxes: np.ndarray, draws: np.ndarray, cut: np.ndarray
-    ) -> Predictive:
-        """For the mean of one or more fields' z (n, p), given posterior `draws` at `cut`."""
-        used = (self.features.statistics.needs(self.cuts)[self._spectra] <= cut).all(1)
-        rng = stream(self.trained.seed, "replicas")
-        return self.predictor(_sizes(boxes))(z[:, self._spectra].mean(0), draws, used, rng)
-
-
-def _sizes(boxes: np.ndarray) -> tuple[int, ...]:
-    return tuple(np.sort(np.unique(boxes, return_counts=True)[1]).tolist())

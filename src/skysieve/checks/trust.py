@@ -1,13 +1,14 @@
 """Reasons not to trust a posterior that lie in the trained model, whatever the observation."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from scipy import stats
 
-from skysieve.checks.coverage import FALSE_ALARM
+from skysieve.checks.coverage import FALSE_ALARM, Coverage
 from skysieve.checks.validation import Validation
 from skysieve.inference.posterior import Posterior
 from skysieve.parameters.support import MAX_LOST, share_cut_off
-from skysieve.pipeline.trained import Trained
 from skysieve.streams import stream
 
 MIN_BITS = 0.02
@@ -29,21 +30,27 @@ def has_learned(validation: Validation) -> bool:
     return bool(sigmas.max() > stats.norm.isf(FALSE_ALARM / d))
 
 
-def doubts(trained: Trained, cut: np.ndarray, default: bool, two_point: bool = False) -> list[str]:
+def doubts(
+    validation: Validation,
+    procedure: Coverage | None,
+    probes: Iterable[str],
+    cut: np.ndarray,
+    two_point: bool = False,
+) -> list[str]:
     """For posteriors at `cut` (n, n_probes), each one's first reason for distrust, or "".
 
-    `default` says that the verdict picked the cut, and `two_point` that the baseline is asked.
+    `procedure` is the post-selection coverage, if the verdict picked the cut. `two_point` says
+    that the posteriors are the baseline's.
     """
-    validation, procedure = trained.validation, trained.safeguards.coverage
     coverage = validation.gains.baseline if two_point and validation.gains else validation.coverage
     if not has_learned(validation):
         return ["nothing was learned from the simulations"] * len(cut)
     if not coverage.passes:
         return ["the run fails its coverage test"] * len(cut)
-    if default and procedure and not procedure.passes:
+    if procedure and not procedure.passes:
         return ["posteriors at the default cut fail their coverage test"] * len(cut)
     reasons = np.full(len(cut), "", object)
-    for name, used, alone in zip(trained.cuts.probes, cut.T > 0, validation.probes, strict=False):
+    for name, used, alone in zip(probes, cut.T > 0, validation.probes, strict=False):
         if not alone.coverage.passes:
             reasons[used & (np.count_nonzero(cut, 1) == 1)] = (
                 f"{name} alone fails its coverage test"

@@ -1,41 +1,25 @@
-"""What held-out simulations say of a trained model: coverage, widths, and gains over a baseline."""
+"""What held-out simulations say of the posteriors: coverage, widths, and gains over a baseline."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from skysieve.checks.calibrator import Calibrator, HeldOut
 from skysieve.checks.coverage import Coverage, assess, rank_truths
+from skysieve.checks.learning_curve import LearningCurve, learning_curve
 from skysieve.errors import SamplingError
+from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.inference.posterior import Posterior
 from skysieve.inference.summary import Summary, covariance, figure_of_merit
 from skysieve.parameters.priors import Prior
 from skysieve.progress import track
+from skysieve.stage import Job, Stage
+from skysieve.store.stage_files import StageFiles
+from skysieve.streams import stream
 
-MOCKS, SHOWN_PREDICTIONS = 1000, 300
-
-
-@dataclass(frozen=True)
-class Mocks:
-    """Held-out fields: their places in the calibration set, parameters, weights and origins."""
-
-    index: np.ndarray
-    theta: np.ndarray
-    weights: np.ndarray
-    ids: np.ndarray
-
-    def take(self, chosen: np.ndarray) -> "Mocks":
-        return Mocks(*(values[chosen] for values in vars(self).values()))
-
-    def from_prior(self, most: int) -> "Mocks":
-        """At most that many, spread over the simulations, with weights as equal as they can be."""
-        if len(self.index) <= most:
-            return self
-        order = np.argsort(self.ids, kind="stable")
-        points = (np.arange(most) + 0.5) / most * self.weights.sum()
-        places = np.searchsorted(self.weights[order].cumsum(), points)
-        chosen, counts = np.unique(order[places], return_counts=True)
-        return replace(self.take(chosen), weights=counts.astype(float))
+MOCKS, BASELINE_MOCKS, SHOWN_PREDICTIONS = 1000, 250, 300
 
 
 @dataclass(frozen=True)
@@ -55,46 +39,41 @@ class Predictions:
 
 
 @dataclass(frozen=True)
-class Widths:
-    """Of n posteriors at each rung, for the parameters and the derived ones. NaN where failed."""
+class CoverageTrial:
+    """The coverage of n posteriors at each of several cuts, and their widths. NaN where failed."""
 
-    std: np.ndarray
-    """(n_scales, n, k)."""
-    merit: np.ndarray
-    """(n_scales, n) the figure of merit in the plane."""
-
-
-@dataclass(frozen=True)
-class Tested:
     coverage: Coverage
-    widths: Widths
+    std: np.ndarray
+    """(n_cuts, n, k) for the parameters and the derived ones."""
+    merit: np.ndarray
+    """(n_cuts, n) the figure of merit in the plane."""
     predictions: Predictions
-    """At the last of the scales."""
+    """At the last cut."""
 
 
-def try_posteriors(
+def try_coverage(
+    estimator: PosteriorEstimator,
     posteriors: Sequence[Posterior],
-    mocks: Mocks,
+    mocks: HeldOut,
     scales: np.ndarray,
-    chosen: list[int],
-    plane: list[int],
-    draws: int,
-    rng: np.random.Generator,
-) -> Tested:
-    """TARP, HPD and rank tests of the `chosen` parameters, with one posterior for each scale."""
-    prior, ranks, std, merit = posteriors[0].prior, [], [], []
+    parameters: list[str] | None,
+) -> CoverageTrial:
+    """TARP, HPD and SBC rank tests of the named `parameters`, with posteriors for each scale."""
+    design, prior, draws = estimator.design, estimator.design.prior, estimator.draws
+    chosen, rng = design.subset(parameters), stream(design.seed, "coverage")
     truth, sampled = prior.standardise(mocks.theta), np.ones(len(mocks.theta), bool)
     log_prior, references = prior.log_marginal(truth, chosen), prior.draw(len(truth), rng)
-    for q in track(posteriors, "testing coverage"):
-        u, log_q = q.draw(draws, rng), None
+    ranks, std, merit = [], [], []
+    for posterior in track(posteriors, "testing coverage"):
+        u, log_q = posterior.draw(draws, rng), None
         failed = np.isnan(u).any((1, 2))
         sampled &= ~failed
         theta = prior.with_derived(prior.physical(u))
         std.append(theta.std(1))
-        merit.append(figure_of_merit(covariance(theta[..., plane])))
+        merit.append(figure_of_merit(covariance(theta[..., prior.index(design.plane)])))
         u[failed] = prior.draw(draws, rng)  # stand-ins, which are dropped below
         if len(chosen) == len(prior.names):
-            log_q = q.log_density(np.concatenate([truth[:, None], u], axis=1))
+            log_q = posterior.log_density(np.concatenate([truth[:, None], u], axis=1))
             sampled &= ~np.isnan(log_q).any(1)
         arguments = u[..., chosen], truth[:, chosen], references[:, chosen], log_prior, log_q
         ranks.append(rank_truths(*arguments))
@@ -105,16 +84,17 @@ def try_posteriors(
     names, kept = [prior.names[i] for i in chosen], mocks.take(sampled)
     found = assess([r.take(sampled) for r in ranks], names, scales, kept.weights, kept.ids, rng)
     shown = rng.permutation(np.flatnonzero(sampled))[:SHOWN_PREDICTIONS]
-    return Tested(
+    return CoverageTrial(
         replace(found, n_failed=int((~sampled).sum())),
-        Widths(np.array(std), np.array(merit)),
+        np.array(std),
+        np.array(merit),
         Predictions.of(prior, mocks.theta[shown], theta[shown, :, : len(prior.names)]),
     )
 
 
 @dataclass(frozen=True)
 class Gains:
-    """The DES paper's Table 6 at each rung: medians over held-out simulations.
+    """Median widths over held-out simulations at each rung (Thomsen et al. 2025, Table 6).
 
     The first axis is the two-point baseline, and then the whole model.
     """
@@ -122,41 +102,13 @@ class Gains:
     std: np.ndarray
     """(2, n_scales, k)."""
     merit: np.ndarray
-    """(2, n_scales)."""
+    """(2, n_scales) the figure of merit."""
     baseline: Coverage
 
-    @classmethod
-    def of(cls, baseline: Tested, whole: Widths, rows: np.ndarray) -> "Gains":
-        """The baseline was tested on these `rows` of those that the whole model was."""
-        std = np.nanmedian([baseline.widths.std, whole.std[:, rows]], axis=2)
-        merit = np.nanmedian([baseline.widths.merit, whole.merit[:, rows]], axis=2)
-        return cls(std, merit, baseline.coverage)
-
 
 @dataclass(frozen=True)
-class Sufficiency:
-    """Whether more simulations would help."""
-
-    fractions: np.ndarray
-    """Of the simulations, for the next two."""
-    errors: np.ndarray | None
-    """The regression's error for each parameter, over that with all of them."""
-    bits_lost: np.ndarray | None
-    """How much worse one member of the likelihood's ensemble fits."""
-    scatter: float | None
-    """Between the members' posterior means at the finest rung, in units of the width."""
-
-    @property
-    def more_would_help(self) -> bool:
-        """If the last doubling gained 5% in the errors or 0.2 bits, or the members disagree."""
-        gained = self.errors is not None and self.errors[-1] > 1.05
-        fitted = self.bits_lost is not None and self.bits_lost[-1] > 0.2
-        return bool(gained or fitted or (self.scatter or 0) > 0.2)
-
-
-@dataclass(frozen=True)
-class Alone:
-    """One probe of several, at the finest rung."""
+class ProbeValidation:
+    """One probe of several, alone at the finest rung."""
 
     coverage: Coverage
     gains: Gains | None
@@ -164,8 +116,75 @@ class Alone:
 
 @dataclass(frozen=True)
 class Validation:
+    """What the held-out simulations say of a run's posteriors."""
+
     coverage: Coverage
     predictions: Predictions
+    """At the finest rung."""
     gains: Gains | None
-    sufficiency: Sufficiency | None
-    probes: list[Alone]
+    """Over the two-point baseline, if there is one."""
+    sufficiency: LearningCurve | None
+    """Whether more simulations would help."""
+    probes: list[ProbeValidation]
+
+
+class ValidationStage(Stage):
+    """It tests the posteriors before any observation is looked at."""
+
+    name = "validation"
+    result: Validation
+
+    def __init__(
+        self,
+        estimator: PosteriorEstimator,
+        calibrator: Calibrator,
+        baseline: PosteriorEstimator | None,
+    ) -> None:
+        super().__init__(estimator.design, estimator, calibrator, *filter(None, [baseline]))
+        self.estimator, self.calibrator, self.baseline = estimator, calibrator, baseline
+
+    def settings(self, job: Job) -> list[Any]:
+        return [job.config.coverage.parameters, self.design.plane, self.design.derived]
+
+    @property
+    def mocks(self) -> HeldOut:
+        return self.calibrator.held_out.at_most(MOCKS)
+
+    def coverage(self, parameters: list[str] | None) -> CoverageTrial:
+        """At every rung, for all the parameters or those named."""
+        mocks, ladder = self.mocks, self.design.cuts.ladder
+        posteriors = self.estimator.at_rungs(mocks.summaries)
+        return try_coverage(self.estimator, posteriors, mocks, ladder, parameters)
+
+    def _try(
+        self, job: Job, estimator: PosteriorEstimator, mocks: HeldOut, cuts: np.ndarray
+    ) -> CoverageTrial:
+        t = estimator.compressor(job.simulations.take(mocks.rows), cuts).swapaxes(0, 1)
+        each = [
+            estimator.posterior(s, np.tile(cut, (len(s), 1)), self.design.prior)
+            for s, cut in zip(t, cuts, strict=True)
+        ]
+        return try_coverage(estimator, each, mocks, cuts.max(1), job.config.coverage.parameters)
+
+    def _gains(self, job: Job, whole: CoverageTrial, cuts: np.ndarray) -> Gains | None:
+        if self.baseline is None:
+            return None
+        fewer = self.mocks.at_most(BASELINE_MOCKS)
+        baseline, rows = self._try(job, self.baseline, fewer, cuts), self.mocks.positions(fewer)
+        std = np.nanmedian([baseline.std, whole.std[:, rows]], axis=2)
+        merit = np.nanmedian([baseline.merit, whole.merit[:, rows]], axis=2)
+        return Gains(std, merit, baseline.coverage)
+
+    def fit(self, job: Job, files: StageFiles) -> None:
+        cuts, trial, probes = self.design.cuts, self.coverage(job.config.coverage.parameters), []
+        for cut in cuts.alone(cuts.ladder[-1]) if len(cuts.probes) > 1 else ():
+            alone = self._try(job, self.estimator, self.mocks, cut[None])
+            probes.append(ProbeValidation(alone.coverage, self._gains(job, alone, cut[None])))
+        gains = self._gains(job, trial, cuts.rungs)
+        curve = learning_curve(self.estimator, job.simulations, self.mocks)
+        files.write(
+            "validation", Validation(trial.coverage, trial.predictions, gains, curve, probes)
+        )
+
+    def load(self, files: StageFiles) -> None:
+        self.result = files.read("validation", Validation)

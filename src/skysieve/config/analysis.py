@@ -205,8 +205,9 @@ class Scales(Section):
 class Compression(Section):
     """The compressor's two halves. At least one must be on."""
 
-    statistics: bool = True
-    """Whether the fixed statistics inform the posterior."""
+    statistics: bool | Literal["own"] = True
+    """Whether the fixed statistics inform the posterior. With `"own"`, only those that you give to
+    `skysieve.run` do. The verdict tests them all."""
     network: bool = True
     """Whether a network is trained on the fields."""
 
@@ -446,7 +447,7 @@ class Config(Section):
             }
         for section, given in fixed.items():
             if self.preset and given:
-                raise ValueError(f"{self.preset} has no place for {section}: remove one of them.")
+                raise ValueError(f"{self.preset} does not support {section}: remove one of them.")
         return self
 
 
@@ -457,7 +458,7 @@ def _explain(error: Any) -> str:
     where = [str(part) for part in error["loc"]]
     if where[:1] in (["simulations"], ["geometry"], ["catalogue"]):
         del where[1:2]  # the kind, which pydantic adds to the path
-    where = [part for part in where if part != "str" and not part.startswith("list[")]
+    where = [part for part in where if not re.fullmatch(r"str|bool|(list|literal)\[.*", part)]
     if where[1:2] == ["shells"]:
         del where[2:3]
     match error["type"]:

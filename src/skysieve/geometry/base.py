@@ -23,6 +23,8 @@ class Geometry(ABC):
     """Why there may be no `scale_range`."""
     mask: np.ndarray | None = None
     """Which pixels are observed, where that is not all of a periodic whole."""
+    removes_finer_scales = True
+    """False for a Gaussian cut, which only damps them."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.shape, self.device = shape, HOST
@@ -35,6 +37,10 @@ class Geometry(ABC):
     def leaks(self) -> bool:
         """Whether power above a cut shows a little below it, which a run then measures."""
         return self.mask is not None
+
+    def facts(self) -> dict[str, object]:
+        """Its entries in results.json."""
+        return {"sphere": None}
 
     def span(self, low: float, high: float) -> str:
         return f"{low:.4g} to {high:.4g} {self.unit}".rstrip()

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,6 +46,7 @@ class SmoothedSphere(Sphere):
     """
 
     no_range = "with des-paper's one cut, which is scales.cut"
+    removes_finer_scales = False
 
     def __init__(
         self,
@@ -57,6 +59,10 @@ class SmoothedSphere(Sphere):
         super().__init__(pixels, lmin, None, angles)
         self.beams, self.noise = np.array(beams), np.array(noise, np.float32)
         self.on = np.flatnonzero(self.beams).tolist()
+
+    def facts(self) -> dict[str, Any]:
+        beams = {"beams_arcmin": 60 * np.degrees(self.beams), "white_noise": self.noise}
+        return {"sphere": super().facts()["sphere"] | beams}
 
     @property
     def leaks(self) -> bool:

@@ -49,6 +49,12 @@ class SmoothedBox(Box):
     """
 
     symbol = "k_s"
+    removes_finer_scales = False
+
+    def __init__(self, pixels: int, side: float, dimensions: int = 2) -> None:
+        if dimensions != 2:
+            raise InputError("The CAMELS paper's smoothing is for 2-D boxes. Remove `preset`.")
+        super().__init__(pixels, side)
 
     @property
     def scale_range(self) -> tuple[float, float]:

@@ -105,7 +105,7 @@ class Cuts:
         """Random cuts (n, n_probes) for training: inf, a rung, or log-uniform over the range."""
         shape = (n, len(self.probes))
         k = np.full(shape, np.inf)
-        if self.geometry.scale_range is not None:
+        if self.geometry.scale_range is not None and self.any_scale:
             kind = rng.random(shape)
             low, high = self.geometry.scale_range
             k = np.clip(low * (high / low) ** rng.random(shape), low, high)

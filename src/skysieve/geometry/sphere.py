@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache, cached_property
+from typing import Any
 
 import ducc0
 import numpy as np
@@ -75,6 +76,10 @@ class Sphere(Geometry):
         self.fundamental = math.sqrt(math.pi / pixels.share)
         self.transforms = Transforms(pixels.rings, self.lmax)
         self._tapers: dict[float, np.ndarray] = {}
+
+    def facts(self) -> dict[str, Any]:
+        sizes = {"nside": self.nside, "sky_fraction": self.pixels.share, "l_min": self.lmin}
+        return {"sphere": sizes | {"distances_mpc_h": self.distances if self.is_comoving else None}}
 
     @property
     def leaks(self) -> bool:

@@ -12,7 +12,7 @@ from scipy import stats
 from torch import Tensor, nn
 
 from skysieve.inference.density import Batch, Density
-from skysieve.inference.vmim import Sampler
+from skysieve.parameters.resampling import Resampler
 from skysieve.streams import stream
 from skysieve.training.loop import fit
 
@@ -48,15 +48,15 @@ class Pairs:
         return len(np.unique(self.ids[self.weights > 0]))
 
     @cached_property
-    def _tables(self) -> tuple[Sampler, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    def _tables(self) -> tuple[Resampler, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         first, last = (np.searchsorted(self.ids, self.ids, side) for side in ("left", "right"))
         s, phi = (np.insert(x.cumsum(0, float), 0, 0, axis=0) for x in (self.s, self.phi))
-        return Sampler(np.arange(len(self.ids)), self.weights), first, last - first, s, phi
+        return Resampler(np.arange(len(self.ids)), self.weights), first, last - first, s, phi
 
     def draw(self, members: int, n: int, rng: np.random.Generator) -> Batch:
         sampler, first, count, s, phi = self._tables
         holds_all = members == 1 and n >= len(self.ids)
-        rows = sampler.evenly(n) if holds_all else sampler.draw(n * members, rng)
+        rows = sampler.systematic(n) if holds_all else sampler.draw(n * members, rng)
         cut = rng.integers(self.s.shape[1], size=len(rows))
         # One field and the whole box are the usual cases, and the clip gives each a fair share.
         size = (self.box ** rng.uniform(-0.3, 1.5, len(rows)).clip(0, 1)).round().astype(int)

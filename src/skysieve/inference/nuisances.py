@@ -1,9 +1,18 @@
-"""Marginalised parameters as independent unit normals, so that a sampler can share them."""
+"""The nuisance parameters that fields together share, as independent unit normals."""
+
+from collections.abc import Callable
 
 import numpy as np
+from scipy import stats
 from scipy.special import ndtr
 
+from skysieve.io.tables import MAX_CATEGORIES
+from skysieve.parameters.priors import EDGE
 from skysieve.parameters.weights import own_marginal
+from skysieve.simulations.grouped import group_totals
+from skysieve.simulations.groups import first_rows
+from skysieve.simulations.simulations import Role, Simulations
+from skysieve.summaries.emulator import Emulator
 
 GRID = np.linspace(-4, 4, 1601)
 LEVELS = ndtr(GRID)
@@ -34,3 +43,75 @@ def independent(columns: np.ndarray, known: np.ndarray, simulations: int) -> np.
             own = x if left > 0.85 else r
             known = np.column_stack([known, own_marginal(own).standardise(own)])
     return known[:, first:]
+
+
+def standard_ranks(x: np.ndarray) -> np.ndarray:
+    """Each column of x (n, q) as a uniform distribution of unit variance."""
+    return np.asarray(EDGE * (2 * (stats.rankdata(x, axis=0) - 0.5) / len(x) - 1))
+
+
+def relevant_nuisances(
+    y: np.ndarray, u: np.ndarray, others: np.ndarray, ids: np.ndarray
+) -> list[int]:
+    """Which of the columns `others` (n, q) are nuisance parameters.
+
+    One too weak to see in the simulations still matters for many fields, so all are kept but those
+    like seeds and counters: many whole numbers, or values that vary within a simulation. These
+    must be seen to move a statistic.
+    """
+    ranks = standard_ranks(others)
+    _, first, index = np.unique(ids, return_index=True, return_inverse=True)
+    simulations, varies = len(first), [i for i, x in enumerate(others.T) if np.ptp(x) > 0]
+    doubtful = [
+        (x != x[first][index]).any() or ((x % 1 == 0).all() and len(np.unique(x)) > MAX_CATEGORIES)
+        for x in others.T
+    ]
+    kept = [i for i in varies if not doubtful[i]]
+    while left := [i for i in varies if i not in kept]:
+        known = np.hstack([u, ranks[:, kept]])
+        r = Emulator.fit(y, known, simulations).residuals(y, known)
+        # Its effect on the mean, alone or through a parameter, and on the scatter.
+        both, p = np.hstack([r, np.abs(r) - np.abs(r).mean(0)]), {}
+        for i in left:
+            x = ranks[:, [i]]
+            terms = np.hstack([x, x**2 - 1, x * u])
+            totals = (group_totals(both * term[:, None], ids) for term in terms.T)
+            most = max((np.abs(t.sum(0)) / np.sqrt((t**2).sum(0) + 1e-300)).max() for t in totals)
+            p[i] = 2 * stats.norm.sf(most) * both.shape[1] * terms.shape[1]
+        if not (found := [i for i in left if p[i] < 0.05]):
+            break
+        kept += found
+    return kept
+
+
+def shared_nuisances(
+    simulations: Simulations,
+    rows: np.ndarray,
+    u: np.ndarray,
+    statistics: Callable[[np.ndarray], np.ndarray],
+) -> tuple[np.ndarray, np.ndarray]:
+    """The nuisance parameters that matter: their values (n, q), and their quantiles at `LEVELS`.
+
+    u (n, d) are the inferred parameters of the fields in `rows`, and `statistics(rows)` gives z.
+    """
+    groups, columns, quantiles = simulations.groups, [u], []
+    for parameter in simulations.nuisances:
+        if parameter.prior is not None:
+            shared = parameter.role == Role.SHARED
+            frame = own_marginal(
+                parameter.values[first_rows(groups)] if shared else parameter.values
+            )
+            columns.append(frame.standardise(parameter.values[rows])[:, None])
+            quantiles.append(frame.standardise(parameter.prior.quantile(LEVELS)))
+    unstated = [p.values[rows] for p in simulations.nuisances if p.prior is None]
+    known, others, groups = (
+        np.hstack(columns),
+        np.reshape(unstated, (-1, len(rows))).T,
+        groups[rows],
+    )
+    if others.size:
+        part = np.unique(np.linspace(0, len(rows) - 1, 4000).astype(int))
+        kept = relevant_nuisances(statistics(rows[part]), known[part], others[part], groups[part])
+        others = independent(others[:, kept], known, len(np.unique(groups)))
+    quantiles += [np.quantile(x, LEVELS) for x in others.T]
+    return np.hstack([known[:, u.shape[1] :], others]), np.reshape(quantiles, (-1, len(LEVELS)))

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from skysieve.errors import InputError, SamplingError
 from skysieve.inference.chains import Chain, chain_files
-from skysieve.inference.flows import PosteriorFlow
 from skysieve.inference.summary import Summary, peak
 from skysieve.parameters.priors import Prior
 from skysieve.store.files import write_new
+from skysieve.summaries.heads import PosteriorFlow
 
 CHUNK = 2**15
 MAX_VALUES = 10**9

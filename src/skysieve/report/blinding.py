@@ -16,8 +16,8 @@ import numpy as np
 from skysieve.errors import InputError
 from skysieve.io.fields import Fields
 from skysieve.io.fingerprints import Sample, fingerprints, recognised
-from skysieve.pipeline.inputs import Inputs
 from skysieve.simulations.observations import Observed
+from skysieve.stage import Job
 from skysieve.store.files import to_json
 from skysieve.store.folder import MANIFEST
 from skysieve.store.run_folder import RunFolder
@@ -54,12 +54,12 @@ def refuse_reference(run: RunFolder, observed: Observed) -> None:
     refuse_blind(run, observed.fields, "it cannot serve as a reference")
 
 
-def register(run: RunFolder, inputs: Inputs) -> None:
+def register(run: RunFolder, job: Job) -> None:
     """Note the observations that are blind. Only `skysieve unblind` takes one off."""
     hidden, sources = _hidden(run), dict(run.manifest.get("blind_sources", {}))
     revealed = run.manifest.get("revealed", [])
-    for name, entry in inputs.config.observations.items():
-        observed, file = inputs.observations[name], entry.fields
+    for name, entry in job.config.observations.items():
+        observed, file = job.observations[name], entry.fields
         was_blind = observed.truth is None and (name in sources or file in sources.values())
         if entry.blind or was_blind or recognised(observed.fields, hidden):
             new = {
@@ -70,13 +70,13 @@ def register(run: RunFolder, inputs: Inputs) -> None:
             sources |= {name: file} if known else {}
     if hidden:
         run.save(blinded=hidden, blind_sources=sources)
-    for twins in inputs.contaminations.values():
+    for twins in job.contaminations.values():
         for observed in (twins.contaminated, twins.clean):
             refuse_blind(run, observed.fields, "it cannot serve as a contamination's mocks")
-    for observed in inputs.observations.values():
+    for observed in job.observations.values():
         refuse_truth(run, observed)
-    if reference := inputs.config.comparison.reference:
-        refuse_reference(run, inputs.observations[reference])
+    if reference := job.config.comparison.reference:
+        refuse_reference(run, job.observations[reference])
 
 
 def configuration_hash(run: RunFolder) -> str:

@@ -12,16 +12,15 @@ from skysieve.checks.predictive import Predictive
 from skysieve.checks.ranks import Verdict
 from skysieve.checks.robustness import Recovery
 from skysieve.checks.suites import Suite
-from skysieve.checks.trust import doubts, past_the_simulations
+from skysieve.checks.trust import past_the_simulations
 from skysieve.checks.validation import SHOWN_PREDICTIONS, Predictions
 from skysieve.errors import SamplingError
 from skysieve.inference.chains import Chain
 from skysieve.inference.posterior import DRAWS, Diagnostics
 from skysieve.inference.summary import Summary
-from skysieve.pipeline.hybrid import Hybrid
-from skysieve.pipeline.judgement import Judgement
 from skysieve.progress import track
-from skysieve.simulations.observations import varies
+from skysieve.recipes.model import Model
+from skysieve.simulations.observations import Observed, varies
 from skysieve.streams import stream
 
 MAX_CHAINS, RECOVERY_FIELDS = 20, 30
@@ -110,17 +109,19 @@ class Finding:
         )
 
 
-class _Fits:
-    """Each result's constraints at its cut. The first few get a chain and a peak too."""
+class _Constraints:
+    """Each result's constraints at its `cut`. The first few get a chain and a MAP too."""
 
-    def __init__(self, judgement: Judgement, rng: np.random.Generator) -> None:
-        trained, cut = judgement.trained, judgement.cut
-        prior, usable, self.plane = trained.prior, np.flatnonzero(cut.any(1)), trained.design.plane
+    def __init__(
+        self, model: Model, observed: Observed, cut: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        estimator, prior, usable = model.estimator, model.design.prior, np.flatnonzero(cut.any(1))
         empty = np.full((len(cut), 2, len(prior.all_names)), np.nan)
         self.table, self.merit = Summary(prior, empty, empty[:, 0]).table(), empty[:, 0, 0].copy()
         self.chains, self.sampling = dict[int, Chain](), dict[int, Diagnostics]()
+        self.plane, self.beyond = model.design.plane, np.full(len(cut), "", object)
         for row in usable[:MAX_CHAINS].tolist():
-            posterior = judgement.posterior(cut[[row]], np.array([row]), quoted=True)
+            posterior = estimator.for_publication(estimator(observed, cut[[row]], [row]))
             with suppress(SamplingError):
                 summary = posterior.summary(DRAWS, rng)
                 log_p = posterior.log_prob(summary.samples[..., : len(prior.names)])
@@ -129,12 +130,11 @@ class _Fits:
             self.sampling[row] = posterior.diagnostics
         for start in track(range(MAX_CHAINS, len(usable), 256), "drawing posteriors"):
             rows = usable[start : start + 256]
-            u = judgement.posterior(cut[rows], rows).draw(5 * trained.draws, rng)
+            u = estimator(observed, cut[rows], rows).draw(5 * estimator.draws, rng)
             samples = prior.with_derived(prior.physical(u))
             self._enter(rows, Summary(prior, samples, np.nan * samples[:, 0]))
-        self.beyond = np.full(len(cut), "", object)
         if prior.boundaries and len(usable):
-            self.beyond[usable] = past_the_simulations(judgement.posterior(cut[usable], usable))
+            self.beyond[usable] = past_the_simulations(estimator(observed, cut[usable], usable))
         for values in (self.merit, *self.table.values()):
             values[self.beyond != ""] = np.nan
         self.chains = {row: chain for row, chain in self.chains.items() if not self.beyond[row]}
@@ -145,39 +145,45 @@ class _Fits:
             self.table[key][rows] = values
 
 
-def _predictions(judgement: Judgement, truth: np.ndarray, rng: np.random.Generator) -> Predictions:
-    trained, rows = judgement.trained, rng.permutation(len(truth))[:SHOWN_PREDICTIONS]
-    cut = trained.rung(len(trained.cuts.ladder) - 1, len(rows))
-    u = judgement.posterior(cut, rows).draw(2 * trained.draws, rng)
-    return Predictions.of(trained.prior, truth[rows], trained.prior.physical(u))
+def _predictions(model: Model, observed: Observed, rng: np.random.Generator) -> Predictions | None:
+    """At the finest rung, for several fields whose parameters are known."""
+    if observed.truth is None or len(observed) == 1:
+        return None
+    prior, rows = model.design.prior, rng.permutation(len(observed))[:SHOWN_PREDICTIONS]
+    cut = np.tile(model.design.cuts.rungs[-1], (len(rows), 1))
+    u = model.estimator(observed, cut, rows).draw(2 * model.estimator.draws, rng)
+    return Predictions.of(prior, observed.truth[rows], prior.physical(u))
 
 
-def _recover(judgement: Judgement, rng: np.random.Generator) -> Recovered | None:
-    """Whatever the verdict: this asks what the mocks would do if they were believed."""
-    trained, prior, truth = judgement.trained, judgement.trained.prior, judgement.observed.truth
-    if truth is None or len(truth) < 2 or varies(truth) or not isinstance(trained, Hybrid):
+def _recover(model: Model, observed: Observed, rng: np.random.Generator) -> Recovered | None:
+    """Whatever the verdict: this asks what the mocks would give if they were believed."""
+    estimator, prior, cuts = model.estimator, model.design.prior, model.design.cuts
+    truth = observed.truth
+    if truth is None or len(truth) < 2 or varies(truth) or not estimator.takes_fields_together:
         return None
     point = prior.with_derived(truth[0])
-    if not (known := [i for i in trained.plane if np.isfinite(point[i])]):
+    if not (known := [i for i in prior.index(model.design.plane) if np.isfinite(point[i])]):
         return None
-    rows = np.unique(np.linspace(0, len(truth) - 1, RECOVERY_FIELDS).astype(int))
+    some = observed.data.take(
+        np.unique(np.linspace(0, len(truth) - 1, RECOVERY_FIELDS).astype(int))
+    )
 
     def samples(cut: np.ndarray) -> tuple[np.ndarray, np.ndarray, Recovery | None]:
-        each = np.tile(cut, (len(rows), 1))
-        single = trained.posterior(judgement.summaries(rows, each), each)
+        each = np.tile(cut, (len(some), 1))
+        single = estimator.posterior(estimator.compressor.at(some, each), each, prior)
         together, alone = (
             prior.with_derived(prior.physical(q.draw(size, rng)))[..., known]
-            for q, size in ((judgement.joint(cut[None]), 3000), (single, 1000))
+            for q, size in ((estimator.joint(observed, cut[None], prior), 3000), (single, 1000))
         )
         alone = alone[np.isfinite(alone).all((1, 2))]
         if not len(alone) or np.isnan(together).any():
             return together[0], alone, None
         return together[0], alone, Recovery.of(together[0], alone, point[known])
 
-    rungs = [samples(cut) for cut in track(list(trained.cuts.rungs), "recovering a known point")]
-    cut = trained.default_cut(trained.cuts.rungs[-1:])[0]
-    cut = cut if cut.any() else trained.cuts.rungs[-1]
-    at_rung = (cut == trained.cuts.rungs).all(1)
+    rungs = [samples(cut) for cut in track(list(cuts.rungs), "recovering a known point")]
+    cut = model.selection.default_cut(cuts.rungs[-1:])[0]
+    cut = cut if cut.any() else cuts.rungs[-1]
+    at_rung = (cut == cuts.rungs).all(1)
     together, alone, result = rungs[at_rung.argmax()] if at_rung.any() else samples(cut)
     names, results = [prior.all_names[i] for i in known], [found[2] for found in rungs]
     if result is None:
@@ -186,51 +192,63 @@ def _recover(judgement: Judgement, rng: np.random.Generator) -> Recovered | None
 
 
 def examine(
-    judgement: Judgement, reference: tuple[str, Judgement] | None, parameters: list[str] | None
+    model: Model,
+    observed: Observed,
+    reference: tuple[str, Observed] | None,
+    parameters: list[str] | None,
 ) -> Finding:
-    """A suite is ranked against `reference`, and its bias is judged on `parameters`."""
-    trained, observed, verdict = judgement.trained, judgement.observed, judgement.verdict
-    rng, several = stream(trained.seed, "observation"), len(verdict.p_value) > 1
-    prior, fits, truth = trained.prior, _Fits(judgement, rng), observed.truth
-    shown = int(np.argsort(verdict.p_value, kind="stable")[(len(verdict.p_value) - 1) // 2])
+    """A suite is ranked against the named `reference`, and its bias is judged on `parameters`."""
+    design, estimator, verdict = model.design, model.estimator, model.verdict(observed)
+    prior, rungs, rng = design.prior, design.cuts.rungs, stream(design.seed, "observation")
+    cuts = model.default_cut(verdict)
+    found = _Constraints(model, observed, cuts, rng)
+    shown = int(np.argsort(verdict.p_value, kind="stable")[(len(observed) - 1) // 2])
+    cut, field = cuts[shown], observed.data.take([shown])
 
     def samples(cut: np.ndarray) -> np.ndarray:
-        return prior.with_derived(prior.physical(judgement.draws(shown, cut, DRAWS, "figures")))
+        return prior.with_derived(
+            prior.physical(model.draws(observed, shown, cut, DRAWS, "figures"))
+        )
 
-    by_rung, cut = np.array([samples(cut) for cut in trained.cuts.rungs]), judgement.cut[shown]
+    by_rung = np.array([samples(rung) for rung in rungs])
     quoted = np.nan * by_rung[0]
-    if cut.any() and not fits.beyond[shown]:
-        quoted = fits.chains[shown].samples if shown in fits.chains else samples(cut)
-    diagnosis = judgement.diagnose(shown)
+    if cut.any() and not found.beyond[shown]:
+        quoted = found.chains[shown].samples if shown in found.chains else samples(cut)
+    diagnosis, suite = model.diagnose(observed, verdict, shown), None
     if (anomaly := diagnosis.anomaly) is not None:
-        flat = anomaly.max(0) if anomaly.ndim == 3 else anomaly
-        anomaly = trained.cuts.geometry.picture(flat, np.inf)
+        anomaly = design.cuts.geometry.picture(
+            anomaly.max(0) if anomaly.ndim == 3 else anomaly, np.inf
+        )
+    if len(observed) > 1:
+        suite = compare(estimator, model.calibrator, observed, reference, design.subset(parameters))
     return Finding(
         names=list(prior.names),
         derived=list(prior.derived),
-        unit=trained.cuts.geometry.unit,
+        unit=design.cuts.geometry.unit,
         n_fields=len(observed.fields),
         verdict=verdict,
-        cut=judgement.cut,
-        constraints=fits.table,
-        merit=fits.merit,
-        chains=fits.chains,
-        sampling=fits.sampling,
-        doubts=doubts(trained, judgement.cut, default=True),
-        beyond=list(fits.beyond),
+        cut=cuts,
+        constraints=found.table,
+        merit=found.merit,
+        chains=found.chains,
+        sampling=found.sampling,
+        doubts=model.doubts(cuts, default=True),
+        beyond=list(found.beyond),
         shown=shown,
         diagnosis=diagnosis,
-        predictive=judgement.predictive(shown, cut) if cut.any() else None,
-        pictures=trained.pictures(observed.fields, shown, trained.cuts.rungs),
+        predictive=model.predictive(observed, shown, cut) if cut.any() else None,
+        pictures=estimator.compressor.pictures(field, rungs),
         samples=by_rung,
         quoted=quoted,
-        truth=None if truth is None else prior.with_derived(truth[shown]),
-        first_map=trained.pictures(observed.fields, 0, trained.cuts.rungs[-1:])[0],
-        predictions=_predictions(judgement, truth, rng) if several and truth is not None else None,
-        suite=compare(judgement, reference, trained.design.subset(parameters)) if several else None,
-        recovery=_recover(judgement, rng),
-        breakdown=break_down(judgement, shown),
+        truth=None if observed.truth is None else prior.with_derived(observed.truth[shown]),
+        first_map=estimator.compressor.pictures(observed.data, rungs[-1:])[0],
+        predictions=_predictions(model, observed, rng),
+        suite=suite,
+        recovery=_recover(model, observed, rng),
+        breakdown=break_down(
+            estimator, model.baseline, observed.data if observed.together else field, cut
+        ),
         anomaly=anomaly,
-        channels=trained.design.channel_titles,
+        channels=design.channel_titles,
         prior_std=prior.with_derived(prior.reference).std(0),
     )

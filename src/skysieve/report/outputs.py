@@ -5,11 +5,9 @@ from collections.abc import Mapping
 
 from skysieve.errors import InputError
 from skysieve.inference.chains import chain_files
-from skysieve.pipeline.judgement import Judgement
-from skysieve.pipeline.trained import Trained
+from skysieve.recipes.model import Model
 from skysieve.report import blinding, page
-from skysieve.report import findings as assessment
-from skysieve.report.findings import Finding
+from skysieve.report.findings import Finding, examine
 from skysieve.report.results import Results, chain_roots, describe
 from skysieve.simulations.observations import Observed
 from skysieve.store.files import read_json, to_json
@@ -19,14 +17,14 @@ from skysieve.store.run_folder import RunFolder
 REPORT, RESULTS = "report.html", "results.json"
 
 
-def _files(trained: Trained, run: RunFolder, findings: Mapping[str, Finding]) -> dict[str, bytes]:
-    results = describe(trained, run.manifest["counts"], findings)
+def _files(model: Model, run: RunFolder, findings: Mapping[str, Finding]) -> dict[str, bytes]:
+    results = describe(model, run.manifest["counts"], findings)
     results["configuration_hash"] = blinding.configuration_hash(run)
     files = {RESULTS: to_json(results)}
-    files[REPORT] = page.render(trained, results, findings, run).encode()
+    files[REPORT] = page.render(model, results, findings, run).encode()
     for name, roots in chain_roots(findings).items():
         for i, root in roots.items():
-            files |= chain_files(root, findings[name].chains[i], trained.prior)
+            files |= chain_files(root, findings[name].chains[i], model.design.prior)
     return files
 
 
@@ -39,7 +37,7 @@ def _write(files: Mapping[str, bytes], run: RunFolder, out: OutputFolder) -> Res
 
 
 def publish(
-    trained: Trained,
+    model: Model,
     run: RunFolder,
     observations: Mapping[str, Observed],
     reference: str | None,
@@ -50,14 +48,13 @@ def publish(
     `reference` names the observation that suites at fixed parameters are ranked against.
     """
     subset = run.manifest["configuration"]["coverage"].get("parameters")
-    judged = {name: Judgement(trained, observed) for name, observed in observations.items()}
-    against = (reference, judged[reference]) if reference else None
-    findings = {name: assessment.examine(one, against, subset) for name, one in judged.items()}
+    against = (reference, observations[reference]) if reference else None
+    findings = {name: examine(model, one, against, subset) for name, one in observations.items()}
     blind = [name for name, one in observations.items() if blinding.is_blind(run, one.fields)]
-    files = _files(trained, run, findings | {name: findings[name].blinded() for name in blind})
+    files = _files(model, run, findings | {name: findings[name].blinded() for name in blind})
     if blind and out is run:  # so that unblinding reveals exactly what was checked
         files[blinding.SEALED] = blinding.seal(
-            run, _files(trained, run, findings), [observations[name].fields for name in blind]
+            run, _files(model, run, findings), [observations[name].fields for name in blind]
         )
     return _write(files, run, out)
 

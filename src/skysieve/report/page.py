@@ -10,7 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from skysieve.geometry import Cuts
-from skysieve.pipeline.trained import Trained
+from skysieve.recipes.default import BASELINE
+from skysieve.recipes.model import Model
 from skysieve.report import observation_figures as figures
 from skysieve.report import (
     probe_figures,
@@ -66,14 +67,14 @@ def _breakdown_figures(finding: Finding, survey: Survey | None) -> dict[str, Fig
     return drawn
 
 
-def _sky_figures(trained: Trained, notes: SkyNotes) -> dict[str, Figure]:
-    cuts, design = trained.cuts, trained.design
+def _sky_figures(model: Model, notes: SkyNotes) -> dict[str, Figure]:
+    cuts, design = model.design.cuts, model.design
     rungs = [rung_title(k, cuts.geometry.unit) for k in cuts.ladder]
-    rungs = ["the paper's cut"] if design.fixed_cut else rungs
+    rungs = ["the paper's cut"] if cuts.geometry.scale_range is None else rungs
     channels = design.channel_titles
     drawn = {
         "cut_spectra": survey_figures.spectra_under_cuts(notes.spectra, rungs, channels),
-        "design": survey_figures.parameter_design(notes.design, trained.prior.names),
+        "design": survey_figures.parameter_design(notes.design, model.design.prior.names),
     }
     if notes.survey is not None:
         drawn["redshifts"] = survey_figures.redshift_distributions(notes.survey)
@@ -107,16 +108,21 @@ def _observation_figures(finding: Finding, cuts: Cuts, survey: Survey | None) ->
     return {key: data_uri(figure) for key, figure in drawn.items()}
 
 
-def _run_figures(trained: Trained) -> dict[str, Figure]:
-    cuts, found, unit = trained.cuts, trained.validation, trained.cuts.geometry.unit
-    notes = [trained.notes.get(s, {}) for s in ("compressor", "evidence", "verdict", "likelihood")]
-    histories = {name: rows for note in notes for name, rows in note.get("histories", {}).items()}
+def _run_figures(model: Model) -> dict[str, Figure]:
+    cuts, found = model.design.cuts, model.validation.result
+    unit = cuts.geometry.unit
+    each = (
+        stage.notes.get("histories", {}) for stage in model.stages if BASELINE not in stage.name
+    )
+    histories = {name: rows for own in each for name, rows in own.items()}
     drawn = {
-        "predictions": run_figures.predicted_against_true(found.predictions, trained.prior.names),
+        "predictions": run_figures.predicted_against_true(
+            found.predictions, model.design.prior.names
+        ),
         "coverage": run_figures.coverage_curves(found.coverage, unit),
         "training": run_figures.training_curves(histories),
     }
-    if robustness := trained.safeguards.robustness:
+    if robustness := model.selection.result.robustness:
         drawn["shifts"] = validation_figures.contamination_shifts(robustness, cuts.ladder, unit)
         drawn["search"] = validation_figures.cut_search(robustness, list(cuts.probes), unit)
     return drawn
@@ -135,12 +141,12 @@ def _suite_figures(findings: Mapping[str, Finding]) -> dict[str, Figure]:
 
 
 def render(
-    trained: Trained,
+    model: Model,
     results: Mapping[str, Any],
     findings: Mapping[str, Finding],
     run: RunFolder,
 ) -> str:
-    notes = trained.sky
+    notes = model.sky.result
     with house_style():
         observations = [
             {
@@ -159,13 +165,13 @@ def render(
                 "sampling": words.sampling_sentence(name, finding.shown, results),
                 "predictive": finding.predictive and f"{finding.predictive.p_value:.2g}",
                 "figures": _observation_figures(
-                    finding, trained.cuts, notes.survey if notes else None
+                    finding, model.design.cuts, notes.survey if notes else None
                 ),
             }
             for name, finding in findings.items()
         ]
-        drawn = _run_figures(trained) | _suite_figures(findings)
-        drawn |= _sky_figures(trained, notes) if notes else {}
+        drawn = _run_figures(model) | _suite_figures(findings)
+        drawn |= _sky_figures(model, notes) if notes else {}
         images = {key: data_uri(figure) for key, figure in drawn.items()}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("skysieve.report", "."),
@@ -187,10 +193,10 @@ def render(
             "route": words.route_sentence(results),
             "more": words.more_sentence(results),
         },
-        priors=trained.prior.marginals,
+        priors=model.design.prior.marginals,
         limits={"channels": figures.MAX_CHANNELS, "corner": figures.MAX_CORNER},
-        preset=trained.design.camels_paper or trained.design.fixed_cut,
-        channels=trained.cuts.channels,
+        damps=not model.design.cuts.geometry.removes_finer_scales,
+        channels=model.design.cuts.channels,
         configuration=json.dumps(plain(stated), indent=2, ensure_ascii=False),
         versions=run.libraries,
     )

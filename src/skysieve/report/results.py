@@ -12,10 +12,10 @@ from skysieve.checks.robustness import MAX_OFFSET, MAX_SHIFT, Contamination, Rec
 from skysieve.checks.suites import Suite
 from skysieve.checks.trust import has_learned
 from skysieve.checks.validation import Gains
-from skysieve.geometry import Cuts, Geometry, SmoothedSphere, Sphere
+from skysieve.geometry import Cuts
 from skysieve.inference.chains import safe_names
 from skysieve.parameters.support import cut_sentence
-from skysieve.pipeline.trained import Trained
+from skysieve.recipes.model import Model
 from skysieve.report.findings import Finding, Recovered
 from skysieve.store.files import plain
 from skysieve.store.folder import FORMAT_VERSION
@@ -147,35 +147,20 @@ def _gains(gains: Gains, names: list[str]) -> Results:
     return {"baseline": model(0), "maps": model(1), "gain": gain, "baseline_coverage": coverage}
 
 
-def _sphere(sphere: Geometry) -> Results | None:
-    if not isinstance(sphere, Sphere):
-        return None
-    found: Results = {
-        "nside": sphere.nside,
-        "sky_fraction": sphere.pixels.share,
-        "l_min": sphere.lmin,
-    }
-    if isinstance(sphere, SmoothedSphere):
-        found |= {"beams_arcmin": 60 * np.degrees(sphere.beams), "white_noise": sphere.noise}
-    return found | {"distances_mpc_h": sphere.distances if sphere.is_comoving else None}
-
-
-def describe(
-    trained: Trained, counts: Mapping[str, Any], findings: Mapping[str, Finding]
-) -> Results:
-    prior, cuts, calibration = trained.prior, trained.cuts, trained.calibration
-    rate, error = calibration.false_alarms(prior.ranks(trained.held_out.theta))
-    validation, safeguards, roots = trained.validation, trained.safeguards, chain_roots(findings)
-    more, procedure = validation.sufficiency, safeguards.coverage
+def describe(model: Model, counts: Mapping[str, Any], findings: Mapping[str, Finding]) -> Results:
+    prior, cuts, calibration = model.design.prior, model.design.cuts, model.calibrator.calibration
+    rate, error = calibration.false_alarms(prior.ranks(model.calibrator.held_out.theta))
+    validation, selection = model.validation.result, model.selection.result
+    more, procedure, roots = validation.sufficiency, selection.coverage, chain_roots(findings)
     results = {
         "format_version": FORMAT_VERSION,
         **counts,
         "parameters": prior.names,
         "derived": list(prior.derived),
-        "plane": trained.design.plane,
+        "plane": model.design.plane,
         "prior_cut": cut_sentence(prior) or None,
         "learned": has_learned(validation),
-        "route": trained.route,
+        "route": model.estimator.route,
         "scales": cuts.ladder,
         "scale_names": [cuts.describe(k) for k in cuts.ladder],
         "threshold": ALPHA,
@@ -186,9 +171,9 @@ def describe(
         "coverage": _coverage(validation.coverage),
         "procedure": {
             "coverage": procedure and _coverage(procedure),
-            "refused": safeguards.refused,
+            "refused": selection.refused,
         },
-        "robustness": safeguards.robustness and _robustness(safeguards.robustness, cuts),
+        "robustness": selection.robustness and _robustness(selection.robustness, cuts),
         "two_point": validation.gains and _gains(validation.gains, prior.all_names),
         "probes": {
             name: {
@@ -197,9 +182,9 @@ def describe(
             }
             for name, alone in zip(cuts.probes, validation.probes, strict=False)
         },
-        "sphere": _sphere(cuts.geometry),
+        **cuts.geometry.facts(),
         "more_simulations": more and asdict(more) | {"would_help": more.more_would_help},
-        "mask_leak_sigmas": trained.notes["verdict"].get("mask_leak_sigmas"),
+        "mask_leak_sigmas": model.mask_leak.sigmas,
         "observations": {
             name: _observation(finding, cuts, roots[name]) for name, finding in findings.items()
         },

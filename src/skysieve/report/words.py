@@ -204,8 +204,10 @@ def procedure_sentence(results: Results) -> str:
 
 def route_sentence(results: Results) -> str:
     if results["route"] == "flow":
-        return "A single field's posterior comes from a flow that was trained with the compressor."
-    return "Posteriors come from a neural likelihood, times the stated prior."
+        return "A single field's posterior comes from neural posterior estimation (NPE)."
+    if results["route"] == "likelihood":
+        return "Posteriors come from neural likelihood estimation (NLE), times the stated prior."
+    return "Posteriors come from the user's own estimator."
 
 
 def more_sentence(results: Results) -> str:

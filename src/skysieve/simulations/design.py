@@ -2,14 +2,13 @@
 
 import base64
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from skysieve.config.analysis import DES_PAPER
 from skysieve.errors import InputError, suggest
 from skysieve.geometry import (
     Box,
@@ -26,28 +25,36 @@ from skysieve.io.fields import Fields
 from skysieve.io.headers import Header
 from skysieve.io.sizes import check_box_side, check_pixel_size
 from skysieve.io.skies import Layout, open_skies
-from skysieve.parameters.priors import Boundary, Marginal, Prior, marginal_of
-from skysieve.summaries.own import Measure
+from skysieve.parameters.priors import Boundary, Prior, marginal_of
 
 Simulator = Callable[[Mapping[str, float], np.random.Generator], np.ndarray]
+"""From parameters by name and a generator, to one raw field."""
+
+Measure = Callable[[np.ndarray], np.ndarray]
+"""From one raw field (channels, ...), to a fixed number of statistics."""
 
 
 @dataclass(frozen=True)
-class Parts:
+class UserParts:
     """What users supply from Python. Code is never stored, so `load` needs it again."""
 
     statistics: Measure | None = None
     network: nn.Module | Callable[[], nn.Module] | None = None
+    recipe: Any = None
     simulator: Simulator | None = None
+    examples: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """A few simulated fields (n, channels, ...), by which `statistics` is recognised later."""
 
     def __post_init__(self) -> None:
         for name, part in vars(self).items():
-            if part is not None and not callable(part):
+            if name != "examples" and part is not None and not callable(part):
                 raise InputError(f"`{name}` must be callable, not {type(part).__name__}.")
 
     @property
-    def trained_with(self) -> list[str]:
-        return [name for name in ("statistics", "network") if getattr(self, name) is not None]
+    def names(self) -> list[str]:
+        """Of those that are given, and that a trained model needs."""
+        parts = ("statistics", "network", "recipe")
+        return [name for name in parts if getattr(self, name) is not None]
 
 
 def pack_mask(mask: np.ndarray) -> dict[str, Any]:
@@ -61,7 +68,7 @@ def unpack_mask(shape: list[int], bits: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Design:
-    """Plain values only, since it is stored as JSON and hashed."""
+    """Plain values, since it is stored as JSON and hashed."""
 
     kind: str
     geometry: dict[str, Any]
@@ -75,32 +82,31 @@ class Design:
     constraints: dict[str, str]
     derived: dict[str, str]
     labels: dict[str, str]
-    simulated: dict[str, tuple[Any, float, float]]
-    """The marginals whose coordinates the networks work in. They ignore the stated prior."""
+    simulated: dict[str, tuple[Any, ...]]
+    """The marginals of `frame`."""
     confined: dict[str, list[int]]
     """Parameters that are known to affect these channels alone."""
     plane: list[str]
     """The parameters that shifts and figures of merit are measured in."""
-    statistics: bool
+    statistics: bool | str
     network: bool
     preset: str | None
     parts: list[str]
     """Which of the user's own parts it was trained with."""
     baseline: bool
-    """Whether a two-point model is trained beside it."""
-    two_point: bool = False
-    """Whether this is that model."""
+    """Whether maps get a two-point baseline."""
+    seed: int
+    any_scale: bool = True
+    """False where the only cut is `inf`."""
     boundaries: Sequence[dict[str, Any]] = ()
     """Where the stated prior was cut to the simulations. `priors` are already so cut."""
+    own: UserParts = field(default_factory=UserParts)
+    """The user's code. It is the one entry that is not stored."""
 
-    @property
-    def camels_paper(self) -> bool:
-        return self.preset not in (None, DES_PAPER)
-
-    @property
-    def fixed_cut(self) -> bool:
-        """Whether this is the DES paper's analysis on the sphere, which has one cut."""
-        return "beams" in self.geometry
+    def stored(self) -> dict[str, Any]:
+        return {
+            entry.name: getattr(self, entry.name) for entry in fields(self) if entry.name != "own"
+        }
 
     @property
     def channel_names(self) -> list[str]:
@@ -133,21 +139,17 @@ class Design:
             given = self.geometry
             pixels = Pixels(given["nside"], np.flatnonzero(unpack_mask(**given["mask"])))
             common = {"lmin": given["lmin"], "angles": given["layout"]["angles"]}
-            if self.fixed_cut:
+            if "beams" in given:
                 return SmoothedSphere(pixels, given["beams"], given["noise"], **common)
             return Sphere(pixels, distances=given["distances"], **common)
-        arguments = {key: value for key, value in self.geometry.items() if key != "header"}
+        arguments = {k: v for k, v in self.geometry.items() if k not in ("header", "gaussian")}
         if self.kind == "vector":
             return Vector(**arguments)
-        return (SmoothedBox if self.camels_paper else Box)(**arguments)
+        return (SmoothedBox if "gaussian" in self.geometry else Box)(**arguments)
 
     @cached_property
     def cuts(self) -> Cuts:
         return Cuts(self._geometry(), self.channels, self.probes, self.ladder, self.any_scale)
-
-    @property
-    def any_scale(self) -> bool:
-        return self.preset != "camels-paper-unsmoothed"
 
     @cached_property
     def prior(self) -> Prior:
@@ -157,7 +159,21 @@ class Design:
 
     @cached_property
     def frame(self) -> Prior:
-        return Prior({name: Marginal(*entry) for name, entry in self.simulated.items()})
+        """The proposal prior: how the simulations were drawn. Networks work in its coordinates."""
+        return Prior({name: marginal_of(*entry) for name, entry in self.simulated.items()})
+
+    @property
+    def prior_key(self) -> list[Any]:
+        """All that defines the stated prior, for hashing."""
+        return [self.priors, self.boundaries, self.constraints, self.constraints and self.derived]
+
+    def in_prior(self, u: np.ndarray) -> np.ndarray:
+        """Points (..., d) from the frame's coordinates to the prior's, moved into both boxes."""
+        theta, edges = (
+            self.frame.physical(u.clip(-self.frame.edges, self.frame.edges)),
+            self.prior.edges,
+        )
+        return np.asarray(self.prior.standardise(theta).clip(-edges, edges))
 
     def subset(self, names: list[str] | None) -> list[int]:
         """Where the inferred parameters `names` stand. None means all of them."""

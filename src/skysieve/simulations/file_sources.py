@@ -10,6 +10,7 @@ from skysieve.config.analysis import (
     BoxGeometry,
     Camels,
     Config,
+    Observation,
 )
 from skysieve.errors import InputError, suggest
 from skysieve.io import camels
@@ -199,11 +200,12 @@ class CamelsSource(StoredSource):
         columns = [list(table).index(name) for name in names]
         self.theta, self.others = values[:, columns], np.delete(values, columns, 1)[self.ids]
 
-    def suite(self, suite: str, which: str) -> tuple[Fields, np.ndarray, np.ndarray]:
+    def observation(self, entry: Observation) -> tuple[Fields, np.ndarray, np.ndarray]:
         """Another set's fields, their true inferred parameters (n, d), and their boxes (n,).
 
         Feedback parameters mean other physics in another suite, so their true values are NaN.
         """
+        suite, which = str(entry.suite), entry.set or "CV"
         fields, table, ids = replace(self.selection, suite=suite, set=which).open()
         if suite.casefold() != self.selection.suite.casefold():
             table = {name: table[name] for name in camels.COSMOLOGY}

@@ -1,6 +1,7 @@
 """Observations, opened and checked against an analysis's design."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,9 @@ from skysieve.io.memory import in_memory
 from skysieve.io.tables import read_numbers
 from skysieve.simulations.copies import DistinctFields, find_originals
 from skysieve.simulations.design import Design
-from skysieve.simulations.file_sources import CamelsSource
+from skysieve.simulations.field_set import FieldSet
 from skysieve.simulations.sources import Source, open_table, resolve_files
 from skysieve.simulations.split import consecutive_boxes, named_boxes, rows_of
-from skysieve.survey.source import SurveySource
 
 TWINS = 32
 
@@ -30,6 +30,16 @@ class Observed:
     truth: np.ndarray | None
     together: bool
     """True for several fields of one universe."""
+    posteriors: dict[Any, Any] = field(default_factory=dict, compare=False)
+    """Those of the fields together that have been asked for."""
+
+    @cached_property
+    def data(self) -> FieldSet:
+        return FieldSet.of(self.fields)
+
+    def __len__(self) -> int:
+        """The number of results: one for each field, or one for all together."""
+        return 1 if self.together else len(self.fields)
 
 
 def varies(truth: np.ndarray | None) -> bool:
@@ -64,8 +74,6 @@ def observe(
     """`parameters` and `groups` are arrays or paths."""
     opened = design.open(fields)
     together = together and len(opened) > 1
-    if together and design.camels_paper:
-        raise InputError(f"{design.preset} judges each field alone. Remove `preset` or `together`.")
     truth = None if parameters is None else _truth(design, opened, parameters, columns)
     if groups is None:
         boxes = consecutive_boxes(len(opened), design.box_size, _known(truth))
@@ -111,7 +119,6 @@ class Twins:
     @classmethod
     def listed(cls, design: Design, entry: Contaminated, source: Source, base: Path) -> "Twins":
         if entry.mock:
-            assert isinstance(source, SurveySource)
             return cls.open(design, *source.twins(entry.mock, entry.n or TWINS))
         places = (entry.fields, entry.reference, entry.groups)
         twins = cls.open(
@@ -135,12 +142,8 @@ def _known(truth: np.ndarray | None) -> np.ndarray | None:
 
 
 def open_observation(design: Design, entry: Observation, source: Source, base: Path) -> Observed:
-    if entry.mock:
-        assert isinstance(source, SurveySource)
-        return observe(design, *source.mocks(entry.mock, entry.n or 1, entry.at), entry.together)
-    if entry.suite is not None:
-        assert isinstance(source, CamelsSource)
-        fields, truth, boxes = source.suite(entry.suite, entry.set or "CV")
+    if entry.fields is None:
+        fields, truth, boxes = source.observation(entry)
         return observe(design, fields, truth, entry.together, boxes)
     path, parameters, groups = (
         resolve_files(base, place) if place else None

@@ -9,15 +9,12 @@ from typing import Any
 import numpy as np
 
 from skysieve.config.analysis import (
-    Arrays,
     BoxGeometry,
-    Camels,
     Config,
     Function,
     LognormalBoxes,
     SphereGeometry,
 )
-from skysieve.config.survey import SurveySimulations
 from skysieve.errors import InputError, suggest
 from skysieve.geometry import Box
 from skysieve.io.arrays import open_array
@@ -28,13 +25,11 @@ from skysieve.parameters.priors import Marginal, Prior
 from skysieve.simulations import lognormal
 from skysieve.simulations.copies import refuse_copies
 from skysieve.simulations.design import Simulator
-from skysieve.simulations.file_sources import ArraySource, CamelsSource
 from skysieve.simulations.independence import OVERRIDE, refuse_shared_phases
 from skysieve.simulations.sources import Source
 from skysieve.store.files import RowWriter
 from skysieve.store.run_folder import RunFolder
 from skysieve.streams import stream
-from skysieve.survey.source import SurveySource
 
 
 class SimulatedSource(Source):
@@ -188,21 +183,3 @@ class LognormalSource(SimulatedSource):
         self._check_point(changes)
         point = {**self.fiducial, **changes}
         return (self.simulator(point, stream(seed, "mock", i)) for i in range(n))
-
-
-def open_source(config: Config, base: Path, simulator: Simulator | None = None) -> Source:
-    settings = config.simulations
-    if isinstance(settings, Function) and simulator is not None:
-        return FunctionSource(config, settings, base, simulator)
-    if isinstance(settings, Function) or simulator is not None:
-        raise InputError(
-            'kind = "function" and a simulator go together, as in '
-            "skysieve.run(config, out, simulator=my_simulator)."
-        )
-    if isinstance(settings, SurveySimulations):
-        return SurveySource(config, settings, base)
-    if isinstance(settings, Arrays):
-        return ArraySource(config, settings, base)
-    if isinstance(settings, Camels):
-        return CamelsSource(config, settings, base)
-    return LognormalSource(config, settings)

@@ -1,4 +1,4 @@
-"""Simulations as the pipeline sees them: a geometry, priors, and then the fields."""
+"""A source of simulations: it gives a geometry, priors and parameters, and later the fields."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ from skysieve.config.analysis import (
     AnyGeometry,
     BoxGeometry,
     Config,
+    Observation,
     PatchGeometry,
     SphereGeometry,
     VectorGeometry,
@@ -23,8 +24,8 @@ from skysieve.io.views import unpacked
 from skysieve.parameters.priors import Marginal
 from skysieve.parameters.weights import own_marginal
 from skysieve.simulations.design import pack_mask
-from skysieve.simulations.spheres import describe_sphere, lay_out_skies, mean_spectra, paper_cut
-from skysieve.simulations.split import fields_each
+from skysieve.simulations.spheres import describe_sphere, lay_out_skies, mean_spectra
+from skysieve.simulations.split import MIN_SIMULATIONS, fields_each
 from skysieve.store.run_folder import RunFolder
 
 
@@ -45,6 +46,8 @@ class Source(ABC):
 
     redrawn: Sequence[str] = ()
     """Parameters that differ between a simulation's fields. `theta` has the first field's."""
+    redrawn_from_prior = False
+    """Whether those are known to follow their stated priors."""
     confined: Mapping[str, list[int]] = {}
     """Parameters that affect only these channels."""
     probes: Mapping[str, list[int]] = {}
@@ -95,21 +98,35 @@ class Source(ABC):
         assert isinstance(geometry, SphereGeometry)
         mask = resolve(base, geometry.mask.file) if geometry.mask else None
         self.pixels, self.layout, fields = lay_out_skies(geometry, mask, stored, source)
-        self.kind, self.channels, distances = (
-            "sphere",
-            self.layout.channels,
-            geometry.distances_mpc_h,
-        )
+        self.kind, self.channels = "sphere", self.layout.channels
+        self.distances, self._skies = geometry.distances_mpc_h, fields
+        self.geometry = describe_sphere(config, self.pixels, self.layout, 0, self.distances)
+        return fields
 
-        def signal() -> np.ndarray:
-            return mean_spectra(
-                self.pixels, fields.read(np.arange(len(fields))[:: -(-len(fields) // 16)])
+    def signal_spectra(self) -> np.ndarray:
+        """On the sphere, the mean C_l (channels, 3 nside) of a few fields."""
+        rows = np.arange(len(self._skies))[:: -(-len(self._skies) // 16)]
+        return mean_spectra(self.pixels, self._skies.read(rows))
+
+    def smooth(self, beams: list[float], noise: list[float]) -> None:
+        """On the sphere, fix the cut at each channel's beam [radians] and white noise."""
+        self.geometry |= {"beams": beams, "noise": noise}
+
+    def refuse_too_few(self) -> None:
+        if len(self.theta) < MIN_SIMULATIONS:
+            raise InputError(
+                f"Too few simulations: {len(self.theta)}, where training and a 5% test need "
+                f"{MIN_SIMULATIONS} or more. Fields that share a box or their parameters count "
+                "once, unless `groups` under [simulations] says that their boxes differ."
             )
 
-        probes = config.probes or {"all": list(range(self.channels))}
-        self.geometry = describe_sphere(config, self.pixels, self.layout, 0, distances)
-        self.geometry |= paper_cut(config, probes, self.pixels, self.channels, distances, signal)
-        return fields
+    def observation(self, entry: Observation) -> tuple[Fields, np.ndarray, np.ndarray | None]:
+        """The fields, true parameters and boxes of a `mock` or a `suite` that it supplies itself."""
+        raise NotImplementedError
+
+    def twins(self, contamination: str, n: int) -> list[Fields]:
+        """Contaminated and clean mocks, if it can draw them."""
+        raise NotImplementedError
 
     def lay_out(self, geometry: AnyGeometry, base: Path, array: Any, source: str) -> Fields:
         """Set the geometry's arguments to suit `array`, and return it as fields."""

@@ -1,28 +1,23 @@
-"""A sphere's part of the design: its pixels, how its files are laid out, and the preset's cut."""
+"""A sphere's part of the design: its pixels, and how its files are laid out."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from skysieve.config.analysis import DES_PAPER, Config, SphereGeometry
-from skysieve.errors import InputError, suggest
-from skysieve.geometry import Cuts, Sphere
-from skysieve.geometry.beams import white_noise
-from skysieve.geometry.cuts import length_in
+from skysieve.config.analysis import Config, SphereGeometry
+from skysieve.errors import InputError
 from skysieve.geometry.harmonics import spectra
 from skysieve.geometry.pixels import Pixels
-from skysieve.geometry.sphere import FWHM, MAX_NSIDE
+from skysieve.geometry.sphere import MAX_NSIDE
 from skysieve.io.fields import Fields
 from skysieve.io.headers import header_of
 from skysieve.io.healpix import FITS, fits_tables, nside_of, open_fits, read_sparse
 from skysieve.io.skies import Layout, Tables, frame_of
 from skysieve.simulations.design import pack_mask
-
-PAPER_CUT = {"lensing": "8 Mpc/h", "clustering": "32 Mpc/h"}
 
 
 def read_pixels(geometry: SphereGeometry, path: Path, coordinates: str) -> Pixels:
@@ -97,52 +92,3 @@ def mean_spectra(pixels: Pixels, x: np.ndarray) -> np.ndarray:
         pixels.rings.analyse_each(f - f.mean(1, keepdims=True), 3 * pixels.nside - 1) for f in x
     ]
     return np.asarray(np.mean([spectra(alm) for alm in each], 0) / pixels.share)
-
-
-def paper_cut(
-    config: Config,
-    probes: Mapping[str, Sequence[int]],
-    pixels: Pixels,
-    channels: int,
-    distances: Sequence[float] | None,
-    signal: Callable[[], np.ndarray],
-) -> dict[str, list[float]]:
-    """Each channel's beam and white noise, for the preset. `signal` gives the channels' C_l.
-
-    A `threshold` other than 1% keeps the last multipole, and trades smoothing for noise (A.2).
-    """
-    if config.preset != DES_PAPER:
-        return {}
-    Cuts(Sphere(pixels), channels, probes)  # refuses faulty probes
-    stated, threshold = config.scales.cut, config.scales.threshold or 0.01
-    cut = PAPER_CUT if stated is None else stated
-    cut = cut if isinstance(cut, dict) else dict.fromkeys(probes, cut)
-    for name in () if stated is None else cut:
-        if name not in probes:
-            raise InputError(f"scales.cut: there is no probe {name!r}. {suggest(name, probes)}")
-    beams = np.zeros(channels)
-    for name, group in probes.items():
-        if name not in cut:
-            raise InputError(f'scales.cut must give {name!r} a length, a last multipole or "off".')
-        if isinstance(scale := cut[name], float):
-            if not 1 < scale < math.inf:
-                raise InputError(
-                    f"scales.cut: a last multipole is a number above 1, not {scale:g}."
-                )
-            beams[group] = math.sqrt(-math.log(0.01) / (scale * (scale + 1)))
-        elif scale != "off":
-            if not distances:
-                raise InputError("A cut at a length needs `distances_mpc_h` under [geometry].")
-            beams[group] = length_in(scale) / np.array(distances)[group] / FWHM
-    if not beams.any():
-        raise InputError("Every probe is off, which leaves no data.")
-    beams *= math.sqrt(math.log(threshold) / math.log(0.01))
-    pairs = zip(signal(), beams, strict=True)
-    noise = [
-        white_noise(cl, sigma, threshold, pixels.nside) if sigma else 0.0 for cl, sigma in pairs
-    ]
-    # Rounded, so that another machine's arithmetic does not outdate a run.
-    return {
-        "beams": [float(f"{x:.5g}") for x in beams],
-        "noise": [float(f"{x:.3g}") for x in noise],
-    }

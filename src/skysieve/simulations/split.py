@@ -1,16 +1,17 @@
 """Which simulation each field belongs to, and the split that respects it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from skysieve.errors import InputError
 from skysieve.io.fields import Fields
 from skysieve.io.tables import Table
+from skysieve.parameters.weights import effective_size
 from skysieve.streams import stream
 
-MIN_SIMULATIONS, MIN_HELD_OUT = 100, 20
+MIN_SIMULATIONS, MIN_HELD_OUT, ENOUGH_HELD_OUT = 100, 20, 30
 
 
 def rows_of(fields: Fields, table: Table) -> np.ndarray:
@@ -89,8 +90,45 @@ def split_by_simulation(
     return Split.of(ids, order, max(int(n * validation + 1e-9), MIN_HELD_OUT), held)
 
 
-def paper_split(ids: np.ndarray, usable: np.ndarray) -> Split:
-    """The CAMELS paper's 90/5/5, with its authors' shuffle, but enough held out for a 5% test."""
-    order = np.random.default_rng(1).permutation(np.flatnonzero(usable))
-    held = max(len(order) // 20, MIN_HELD_OUT)
-    return Split.of(ids, order, held, held)
+def _effective(rows: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> float:
+    """The effective number of simulations among the fields in `rows`."""
+    return effective_size(w) if (w := weights[np.unique(ids[rows])]).any() else 0.0
+
+
+def split_for_prior(
+    ids: np.ndarray, weights: np.ndarray, seed: int, validation: float, calibration: int | None
+) -> Split:
+    """As `split_by_simulation`, given each simulation's importance weight under the stated prior.
+
+    The split ignores the prior, so that a new prior needs no new compressor. If that holds out too
+    few inside the prior, only simulations inside it are held out.
+    """
+    inside = weights > 0
+    split = split_by_simulation(ids, np.ones_like(inside), seed, validation, calibration)
+    sizes = [_effective(rows, ids, weights) for rows in (split.calibration, split.validation)]
+    if min(sizes[0], 2 * sizes[1]) < ENOUGH_HELD_OUT:
+        # Under a tight prior few of those inside it count, so up to half are held out.
+        total, n = _effective(np.arange(len(ids)), ids, weights), int(inside.sum())
+        if (
+            calibration is None
+            and n >= MIN_SIMULATIONS
+            and total < min(n / 2, 10 * ENOUGH_HELD_OUT)
+        ):
+            calibration = min(n // 2, int(1.3 * ENOUGH_HELD_OUT * n / total))
+        split = split_by_simulation(ids, inside, seed, validation, calibration)
+        split = replace(split, training=np.union1d(split.training, np.flatnonzero(~inside[ids])))
+    return check_calibration(split, ids, weights)
+
+
+def check_calibration(split: Split, ids: np.ndarray, weights: np.ndarray) -> Split:
+    """Refuse a split whose calibration set cannot give a p-value of 0.05."""
+    inside = np.count_nonzero(weights)
+    if inside < MIN_SIMULATIONS or _effective(split.calibration, ids, weights) < MIN_HELD_OUT - 1:
+        total = _effective(np.arange(len(ids)), ids, weights)
+        raise InputError(
+            f"Too few simulations for this prior: {inside} of {len(weights)} lie inside it, with an "
+            f"effective sample size of {total:.0f}, too few to calibrate a 5% test. Run with a "
+            "wider prior, and give this one to Analysis.posterior as `priors`, which takes any "
+            "that lies within the simulations. Or add simulations."
+        )
+    return split

@@ -259,8 +259,8 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
             yield from _leaves(item, f"{name}/{key}")
 
 
-def read_record(path: Path, kind: type[T]) -> T:
-    """What `write_record` stored. The structure comes from `kind`, never from the file."""
+def read_record(path: Path, kind: type[T], member: str = "") -> T:
+    """What `write_record` stored, or a `member` of it. The structure comes from `kind` alone."""
     arrays = {name: tensor.numpy() for name, tensor in read_tensors(path).items()}
 
     def build(kind: Any, name: str) -> Any:
@@ -276,7 +276,7 @@ def read_record(path: Path, kind: type[T]) -> T:
         return kind(**{key: build(t, f"{name}/{key}") for key, t in get_type_hints(kind).items()})
 
     try:
-        record: T = build(kind, "")
+        record: T = build(kind, member)
     except KeyError as error:
         raise InputError(f"{path} is damaged: it lacks {error}.") from error
     return record

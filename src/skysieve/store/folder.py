@@ -15,7 +15,7 @@ from skysieve.store.files import PARTIAL, digest, key_of, read_json, write_bytes
 FORMAT_VERSION = 3
 MANIFEST, LOCK = "skysieve.json", ".skysieve-lock"
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-MODEL = ("design", "seed", "counts", "stages", "records")
+MODEL = ("design", "counts", "stages", "records")
 """The manifest's entries that define a trained model."""
 
 

@@ -14,8 +14,9 @@ from skysieve.errors import InputError
 from skysieve.progress import console
 from skysieve.store.files import checksum, is_whole, key_of, read_json, write_json
 from skysieve.store.folder import MANIFEST, OutputFolder, model_checksum
+from skysieve.store.stage_files import CHECKPOINTS, StageFiles
 
-NOTES, PARENTS, CHECKPOINTS = "notes.json", "parents.json", "checkpoints"
+NOTES, PARENTS = "notes.json", "parents.json"
 RECORD = "stage.json"
 """A stage's version, libraries and checksums. It is written last, and so marks it finished."""
 
@@ -29,7 +30,9 @@ def _libraries() -> dict[str, str]:
 
 def _record(stage: Path) -> dict[str, Any] | None:
     record = read_json(stage / RECORD) if is_whole(stage / RECORD) else None
-    return record if record and record.keys() == {"version", "libraries", "files"} else None
+    return (
+        record if record and record.keys() == {"version", "author", "libraries", "files"} else None
+    )
 
 
 def _files(stage: Path) -> list[Path]:
@@ -81,22 +84,16 @@ class RunFolder(OutputFolder):
             )
         return path
 
-    def _parents(self, depends_on: Iterable[Any]) -> dict[str, str]:
-        """For each stage named there, a digest of what it learned, and of its own parents."""
-        found: dict[str, str] = {}
-        for item in depends_on:
-            if isinstance(item, list | tuple):
-                found |= self._parents(item)
-            elif isinstance(item, str) and item in self.stages.values():
-                found[item] = key_of(read_json(self.path / "stages" / item / RECORD)["files"])
-        return found
-
-    def needs_work(self, stage: Path, depends_on: Iterable[Any]) -> bool:
+    def needs_work(self, stage: Path, inputs: Iterable[str]) -> bool:
         """Whether `stage` is unfinished or damaged. If so, all that is left in it can be resumed.
 
-        A parent that had to be trained again may have come out differently, as on another machine.
+        `inputs` are the folders of the stages that it uses. One that had to be fitted again may have
+        come out differently, as on another machine.
         """
-        parents, record = self._parents(depends_on), _record(stage)
+        parents = {
+            name: key_of(read_json(stage.with_name(name) / RECORD)["files"]) for name in inputs
+        }
+        record = _record(stage)
         partial = [*_files(stage), *stage.glob(f"{CHECKPOINTS}/*")]
         damaged = _altered(stage, record) if record else [p for p in partial if not is_whole(p)]
         stale = (stage / PARENTS).exists() and (
@@ -104,7 +101,7 @@ class RunFolder(OutputFolder):
         )
         if record and not (damaged or stale):
             return False
-        committed = {self.manifest["stages"][name] for name in self.manifest.get("records", ())}
+        committed = {record["folder"] for record in self.manifest.get("records", {}).values()}
         if stage.name in committed:
             del self.manifest["stages"], self.manifest["records"]  # the model is no longer whole
             self.save()
@@ -119,24 +116,28 @@ class RunFolder(OutputFolder):
             write_json(stage / PARENTS, parents)
         return True
 
-    def finish(self, stage: Path, version: int) -> None:
+    def finish(self, stage: Path, version: int, author: str = "") -> None:
         files = {path.name: checksum(path) for path in _files(stage)}
-        write_json(stage / RECORD, {"version": version, "libraries": _libraries(), "files": files})
+        write_json(
+            stage / RECORD,
+            {"version": version, "author": author, "libraries": _libraries(), "files": files},
+        )
 
-    def finished(self, name: str) -> Path:
-        """The folder of a stage of the committed model, after checking every file in it."""
-        stage = self.path / "stages" / str(self.manifest["stages"][name])
-        if altered := _altered(stage, self.manifest["records"][name]):
+    def finished(self, name: str) -> StageFiles:
+        """The files of a stage of the committed model, after checking each one."""
+        record = self.manifest["records"][name]
+        stage = self.path / "stages" / record["folder"]
+        if altered := _altered(stage, record):
             raise InputError(
                 f"{' or '.join(map(str, altered))} is missing or damaged. Restore it from a copy, "
                 "or let `skysieve run` make it again."
             )
-        return stage
+        return StageFiles(stage, record.get("inside", {}))
 
     def commit(self, **description: Any) -> None:
         """Make the stages named so far the run's model, and delete those that they outdate."""
         records = {
-            name: read_json(self.path / "stages" / folder / RECORD)
+            name: read_json(self.path / "stages" / folder / RECORD) | {"folder": folder}
             for name, folder in self.stages.items()
             if name != "simulations"  # the model does not need them
         }

@@ -1,150 +1,97 @@
-"""The compressor: fixed statistics and a network, joined and conditioned on the cut."""
+"""The interface of every compressor."""
 
-import copy
-import math
+from abc import abstractmethod
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from skysieve.devices import beside
-from skysieve.errors import InputError
-from skysieve.geometry import Cuts, Flat, SmoothedSphere, Sphere, Vector
-from skysieve.geometry.vector import MAX_ENTRIES
-from skysieve.io.fields import Fields
-from skysieve.summaries.deepsphere import SphereNetwork
-from skysieve.summaries.flat_statistics import FlatStatistics
-from skysieve.summaries.networks import FlatNetwork, Network, VectorNetwork
-from skysieve.summaries.own import OwnStatistics, WithOwnStatistics
-from skysieve.summaries.preprocessing import Standardiser
-from skysieve.summaries.projection import Projection
-from skysieve.summaries.sphere_statistics import SphereStatistics
-from skysieve.summaries.statistics import FixedStatistics, VectorStatistics
-
-HIDDEN = 96
-MAX_MAP_CHANNELS = 32
+from skysieve.simulations.field_set import FieldSet
+from skysieve.stage import Stage
+from skysieve.summaries.linear import LinearCompression
 
 
-class Features:
-    """Everything between a raw field and the trained weights.
+class Compressor(Stage):
+    """Turns fields into a few summaries t, which depend on nothing finer than a cut.
 
-    Simulations and observations pass through this one object, which is saved with the run.
+    To write one, set `size` and define `fit`, `load` and `compress`. It may use the fixed
+    `statistics` and their `linear` compression, which are fitted before it.
     """
 
-    def __init__(self, cuts: Cuts, parameters: int, own: OwnStatistics | None = None) -> None:
-        self.cuts = cuts
-        self.statistics = _statistics(cuts)
-        if own is not None:
-            self.statistics = WithOwnStatistics(self.statistics, cuts, own)
-        self.preprocessing = self.statistics.preprocessing
-        self.standardiser = Standardiser(len(self.statistics.labels))
-        self.scaling = nn.ModuleList([self.standardiser, *self.statistics.transforms])
-        self.projection = Projection(self.statistics, cuts, parameters)
-        self.context = self.code(cuts.rungs).shape[1]
+    size: int
+    """The number of summaries. The first d estimate the parameters: see `estimate`."""
+    is_slow = False
+    """Whether `compress` reads the fields themselves, and not only their stored statistics."""
+    passes_entries = False
+    """Whether the summaries are followed by a short vector's preprocessed entries."""
 
-    def two_point(self) -> "Features":
-        """The same, but for a projection that sees the spectra alone."""
-        twin = copy.copy(self)
-        twin.projection = Projection(self.statistics, self.cuts, self.projection.parameters, True)
-        return twin
+    def __init__(self, linear: LinearCompression) -> None:
+        super().__init__(linear.design, linear)
+        self.linear, self.statistics = linear, linear.statistics
+        self.name = f"{linear.prefix}compressor"
 
-    def code(self, cut: np.ndarray) -> Tensor:
-        """Cuts (n, n_probes) as networks see them: on, uncut, log scale, and levels reached."""
-        low, high = self.cuts.geometry.scale_range or (1.0, 1.0)
-        position = np.log(np.clip(cut, low, high) / low) / (math.log(high / low) or 1.0)
-        reached = cut[..., None] >= self.projection.levels
-        parts = [np.stack([cut > 0, np.isinf(cut), 2 * position - 0.5], -1), reached]
-        return torch.from_numpy(np.concatenate(parts, -1).reshape(len(cut), -1) - 0.5).float()
+    @abstractmethod
+    def compress(self, data: FieldSet, cuts: np.ndarray) -> np.ndarray:
+        """Summaries (n, n_cuts, size) of n fields, each at its own `cuts` (n, n_cuts, n_probes)."""
 
-    def project(self, z: np.ndarray) -> np.ndarray:
-        """The projected summaries at every level, from standardised statistics z."""
-        return self.projection(z * self.standardiser.varies)
-
-    def read(self, fields: Fields, rows: np.ndarray) -> Tensor:
-        return fields.tensor(rows, self.cuts.geometry.device)
-
-    def network_input(self, x: Tensor, cut: np.ndarray) -> Tensor:
-        """Raw fields, cut first and transformed after. What the cut removes whole is zero."""
-        geometry = self.cuts.geometry
-        k = geometry.tensor(cut[:, self.cuts.probe_of_channel])
-        g = self.preprocessing(geometry.cut(self.preprocessing.rescale(x), k))
-        return torch.where(geometry.kept(k), g.clamp(-1e3, 1e3), 0).float()
-
-    def training_input(self, x: Tensor, cut: np.ndarray, rng: np.random.Generator) -> Tensor:
-        return self.cuts.geometry.augment(self.network_input(x, cut), rng)
-
-    def network(self) -> Network:
-        """The default one."""
-        geometry, channels = self.cuts.geometry, self.cuts.channels
-        if isinstance(geometry, Flat):
-            return FlatNetwork(geometry, channels, self.context)
-        if isinstance(geometry, Sphere):
-            return SphereNetwork(geometry.pixels, channels, self.context)
-        return VectorNetwork(channels * geometry.shape[0], self.context)
-
-
-def check_size(cuts: Cuts) -> None:
-    """Refuse fields with more statistics than can be fitted."""
-    if isinstance(cuts.geometry, Flat | Sphere) and cuts.channels > MAX_MAP_CHANNELS:
-        raise InputError(
-            f"The fields have {cuts.channels} channels; the limit is {MAX_MAP_CHANNELS}."
-        )
-    if isinstance(cuts.geometry, Vector) and cuts.channels * cuts.geometry.shape[0] > MAX_ENTRIES:
-        raise InputError(
-            f"The vectors have {cuts.channels} channels of {cuts.geometry.shape[0]} entries; "
-            f"the limit is {MAX_ENTRIES} values in all."
-        )
-
-
-def _statistics(cuts: Cuts) -> FixedStatistics:
-    if isinstance(cuts.geometry, Flat):
-        return FlatStatistics(cuts.geometry, cuts.channels, cuts.ladder.tolist())
-    if isinstance(cuts.geometry, Sphere):
-        bands = 32 if isinstance(cuts.geometry, SmoothedSphere) else 14
-        return SphereStatistics(cuts.geometry, cuts.channels, cuts.ladder.tolist(), bands)
-    assert isinstance(cuts.geometry, Vector)
-    return VectorStatistics(cuts.geometry, cuts.channels, cuts.ladder.tolist())
-
-
-class Compressor(nn.Module):
-    """Summaries t = (estimate of u, 0, ...) + MLP(projected statistics, network features, cut).
-
-    The network's share starts at zero, so it adds only what the statistics miss.
-    """
-
-    def __init__(
-        self, features: Features, statistics: bool, network: Network | None, summaries: int
-    ) -> None:
-        super().__init__()
-        projection = features.projection
-        self.d, self.uses_statistics = projection.parameters, statistics
-        self.summaries = summaries
-        inputs = len(projection.groups) * projection.width + self.d
-        self.fixed = nn.Linear(inputs + features.context, HIDDEN)
-        last = nn.Linear(HIDDEN, self.summaries)
-        with torch.no_grad():
-            last.weight[: self.d] *= 0.1
-            last.bias.zero_()
-        self.head = nn.Sequential(nn.SiLU(), nn.Linear(HIDDEN, HIDDEN), nn.SiLU(), last)
-        self.network = network
-        if self.network is not None:
-            self.join = nn.Linear(self.network.features, HIDDEN, bias=False)
-            if statistics:
-                nn.init.zeros_(self.join.weight)
+    def estimate(self, t: np.ndarray, cut: np.ndarray) -> np.ndarray:
+        """A point estimate (n, d) from summaries (n, size), as `design.frame` standardises it."""
+        return t[:, : len(self.design.priors)]
 
     @property
-    def needs_fields(self) -> bool:
-        """False too where the network never validated better than the statistics alone."""
-        return self.network is not None and bool(self.join.weight.any())
+    def likelihood_size(self) -> int:
+        return self.size
 
-    def forward(self, fixed: Tensor, g: Tensor | None, code: Tensor) -> Tensor:
-        """Summaries (n, summaries). Without the cut fields `g`, from the statistics alone."""
-        fixed, code = beside(self, fixed, code)
-        if not self.uses_statistics:
-            fixed = torch.zeros_like(fixed)
-        hidden = self.fixed(torch.cat([fixed, code], dim=1))
-        if self.network is not None and g is not None:
-            hidden = hidden + self.join(self.network(g, code))
-        estimate = nn.functional.pad(fixed[:, -self.d :], (0, self.summaries - self.d))
-        t: Tensor = estimate + self.head(hidden)
-        return t
+    def for_likelihood(
+        self, t: np.ndarray, cut: np.ndarray, noise: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The numbers (n, likelihood_size) whose likelihood is learned. They need a density.
+
+        In training, standard normal `noise` of that shape is given, for any that lie on a surface.
+        """
+        return t[:, : self.size]
+
+    def network_input(self, x: Tensor, cut: np.ndarray) -> Tensor:
+        """Raw fields (n, channels, ...), cut at `cut` (n, n_probes) and preprocessed."""
+        return self.statistics.preprocessed(x, cut)
+
+    def __call__(self, data: FieldSet, cuts: np.ndarray) -> np.ndarray:
+        """As `compress`, where `cuts` may also be (n_cuts, n_probes) for all the fields."""
+        cuts = np.broadcast_to(cuts, (len(data), *cuts.shape[-2:]))
+        return np.asarray(self.compress(data, cuts), np.float32)
+
+    def at_rungs(self, data: FieldSet) -> np.ndarray:
+        """The summaries (n, n_scales, size) at each rung of the ladder."""
+
+        def compress() -> np.ndarray:
+            _, first, order = np.unique(data.rows, return_index=True, return_inverse=True)
+            distinct = (
+                data if len(first) == len(data) and (order == first).all() else data.take(first)
+            )
+            return np.asarray(self(distinct, self.design.cuts.rungs)[order])
+
+        return data.once(self, compress)
+
+    def at(self, data: FieldSet, cut: np.ndarray) -> np.ndarray:
+        """The summaries (n, size) of each field at its own `cut` (n, n_probes)."""
+        on_rung = (cut[:, None] == self.design.cuts.rungs).all(2)
+        if self in data.computed and on_rung.any(1).all():
+            return np.asarray(data.computed[self][np.arange(len(data)), on_rung.argmax(1)])
+        return self(data, cut[:, None])[:, 0]
+
+    def estimates(self, data: FieldSet) -> np.ndarray:
+        """Point estimates (n, n_scales, d) at the rungs, inside the prior and standardised by it."""
+
+        def estimate() -> np.ndarray:
+            pairs = zip(self.at_rungs(data).swapaxes(0, 1), self.design.cuts.rungs, strict=True)
+            each = [self.estimate(t, np.tile(cut, (len(t), 1))) for t, cut in pairs]
+            return self.design.in_prior(np.nan_to_num(np.stack(each, 1)))
+
+        return data.once((self, "estimates"), estimate)
+
+    def pictures(self, data: FieldSet, cuts: np.ndarray) -> list[np.ndarray]:
+        """For each of `cuts` (m, n_probes), the first field's channels as images or curves."""
+        geometry = self.design.cuts.geometry
+        x = data.fields.tensor(data.rows[:1], geometry.device)
+        inputs = (self.network_input(x, cut[None])[0].numpy(force=True) for cut in cuts)
+        pairs = zip(inputs, cuts, strict=True)
+        return [np.stack([geometry.picture(channel, cut[0]) for channel in g]) for g, cut in pairs]

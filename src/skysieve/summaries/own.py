@@ -1,8 +1,5 @@
 """Users' own statistics and networks. They see cut fields alone, so a cut keeps its promise."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -10,25 +7,12 @@ from torch import Tensor, nn
 from skysieve.errors import InputError
 from skysieve.geometry import Cuts
 from skysieve.io.fields import Fields
+from skysieve.simulations.design import Measure, UserParts
 from skysieve.summaries.networks import Network, Renormalisation
 from skysieve.summaries.preprocessing import FLOAT32_EPS, Preprocessing
 from skysieve.summaries.statistics import Family, FixedStatistics, Statistic
 
 MAX_OWN = 1024
-
-Measure = Callable[[np.ndarray], np.ndarray]
-"""One raw field (channels, ...) to a fixed number of statistics."""
-
-
-@dataclass(frozen=True)
-class OwnStatistics:
-    """The user's function, and a few simulated fields (n, channels, ...) to recognise it by."""
-
-    measure: Measure
-    examples: np.ndarray
-
-    def fingerprint(self) -> np.ndarray:
-        return np.concatenate([call(self.measure, field) for field in self.examples])
 
 
 def call(measure: Measure, field: np.ndarray) -> np.ndarray:
@@ -41,14 +25,28 @@ def call(measure: Measure, field: np.ndarray) -> np.ndarray:
     return values.astype(float).ravel()
 
 
+def statistics_fingerprint(own: UserParts) -> np.ndarray:
+    """What the user's statistics make of the example fields. Empty if there are none."""
+    values = (call(own.statistics, field) for field in own.examples) if own.statistics else ()
+    return np.concatenate([np.empty(0), *values])
+
+
+def check_same_part(part: str, then: np.ndarray, now: np.ndarray, slack: float = 0.0) -> None:
+    """Refuse a function whose fingerprint has changed, by over `slack` of its largest value."""
+    tolerance = slack * np.nanmax(np.abs(then), initial=0)
+    if then.shape != now.shape or not np.allclose(now, then, 1e-4, tolerance, equal_nan=True):
+        raise InputError(f"This `{part}` is not the one that the run was trained with.")
+
+
 class WithOwnStatistics(FixedStatistics):
     """A geometry's statistics, and then the user's on the field cut at each rung."""
 
-    def __init__(self, builtin: FixedStatistics, cuts: Cuts, own: OwnStatistics) -> None:
-        self.builtin, self.cuts, self.measure = builtin, cuts, own.measure
+    def __init__(self, builtin: FixedStatistics, cuts: Cuts, own: UserParts) -> None:
+        assert own.statistics is not None
+        self.builtin, self.cuts, self.measure = builtin, cuts, own.statistics
         self.levels = sorted({*builtin.levels, *cuts.ladder.tolist()})
         self.preprocessing, self.fitting_fields = builtin.preprocessing, builtin.fitting_fields
-        self.count = len(call(own.measure, own.examples[0]))
+        self.count = len(call(own.statistics, own.examples[0]))
         channels = tuple(range(cuts.channels))
         labels = [
             Statistic(f"own statistic {i}", Family.OWN, channels, k, (0.0, k))

@@ -76,7 +76,7 @@ def _interactions(first: np.ndarray, leading: np.ndarray, d: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Estimator:
+class Regression:
     """Two regressions that turn statistics z into summaries.
 
     The first predicts `moments(u)`, which are sufficient where log p(z | u) is quadratic in u.
@@ -88,7 +88,7 @@ class Estimator:
     second: np.ndarray
 
     @classmethod
-    def fit(cls, z: np.ndarray, u: np.ndarray, weights: np.ndarray) -> "Estimator":
+    def fit(cls, z: np.ndarray, u: np.ndarray, weights: np.ndarray) -> "Regression":
         """From statistics (n, p), standardised parameters (n, d) and each row's weight (n,)."""
         d, root = u.shape[1], np.sqrt(weights / weights.mean())[:, None]
         first, held_out = relevance_regression(_with_one(z) * root, moments(u) * root)

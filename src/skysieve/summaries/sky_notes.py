@@ -9,6 +9,8 @@ from skysieve.geometry import Cuts, Sphere
 from skysieve.io.fields import Fields
 from skysieve.simulations.sources import Source
 from skysieve.simulations.spheres import mean_spectra
+from skysieve.stage import Job, Stage
+from skysieve.store.stage_files import StageFiles
 from skysieve.survey.source import SurveySource
 from skysieve.survey.survey import Survey
 
@@ -37,3 +39,18 @@ class SkyNotes:
         return cls(
             spectra * unit.numpy(force=True) ** 2, source.theta[:, : len(source.inferred)], survey
         )
+
+
+class SkyNotesStage(Stage):
+    name = "sky"
+    result: SkyNotes | None = None
+
+    def is_needed(self, job: Job) -> bool:
+        return isinstance(self.design.cuts.geometry, Sphere)
+
+    def fit(self, job: Job, files: StageFiles) -> None:
+        source, fields = job.simulations.source, job.simulations.fields
+        files.write("sky", SkyNotes.of(self.design.cuts, source, fields))
+
+    def load(self, files: StageFiles) -> None:
+        self.result = files.read("sky", SkyNotes)

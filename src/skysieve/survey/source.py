@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from skysieve.config.analysis import Config
+from skysieve.config.analysis import Config, Observation
 from skysieve.config.survey import LognormalShells, SurveySimulations
 from skysieve.errors import InputError
 from skysieve.geometry.harmonics import Rings, spectra
@@ -23,7 +23,7 @@ from skysieve.parallel.tasks import Pass
 from skysieve.parameters.priors import Marginal
 from skysieve.parameters.weights import own_marginal
 from skysieve.simulations.sources import Source, resolve
-from skysieve.simulations.spheres import describe_sphere, paper_cut
+from skysieve.simulations.spheres import describe_sphere
 from skysieve.store.files import RowWriter
 from skysieve.store.run_folder import RunFolder
 from skysieve.streams import stream
@@ -68,6 +68,7 @@ class SurveySource(Source):
     """A simulation is a cosmology. Each of its mocks has its own alignment, bias and noise."""
 
     kind = "sphere"
+    redrawn_from_prior = True
 
     def __init__(self, config: Config, settings: SurveySimulations, base: Path) -> None:
         self.config, self.settings, self.base = config, settings, base
@@ -78,11 +79,9 @@ class SurveySource(Source):
         groups = {"lensing": range(sources), "clustering": range(sources, self.channels)}
         self.probes = config.probes or {name: list(g) for name, g in groups.items() if g}
         layout = Layout(self.channels, "ring", "nested", columns, "C", footprint.angles.tolist())
-        lmin, distances = L_MIN * (footprint.nside >= 32), self._distances()
-        self.geometry = describe_sphere(config, self.pixels, layout, lmin, distances)
-        self.geometry |= paper_cut(
-            config, self.probes, self.pixels, self.channels, distances, self._signal
-        )
+        self.distances = self._distances()
+        lmin = L_MIN * (footprint.nside >= 32)
+        self.geometry = describe_sphere(config, self.pixels, layout, lmin, self.distances)
         self._listed: list[KeptMocks] = []
         self._choose_parameters()
         self._draw_parameters()
@@ -94,7 +93,13 @@ class SurveySource(Source):
         z = mean_redshift(np.vstack([self.survey.sources.nz, self.survey.lenses.nz]))
         return list(Cosmology(STANDARD, "eisenstein_hu").distance(z).round(1).tolist())
 
-    def _signal(self) -> np.ndarray:
+    def smooth(self, beams: list[float], noise: list[float]) -> None:
+        """A probe that is off leaves its own parameters out."""
+        super().smooth(beams, noise)
+        self._choose_parameters()
+        self._draw_parameters()
+
+    def signal_spectra(self) -> np.ndarray:
         """The noise-free spectra of the fiducial sky, in the mocks' units."""
         sky, point, survey = self.model.sky(), self.model.fiducial, self.survey
         bias = per_bin(point, "b_g", len(survey.lenses))
@@ -211,6 +216,9 @@ class SurveySource(Source):
         draw()  # it checks the request, and draws nothing until it is iterated
         key = [self.model.mock_signature(n, *systematics.twins(*fault)), seed]
         return self._list(contamination, n, 2, draw, key)
+
+    def observation(self, entry: Observation) -> tuple[Fields, np.ndarray, None]:
+        return *self.mocks(str(entry.mock), entry.n or 1, entry.at), None
 
     def mocks(self, kind: str, n: int, changes: Mapping[str, float]) -> tuple[Fields, np.ndarray]:
         """Mock observations, "clean" or with a contamination, and their inferred parameters."""

@@ -1,75 +1,18 @@
-"""The DES paper's VMIM head and likelihood flow (Thomsen et al. 2025, IV.1.1 and IV.2.1)."""
-
-import math
-from dataclasses import dataclass
+"""A flow of SVD and sum-of-sigmoids blocks, the likelihood of Thomsen et al. 2025, IV.2.1."""
 
 import numpy as np
 import torch
 import zuko
 from torch import Tensor, nn
-from torch.distributions import Categorical, MixtureSameFamily, MultivariateNormal
 from torch.nn import functional as F
 
-from skysieve.devices import beside, like
+from skysieve.devices import like
 from skysieve.inference.density import LOG_ROOT_TAU, Batch, Density
 from skysieve.training.loop import Schedule
 
-GAUSSIANS, BLOCKS, SIGMOIDS, WIDTH, EMBEDDING = 4, 4, 16, 256, 16
+BLOCKS, SIGMOIDS, WIDTH, EMBEDDING = 4, 16, 256, 16
 BATCH, STEPS = 4096, 10000
 """The paper's 200 epochs of 200,000 summaries are about that many steps."""
-
-APART = 0.2
-"""The share of the simulations that the compressor is not trained on, and the likelihood is."""
-
-MAP_STEPS, SPECTRUM_STEPS, WARM_UP = 500000, 300000, 5000
-
-
-@dataclass(frozen=True)
-class Compression(Schedule):
-    """Adam, with gradients clipped to 1. The rate rises tenfold over `WARM_UP` steps, and stays."""
-
-    weight_decay: float = 0.0
-    betas: tuple[float, float] = (0.9, 0.999)
-    max_gradient: float = 1.0
-    averaging: bool = False
-
-    def exhausted(self, losses: list[float]) -> bool:
-        return False
-
-    def rate(self, step: int) -> float:
-        return min(1.0, 0.1 + 0.9 * step / WARM_UP)
-
-
-class MixtureHead(nn.Module):
-    """q(u | t, cut): four Gaussians, with an MLP each for the weights, means and Cholesky roots."""
-
-    def __init__(self, parameters: int, summaries: int, context: int) -> None:
-        super().__init__()
-        self.d = parameters
-        self.parts = nn.ModuleList(
-            zuko.nn.MLP(summaries + context, GAUSSIANS * size, [128, 128])
-            for size in (1, self.d, self.d * (self.d + 1) // 2)
-        )
-
-    def forward(self, t: Tensor, code: Tensor, widen: float = 0.0) -> MixtureSameFamily:
-        x = torch.cat(beside(self, t, code), -1)
-        logits, means, entries = (part(x).unflatten(-1, (GAUSSIANS, -1)) for part in self.parts)
-        roots, (i, j) = (
-            x.new_zeros(*means.shape, self.d),
-            like(x, np.array(np.tril_indices(self.d))),
-        )
-        roots[..., i, j] = torch.where(i == j, F.softplus(entries) + 1e-4, entries)
-        normals = MultivariateNormal(means, scale_tril=roots * math.exp(widen), validate_args=False)
-        weights = Categorical(logits=logits[..., 0], validate_args=False)
-        return MixtureSameFamily(weights, normals, validate_args=False)
-
-    def log_prob(self, u: Tensor, t: Tensor, code: Tensor, widen: float = 0.0) -> Tensor:
-        log_q: Tensor = self(t, code, widen).log_prob(*beside(self, u.float()))
-        return log_q
-
-    def centre(self, t: Tensor, code: Tensor) -> Tensor:
-        mean: Tensor = self(t, code).mean.double()
-        return mean
 
 
 class SumOfSigmoids(zuko.transforms.MonotonicTransform):

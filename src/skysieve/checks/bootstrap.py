@@ -10,13 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse, stats
+from scipy import sparse
 from scipy.spatial import KDTree
 
-from skysieve.checks.ranks import simulation_totals
-from skysieve.checks.residuals import Expectation, polynomials, ridge
-from skysieve.io.tables import MAX_CATEGORIES
-from skysieve.parameters.priors import EDGE
+from skysieve.simulations.grouped import group_means, group_totals
+from skysieve.summaries.emulator import Emulator, polynomials, ridge
 
 MIN_POOL = 80
 JITTER = 0.1
@@ -24,76 +22,26 @@ APART, SCATTER_ERROR, MARGIN = 0.3, 0.1, 1.5
 """Allowances for the emulator, set so that faithful universes of several kinds rarely fail."""
 
 
-def box_means(values: np.ndarray, ids: np.ndarray, size: float = np.inf) -> np.ndarray:
-    """The mean of `values` (n, p) over the first `size` fields of each simulation."""
-    order = np.argsort(ids, kind="stable")
-    place = np.empty(len(ids))
-    place[order] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
-    first = place < size
-    totals = simulation_totals(np.column_stack([values[first], np.ones(first.sum())]), ids[first])
-    means: np.ndarray = totals[:, :-1] / totals[:, -1:]
-    return means
-
-
-def standard_ranks(x: np.ndarray) -> np.ndarray:
-    """Each column of x (n, q) as a uniform distribution of unit variance."""
-    return np.asarray(EDGE * (2 * (stats.rankdata(x, axis=0) - 0.5) / len(x) - 1))
-
-
-def relevant_nuisances(
-    y: np.ndarray, u: np.ndarray, others: np.ndarray, ids: np.ndarray
-) -> list[int]:
-    """Which of the columns `others` (n, q) are nuisance parameters.
-
-    One too weak to see in the simulations still matters for many fields, so all are kept but those
-    like seeds and counters: many whole numbers, or values that vary within a simulation. These
-    must be seen to move a statistic.
-    """
-    ranks = standard_ranks(others)
-    _, first, index = np.unique(ids, return_index=True, return_inverse=True)
-    simulations, varies = len(first), [i for i, x in enumerate(others.T) if np.ptp(x) > 0]
-    doubtful = [
-        (x != x[first][index]).any() or ((x % 1 == 0).all() and len(np.unique(x)) > MAX_CATEGORIES)
-        for x in others.T
-    ]
-    kept = [i for i in varies if not doubtful[i]]
-    while left := [i for i in varies if i not in kept]:
-        known = np.hstack([u, ranks[:, kept]])
-        r = Expectation.fit(y, known, simulations).residuals(y, known)
-        # Its effect on the mean, alone or through a parameter, and on the scatter.
-        both, p = np.hstack([r, np.abs(r) - np.abs(r).mean(0)]), {}
-        for i in left:
-            x = ranks[:, [i]]
-            terms = np.hstack([x, x**2 - 1, x * u])
-            totals = (simulation_totals(both * term[:, None], ids) for term in terms.T)
-            most = max((np.abs(t.sum(0)) / np.sqrt((t**2).sum(0) + 1e-300)).max() for t in totals)
-            p[i] = 2 * stats.norm.sf(most) * both.shape[1] * terms.shape[1]
-        if not (found := [i for i in left if p[i] < 0.05]):
-            break
-        kept += found
-    return kept
-
-
 def _leverage(x: np.ndarray, ids: np.ndarray) -> np.ndarray:
     """The variance of a fit on terms x at each simulation, in units of one box's variance."""
     each = (x * np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T).T).sum(1)
-    return np.minimum(simulation_totals(each, ids), 0.8)
+    return np.minimum(group_totals(each, ids), 0.8)
 
 
-def _emulator(y: np.ndarray, phi: np.ndarray, ids: np.ndarray) -> Expectation:
+def _emulator(y: np.ndarray, phi: np.ndarray, ids: np.ndarray) -> Emulator:
     """Of the lowest degree that predicts every column well for boxes left out.
 
     Each term's error stays in the mean of many fields, and so does any one column's misfit.
     """
-    best = Expectation.fit(y, phi, ids.max() + 1)
+    best = Emulator.fit(y, phi, ids.max() + 1)
     sigma, errors = best.scatter(phi), []
     for degree in range(1, best.degree[0] + 1):
         x = polynomials(phi, degree)
-        r = box_means((y - x @ ridge(x, y)) / sigma, ids) / (1 - _leverage(x, ids)[:, None])
+        r = group_means((y - x @ ridge(x, y)) / sigma, ids) / (1 - _leverage(x, ids)[:, None])
         errors.append((r**2).mean(0) + 1e-12)
     enough = (errors / np.min(errors, axis=0)).max(1) < 1 + 5 / (ids.max() + 1)
     degree = 1 + int(enough.argmax()) if enough.any() else len(errors)
-    return Expectation.fit(y, phi, ids.max() + 1, most=max(3, degree))
+    return Emulator.fit(y, phi, ids.max() + 1, most=max(3, degree))
 
 
 def _misfit(r: np.ndarray, phi: np.ndarray, degree: int) -> np.ndarray:
@@ -113,7 +61,7 @@ def _misfit(r: np.ndarray, phi: np.ndarray, degree: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Drawn:
+class Universes:
     """For each universe: the statistics' mean and variance over its fields, and its place."""
 
     mean: np.ndarray
@@ -122,7 +70,7 @@ class Drawn:
     ids: np.ndarray
 
 
-class Universes:
+class Bootstrap:
     """From statistics y (n, p), all the parameters phi (n, q), and simulations `ids` (n,)."""
 
     def __init__(
@@ -134,16 +82,18 @@ class Universes:
         x = polynomials(phi, self.emulator.degree[0])
         self.leverage = _leverage(x, self.ids)
         self.r = self.emulator.residuals(y, phi)
-        boxes = box_means(self.r, self.ids)
-        self.misfit = _misfit(boxes, box_means(phi, self.ids), self.emulator.degree[0])
+        boxes = group_means(self.r, self.ids)
+        self.misfit = _misfit(boxes, group_means(phi, self.ids), self.emulator.degree[0])
         for half in (self.ids % 2 == 0, self.ids % 2 == 1):
             # Each half would else be offset from the emulator, one way and the other.
             r, index = self.r[half] - x[half] @ ridge(x[half], self.r[half]), self.ids[half] // 2
             lost = 1 / np.sqrt(1 - _leverage(x[half], index)[:, None]) - 1
-            self.r[half] = r + (lost * box_means(r, index))[index]
+            self.r[half] = r + (lost * group_means(r, index))[index]
         self.pool = max(MIN_POOL, len(counts) // 12)
 
-    def draw(self, sizes: Sequence[int], count: int, half: int, rng: np.random.Generator) -> Drawn:
+    def draw(
+        self, sizes: Sequence[int], count: int, half: int, rng: np.random.Generator
+    ) -> Universes:
         """`count` universes whose boxes hold `sizes` fields, taken from one `half` of the suite.
 
         A box with more fields than a simulation has counts as one whole simulation.
@@ -154,7 +104,7 @@ class Universes:
         phi = self.phi[rows] + JITTER * rng.standard_normal((count, self.phi.shape[1]))
         phi = 2 * phi.clip(self.phi.min(0), self.phi.max(0)) - phi
         k = min(self.pool, len(members))
-        near = KDTree(box_means(self.phi, self.ids)[members]).query(phi, k)[1]
+        near = KDTree(group_means(self.phi, self.ids)[members]).query(phi, k)[1]
 
         def mix(amounts: np.ndarray, values: np.ndarray) -> np.ndarray:
             parts = (amounts.ravel(), members[near].ravel(), k * np.arange(count + 1))
@@ -164,11 +114,11 @@ class Universes:
         first, second = np.zeros((2, count, self.r.shape[1]))
         for size, boxes in Counter(sizes).items():
             amounts = rng.multinomial(boxes, np.full(k, 1 / k), count) * size / sum(sizes)
-            first += mix(amounts, box_means(self.r, self.ids, size))
-            second += mix(amounts, box_means(self.r**2, self.ids, size))
+            first += mix(amounts, group_means(self.r, self.ids, size))
+            second += mix(amounts, group_means(self.r**2, self.ids, size))
         uncertainty, residuals = (
             np.sqrt(self.leverage[self.ids[rows], None]),
-            box_means(self.r, self.ids),
+            group_means(self.r, self.ids),
         )
         error = mix(uncertainty * rng.standard_normal((count, k)) / np.sqrt(k), residuals)
         error += self.misfit[self.ids[rows]]
@@ -179,7 +129,7 @@ class Universes:
             * (rng.standard_normal((count, 1)) + 0.7 * rng.standard_normal(error.shape))
         )
         mean, sigma = self.emulator.mean(phi), self.emulator.scatter(phi)
-        return Drawn(
+        return Universes(
             mean + sigma * (first + error),
             wrong * sigma**2 * (second - first**2).clip(0),
             phi,

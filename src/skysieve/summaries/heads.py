@@ -1,4 +1,4 @@
-"""Normalising flows: the bounded posterior q(u | t, cut), and the evidence p(t | cut)."""
+"""Heads: the posteriors q(u | t, cut) that VMIM trains together with a compressor."""
 
 import math
 
@@ -6,10 +6,13 @@ import numpy as np
 import torch
 import zuko
 from torch import Tensor, nn
+from torch.distributions import Categorical, MixtureSameFamily, MultivariateNormal
+from torch.nn import functional as F
 from torch.special import log_ndtr, ndtri
 
-from skysieve.devices import beside
+from skysieve.devices import beside, like
 
+GAUSSIANS = 4
 MAX_OVERSHOOT = 6.0
 """How many sigmas outside the prior a Gaussian's centre may lie. Keeps its mass representable."""
 
@@ -31,7 +34,7 @@ def _log_mass(a: Tensor, b: Tensor) -> Tensor:
     return upper + torch.log(-torch.expm1((log_ndtr(a) - upper).clamp(max=-1e-14)))
 
 
-def _start_at_identity(flow: nn.Module) -> None:
+def start_at_identity(flow: nn.Module) -> None:
     """Zero the last layer of each of a zuko flow's conditioners."""
     for name, module in flow.named_modules():
         if name.endswith("hyper"):
@@ -61,7 +64,7 @@ class PosteriorFlow(nn.Module):
         self.splines = zuko.flows.NSF(
             d, summaries + context, transforms=2, hidden_features=[64, 64], activation=nn.SiLU
         )
-        _start_at_identity(self.splines)
+        start_at_identity(self.splines)
         # log sigma grows by widening(cut). It is fitted on the validation set, after training.
         self.widening = nn.Linear(context, d).requires_grad_(False)
         nn.init.zeros_(self.widening.weight)
@@ -110,6 +113,25 @@ class PosteriorFlow(nn.Module):
             u[:, i] = (m + s * y).clamp(-edge, edge)
         return u
 
+    def fit_widening(self, u: Tensor, t: Tensor, code: Tensor, independent: float) -> None:
+        """Rescale the widths to the errors made on validation fields, worth `independent` ones.
+
+        One common factor is free. A Gaussian prior holds back its variation with the parameter and
+        the cut, which a small validation set would otherwise fill with noise.
+        """
+        layer = self.widening.requires_grad_(True)
+        weights = [layer.weight, layer.bias]
+        optimiser = torch.optim.LBFGS(weights, max_iter=25, line_search_fn="strong_wolfe")
+
+        def objective() -> Tensor:
+            spread = (layer.weight**2).sum() / 0.02**2 + layer.bias.var(correction=0) / 0.03**2
+            value = -self.log_prob(u, t, code).mean() + spread / (2 * independent)
+            layer.weight.grad, layer.bias.grad = torch.autograd.grad(value, weights)
+            return value.detach()
+
+        optimiser.step(objective)
+        layer.requires_grad_(False)
+
     def centre(self, t: Tensor, code: Tensor) -> Tensor:
         """A point estimate (n, d) with no randomness: where the flow sends zero noise."""
         return self.transform(torch.zeros(len(t), len(self.edges)), t, code)
@@ -126,22 +148,33 @@ class PosteriorFlow(nn.Module):
         return offsets[..., 0].float()
 
 
-class EvidenceFlow(nn.Module):
-    """The density p(t | cut) of the summaries over the prior (CAMELS paper, section 2.2)."""
+class MixtureHead(nn.Module):
+    """q(u | t, cut): four Gaussians, with an MLP each for the weights, means and Cholesky roots."""
 
-    mean: Tensor
-    spread: Tensor
-
-    def __init__(self, summaries: int, context: int) -> None:
+    def __init__(self, parameters: int, summaries: int, context: int) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros(summaries))
-        self.register_buffer("spread", torch.ones(summaries))
-        self.flow = zuko.flows.MAF(
-            summaries, context, transforms=4, hidden_features=[64, 64], activation=nn.SiLU
+        self.d = parameters
+        self.parts = nn.ModuleList(
+            zuko.nn.MLP(summaries + context, GAUSSIANS * size, [128, 128])
+            for size in (1, self.d, self.d * (self.d + 1) // 2)
         )
-        _start_at_identity(self.flow)
 
-    def log_prob(self, t: Tensor, code: Tensor) -> Tensor:
-        t, code = beside(self, t, code)
-        log_p: Tensor = self.flow(code).log_prob((t - self.mean) / self.spread)
-        return log_p - self.spread.log().sum()
+    def forward(self, t: Tensor, code: Tensor, widen: float = 0.0) -> MixtureSameFamily:
+        x = torch.cat(beside(self, t, code), -1)
+        logits, means, entries = (part(x).unflatten(-1, (GAUSSIANS, -1)) for part in self.parts)
+        roots, (i, j) = (
+            x.new_zeros(*means.shape, self.d),
+            like(x, np.array(np.tril_indices(self.d))),
+        )
+        roots[..., i, j] = torch.where(i == j, F.softplus(entries) + 1e-4, entries)
+        normals = MultivariateNormal(means, scale_tril=roots * math.exp(widen), validate_args=False)
+        weights = Categorical(logits=logits[..., 0], validate_args=False)
+        return MixtureSameFamily(weights, normals, validate_args=False)
+
+    def log_prob(self, u: Tensor, t: Tensor, code: Tensor, widen: float = 0.0) -> Tensor:
+        log_q: Tensor = self(t, code, widen).log_prob(*beside(self, u.float()))
+        return log_q
+
+    def centre(self, t: Tensor, code: Tensor) -> Tensor:
+        mean: Tensor = self(t, code).mean.double()
+        return mean

@@ -1,0 +1,117 @@
+"""The stage that turns every test's scores into p-values and a verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+
+from skysieve.checks.goodness import shares
+from skysieve.checks.ranks import Calibration, Verdict
+from skysieve.checks.test import Test
+from skysieve.parameters.resampling import Resampler
+from skysieve.simulations.field_set import FieldSet
+from skysieve.stage import Job, Stage
+from skysieve.store.stage_files import StageFiles
+
+T = TypeVar("T", bound=Test)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The calibration set, kept so that coverage can be tested without the simulations."""
+
+    rows: np.ndarray
+    summaries: np.ndarray
+    """(n, n_scales, size)."""
+    theta: np.ndarray
+    weights: np.ndarray
+    ids: np.ndarray
+    """Each field's simulation."""
+
+    def take(self, index: np.ndarray) -> "HeldOut":
+        return HeldOut(*(values[index] for values in vars(self).values()))
+
+    def at_most(self, size: int) -> "HeldOut":
+        """That many fields or fewer, spread over the simulations, and as equal in weight as can be."""
+        if len(self.rows) <= size:
+            return self
+        order = np.argsort(self.ids, kind="stable")
+        drawn = Resampler(order, self.weights[order]).systematic(size)
+        chosen, counts = np.unique(drawn, return_counts=True)
+        return replace(self.take(chosen), weights=counts.astype(float))
+
+    def positions(self, part: "HeldOut") -> np.ndarray:
+        """Where the fields of `part` stand among these."""
+        return np.searchsorted(self.rows, part.rows)
+
+
+@dataclass(frozen=True)
+class ParameterTable:
+    """The parameters of every simulated field, kept for nulls that are fitted later."""
+
+    u: np.ndarray
+    """(n_fields, d) the inferred parameters, standardised by the prior."""
+    others: np.ndarray
+    """(n_fields, q) the nuisance parameters."""
+    weights: np.ndarray
+    ids: np.ndarray
+    fitted: np.ndarray
+    """The rows of the training and validation sets that lie inside the prior."""
+
+
+class Calibrator(Stage):
+    """It standardises the scores on the validation set, and ranks them in the calibration set."""
+
+    name = "verdict"
+    calibration: Calibration
+    held_out: HeldOut
+    table: ParameterTable
+    """None in a run that was stored without fixed statistics."""
+
+    def __init__(self, tests: Sequence[Test]) -> None:
+        self.compressor, self._tests = tests[0].compressor, tests
+        super().__init__(tests[0].design, self.compressor, *tests)
+
+    @property
+    def tests(self) -> list[Test]:
+        return [test for test in self._tests if test.is_fitted]
+
+    def find(self, kind: type[T]) -> T | None:
+        return next((test for test in self.tests if isinstance(test, kind)), None)
+
+    @property
+    def columns(self) -> list[str]:
+        return [column for test in self.tests for column in test.columns]
+
+    def scores(self, data: FieldSet) -> np.ndarray:
+        """Every test statistic (n, n_scales, n_columns)."""
+        return data.once(self, lambda: np.dstack([test.scores(data) for test in self.tests]))
+
+    def fit(self, job: Job, files: StageFiles) -> None:
+        simulations, held = job.simulations, job.simulations.held_out
+        theta, weights, groups = simulations.theta, simulations.weights, simulations.groups
+        rows, split = held.rows, simulations.split
+        sets = self.scores(simulations.validation), self.scores(held)
+        calibration = Calibration.fit(*sets, weights[rows], groups[rows], shares(self.columns))
+        files.write("calibration", calibration)
+        t = self.compressor.at_rungs(held)
+        files.write("held_out", HeldOut(rows, t, theta[rows], weights[rows], groups[rows]))
+        others = np.reshape([p.values for p in simulations.nuisances], (-1, len(theta))).T
+        fitted = simulations.inside_prior(np.union1d(split.training, split.validation))
+        u = self.design.prior.standardise(theta)
+        files.write("catalogue", ParameterTable(u, others, weights, groups, fitted))
+
+    def load(self, files: StageFiles) -> None:
+        self.calibration = files.read("calibration", Calibration)
+        self.held_out = files.read("held_out", HeldOut)
+        self.table = files.read("catalogue", ParameterTable | None)  # type: ignore[arg-type]
+
+    def __call__(self, data: FieldSet) -> Verdict:
+        """The verdict on each field alone."""
+        return self.calibration.verdict(self.scores(data), self.design.cuts.ladder, self.columns)
+
+    def of_held_out(self, part: HeldOut) -> Verdict:
+        """The verdict on calibration fields, each against the other simulations."""
+        scores = self.calibration.null[self.held_out.positions(part)]
+        return self.calibration.verdict(scores, self.design.cuts.ladder, self.columns, part.ids)

@@ -1,0 +1,83 @@
+"""The interface of every posterior estimator."""
+
+from abc import abstractmethod
+
+import numpy as np
+
+from skysieve.errors import InputError
+from skysieve.inference.posterior import Posterior
+from skysieve.parameters.priors import Prior
+from skysieve.simulations.observations import Observed
+from skysieve.stage import Stage
+from skysieve.summaries.compressor import Compressor
+
+
+class PosteriorEstimator(Stage):
+    """Turns a compressor's summaries into posteriors.
+
+    To write one, define `fit`, `load` and `posterior`, and `together` if the method allows it.
+    """
+
+    route = "own"
+    """What results.json calls it."""
+    draws = 200
+    """Posterior draws for each field that a coverage test ranks."""
+
+    def __init__(self, compressor: Compressor) -> None:
+        super().__init__(compressor.design, compressor)
+        self.compressor = compressor
+        self.name = f"{compressor.linear.prefix}estimator"
+
+    @abstractmethod
+    def posterior(self, t: np.ndarray, cut: np.ndarray, prior: Prior) -> Posterior:
+        """Each field's posterior, from its summaries t (n, size) at its `cut` (n, n_probes).
+
+        `prior` is `design.prior`, or another for the same parameters.
+        """
+
+    def together(
+        self, t: np.ndarray, boxes: np.ndarray, cut: np.ndarray, prior: Prior
+    ) -> Posterior:
+        """One posterior for n fields of one universe, at `cut` (1, n_probes).
+
+        `boxes` (n,) labels the fields that share a box. Different boxes are independent.
+        """
+        raise InputError(f"{type(self).__name__} cannot take fields together.")
+
+    @property
+    def takes_fields_together(self) -> bool:
+        return type(self).together is not PosteriorEstimator.together
+
+    def for_publication(self, posterior: Posterior) -> Posterior:
+        """The same posterior with the sampler for quoted results, where the checks use another."""
+        return posterior
+
+    def at_rungs(self, t: np.ndarray) -> list[Posterior]:
+        """The posteriors at each rung, from summaries (n, n_scales, size)."""
+        pairs = zip(t.swapaxes(0, 1), self.design.cuts.rungs, strict=True)
+        return [self.posterior(s, np.tile(cut, (len(s), 1)), self.design.prior) for s, cut in pairs]
+
+    def __call__(
+        self,
+        observed: Observed,
+        cut: np.ndarray,
+        rows: np.ndarray | list[int] | None = None,
+        prior: Prior | None = None,
+    ) -> Posterior:
+        """The posteriors of an observation's fields in `rows` (n,), at `cut` (n, n_probes).
+
+        Fields that are taken together have one posterior, and one row of `cut`.
+        """
+        prior, data = prior or self.design.prior, observed.data
+        if not observed.together:
+            data = data if rows is None else data.take(rows)
+            return self.posterior(self.compressor.at(data, cut), cut, prior)
+        return self.joint(observed, cut, prior)
+
+    def joint(self, observed: Observed, cut: np.ndarray, prior: Prior) -> Posterior:
+        """`together`, for an observation. It is kept, since its chains are slow."""
+        if (key := (self, cut.tobytes(), prior)) not in observed.posteriors:
+            t = self.compressor.at(observed.data, cut.repeat(len(observed.data), 0))
+            observed.posteriors[key] = self.together(t, observed.boxes, cut, prior)
+        joint: Posterior = observed.posteriors[key]
+        return joint

@@ -1,0 +1,257 @@
+"""Neural likelihood estimation (NLE): learn p(s | parameters, cut), and sample the posterior."""
+
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from skysieve.inference import likelihood
+from skysieve.inference.density import Batch, Density, Ensemble
+from skysieve.inference.estimator import PosteriorEstimator
+from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood, with_size
+from skysieve.inference.nuisances import at_normal, shared_nuisances
+from skysieve.inference.sampled import LikelihoodPosterior
+from skysieve.parameters.priors import Prior
+from skysieve.simulations.grouped import group_means
+from skysieve.simulations.simulations import Simulations
+from skysieve.simulations.split import fields_each
+from skysieve.simulations.thinning import thin, thinned_weights
+from skysieve.stage import Job, Notes
+from skysieve.store.stage_files import StageFiles
+from skysieve.streams import seeded_torch, stream
+from skysieve.summaries.compressor import Compressor
+
+MEMBERS = 4
+MAX_FIELDS, PAIRS, MAX_CUTS = 100000, 40000, 32
+SIMULATIONS_PER_ENTRY = 100
+FRACTIONS = (0.25, 0.5)
+"""The shares of the simulations that the learning curve is measured with."""
+
+
+@dataclass(frozen=True)
+class LikelihoodLayout:
+    """What the likelihoods are of, and what they are conditioned on."""
+
+    entries: np.ndarray
+    """Which of a short vector's entries are used as they are. Empty for learned summaries."""
+    nuisances: np.ndarray
+    """The quantiles of those that fields together share: see `nuisances.at_normal`."""
+    simulated: np.ndarray
+    """(n, d) the parameters that were trained on."""
+
+
+class NLE(PosteriorEstimator):
+    """An ensemble of neural likelihoods, times the prior (Thomsen et al. 2025, section IV.2).
+
+    `single` is the likelihood of one field, with its nuisance parameters marginalised. `shared` is
+    that of a box's mean, given them. With no nuisances and no boxes, the two are the same.
+    """
+
+    route = "likelihood"
+    sees_compressors_fields = True
+    """Whether it trains on fields that the compressor was fitted on, and must allow for that."""
+    has_learning_curve = True
+    layout: LikelihoodLayout
+    single: Likelihood
+    shared: Likelihood
+
+    def __init__(self, compressor: Compressor, is_wanted: Callable[[Job], bool] = bool) -> None:
+        super().__init__(compressor)
+        self.is_wanted = is_wanted
+        self.statistics, self.is_baseline = compressor.statistics, bool(compressor.linear.prefix)
+        self.name, self.d = f"{compressor.linear.prefix}likelihood", len(self.design.priors)
+        self.inputs.append(self.statistics)
+        self.codes = self.statistics.context_size + 1
+        """The size of the networks' context: the cut, and the number of fields averaged."""
+        self.confined = self.design.confined if compressor.likelihood_size == self.d else {}
+        """Parameters that only some channels see. With those off, their estimates are dropped."""
+
+    @property
+    def size(self) -> int:
+        """How many numbers the likelihood is of."""
+        return len(self.layout.entries) or self.compressor.likelihood_size
+
+    def new_density(self, parameters: int, members: int) -> Density:
+        return Ensemble(self.size, parameters, self.codes, members, 4, 16, bool(self.confined))
+
+    def _new(self, nuisances: int = 0, members: int = MEMBERS) -> Likelihood:
+        with seeded_torch(self.design.seed, "likelihood's initial weights"):
+            density = self.new_density(self.d + nuisances, members)
+        return Likelihood(density, self.size).to(self.design.cuts.geometry.device).eval()
+
+    @property
+    def _has_shared(self) -> bool:
+        return (len(self.layout.nuisances) > 0 or self.design.box_size > 1) and not self.is_baseline
+
+    def is_needed(self, job: Job) -> bool:
+        return self.is_wanted(job)
+
+    def settings(self, job: Job) -> list[Any]:
+        """Not the prior of the inferred parameters."""
+        simulations = job.simulations
+        table = [[p.values, p.prior and astuple(p.prior)] for p in simulations.nuisances]
+        data = [simulations.theta, table, simulations.nuisance_weights, self.design.box_size]
+        return [type(self).__name__, data, self.confined, self.design.cuts.ladder]
+
+    def fitting_rows(self, simulations: Simulations) -> np.ndarray:
+        return np.union1d(simulations.split.training, simulations.split.validation)
+
+    def validation_rows(self, simulations: Simulations, shuffled: np.ndarray) -> np.ndarray:
+        """The fields for early stopping, given the simulations in use in a random order."""
+        return simulations.split.validation
+
+    def _rows(self, simulations: Simulations) -> tuple[np.ndarray, np.ndarray]:
+        """The fields to use, in order of simulation, and which of them are for validation."""
+        groups, rng = simulations.groups, stream(self.design.seed, "likelihood's fields")
+        rows = self.fitting_rows(simulations)
+        rows = rows[simulations.nuisance_weights[rows] > 0]
+        shuffled = rng.permutation(np.unique(groups[rows]))
+        # The likelihood of fields together learns a box's scatter from boxes that are whole.
+        whole = shuffled[: max(200, MAX_FIELDS // fields_each(groups))]
+        in_whole_box = np.isin(groups[rows], whole) & (self.design.box_size > 1)
+        rows = np.union1d(thin(rows, groups, MAX_FIELDS, rng), rows[in_whole_box])
+        rows = rows[np.argsort(groups[rows], kind="stable")]
+        return rows, np.isin(rows, self.validation_rows(simulations, shuffled))
+
+    def _entries(self, rows: np.ndarray, simulations: int) -> np.ndarray:
+        """A short vector needs no compression, if its entries have a density to learn."""
+        varies, none = self.statistics.standardiser.varies, np.empty(0, bool)
+        most = max(self.d + 1, simulations // SIMULATIONS_PER_ENTRY)
+        if not (self.compressor.passes_entries and 0 < varies.sum() <= most):
+            return none
+        z = self.statistics.of_simulations(rows[:: -(-len(rows) // 2000)])[:, varies]
+        repeats = max(np.unique(x, return_counts=True)[1].max() for x in z.T) / len(z)
+        dependent = np.linalg.eigvalsh(np.atleast_2d(np.corrcoef(z.T)))[0] < 1e-6
+        return none if repeats > 0.02 or dependent else varies
+
+    def _pairs(self, job: Job, rows: np.ndarray, u: np.ndarray) -> Pairs:
+        """Each simulation's summaries, at several cuts of its own."""
+        simulations, compressor, probes = job.simulations, self.compressor, self.design.cuts.probes
+        rng, groups = stream(self.design.seed, "likelihood's cuts"), simulations.groups
+        slow = compressor.is_slow and not compressor.passes_entries
+        pairs = PAIRS // 3 if slow else PAIRS * (1 if len(probes) == 1 else 6)
+        count = int(np.clip(min(pairs, 128 * (job.steps or PAIRS)) // len(rows), 2, MAX_CUTS))
+        index = np.unique(groups[rows], return_inverse=True)[1]
+        cuts = self.design.cuts.draw(count * (index[-1] + 1), rng)
+        count = 1 if np.isinf(cuts).all() else count  # there is no other cut
+        cuts = cuts.reshape(index[-1] + 1, -1, cuts.shape[-1])[index, :count]
+        t, cut = np.concatenate(compressor(simulations.take(rows), cuts)), np.concatenate(cuts)
+        s = self.data(t, cut, rng.standard_normal((len(t), self.size)))
+        parts = s, self._kept(cut), self.statistics.context(cut).numpy()
+        s, kept, context = (part.reshape(*cuts.shape[:2], -1) for part in parts)
+        weights = thinned_weights(simulations.nuisance_weights, rows, groups)
+        return Pairs(s, kept, context, u, weights, groups[rows])
+
+    def fit(self, job: Job, files: StageFiles) -> Notes:
+        simulations, seed, (rows, held) = (
+            job.simulations,
+            self.design.seed,
+            self._rows(job.simulations),
+        )
+        u = self.design.frame.standardise(simulations.theta[rows])
+        nuisances, quantiles = shared_nuisances(
+            simulations, rows, u, self.statistics.of_simulations
+        )
+        entries = self._entries(rows, len(np.unique(simulations.groups[rows])))
+        self.layout = LikelihoodLayout(
+            entries, quantiles, np.unique(simulations.theta[rows], axis=0)
+        )
+        seen = self.sees_compressors_fields and not len(entries)
+
+        def train(model: Likelihood, training: Pairs, validation: Pairs, name: str) -> np.ndarray:
+            options = seen, job.steps, seed, f"fitting {name}", files.checkpoints
+            return train_likelihood(model, training, validation, *options)
+
+        pairs, single = self._pairs(job, rows, u), self._new()
+        training, validation = pairs.take(~held), pairs.take(held)
+        histories = {"likelihood": train(single, training, validation, "the likelihood")}
+        files.write("layout", self.layout)
+        files.write_weights("single", single)
+        if self._has_shared:
+            weights = thinned_weights(simulations.equal_weights, rows, simulations.groups)
+            phi, shared = np.hstack([u, nuisances]), self._new(len(quantiles))
+            boxes = replace(pairs, phi=phi, weights=weights, box=self.design.box_size)
+            histories["together"] = train(
+                shared, boxes.take(~held), boxes.take(held), "fields together"
+            )
+            files.write_weights("shared", shared)
+        if self.is_baseline or not self.has_learning_curve:
+            return {"histories": histories}
+        rng, lost = stream(seed, "fewer simulations"), []
+        order, examples = rng.permutation(np.unique(training.ids)), validation.draw(1, 4000, rng)
+        for fraction in FRACTIONS:
+            member, fewer = self._new(members=1), order[: round(fraction * len(order))]
+            name = f"{fraction:.0%} of the simulations"
+            train(member, training.take(np.isin(training.ids, fewer)), validation, name)
+            gap = single.each(examples).mean(0) - member.each(examples)[0]
+            lost.append(gap.clamp(-10, 10).mean().item() / np.log(2))
+        return {"histories": histories, "bits_lost": lost}
+
+    def load(self, files: StageFiles) -> None:
+        self.layout = files.read("layout", LikelihoodLayout)
+        self.single = self.shared = self._new()
+        files.read_weights("single", self.single)
+        if self._has_shared:
+            self.shared = self._new(len(self.layout.nuisances))
+            files.read_weights("shared", self.shared)
+
+    def _kept(self, cut: np.ndarray) -> np.ndarray:
+        """Which of the likelihood's numbers (n, size) survive `cut` (n, n_probes)."""
+        cuts = self.design.cuts
+        scales = cut[:, cuts.probe_of_channel]
+        if len(self.layout.entries):
+            kept = cuts.geometry.kept(torch.from_numpy(scales)).flatten(1).numpy()
+            return np.asarray(kept & self.layout.entries)
+        kept = np.ones((len(cut), self.size), bool)
+        for name, channels in self.confined.items():
+            kept[:, self.design.prior.names.index(name)] = scales[:, channels].any(1)
+        return kept
+
+    def data(self, t: np.ndarray, cut: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        """The likelihood's numbers s (n, size) among the summaries t."""
+        if len(self.layout.entries):
+            return np.asarray(t[:, self.compressor.size :] * self._kept(cut))
+        return self.compressor.for_likelihood(t, cut, noise)
+
+    def batch(self, s: np.ndarray, cut: np.ndarray, fields: np.ndarray | None = None) -> Batch:
+        """Observed numbers s (n, size), each the mean of that many `fields` (n,) of one box."""
+        sizes = np.ones(len(s)) if fields is None else fields
+        code = with_size(self.statistics.context(cut).numpy(), sizes, self.design.box_size)
+        parts = (np.nan_to_num(s).clip(-1e4, 1e4), self._kept(cut), np.empty((len(s), 0)), code)
+        return Batch(*(torch.tensor(part, dtype=torch.float32)[None] for part in parts))
+
+    def in_frame(self, prior: Prior, u: np.ndarray) -> np.ndarray:
+        """From the coordinates of `prior` to those that the networks were trained in."""
+        return self.design.frame.standardise(prior.physical(u))
+
+    def posterior(
+        self, t: np.ndarray, cut: np.ndarray, prior: Prior, power: np.ndarray | None = None
+    ) -> LikelihoodPosterior:
+        """Each field's likelihood may be raised to its own `power` (n,)."""
+        observed = self.batch(self.data(t, cut), cut)
+
+        def log_likelihood(rows: np.ndarray, u: np.ndarray) -> np.ndarray:
+            log_p = likelihood.single(self.single, observed, rows, self.in_frame(prior, u))
+            return log_p if power is None else np.asarray(power[rows] * log_p)
+
+        return LikelihoodPosterior(prior, cut, log_likelihood, None, self.design.seed)
+
+    def together(
+        self, t: np.ndarray, boxes: np.ndarray, cut: np.ndarray, prior: Prior
+    ) -> LikelihoodPosterior:
+        """The product over boxes, with the nuisance parameters shared and marginalised once."""
+        order, each, seed = np.lexsort(t.T[::-1]), cut.repeat(len(t), 0), self.design.seed
+        # The jitter of training, which must not depend on the fields' order, or move their mean.
+        noise = stream(seed, "jitter").standard_normal((len(t), self.size))
+        s = group_means(self.data(t[order], each, noise - noise.mean(0)), boxes[order])
+        observed = self.batch(s, each[: len(s)], np.unique(boxes, return_counts=True)[1])
+        quantiles = self.layout.nuisances
+
+        def log_likelihood(rows: np.ndarray, u: np.ndarray) -> np.ndarray:
+            inferred, nuisances = np.split(u, [self.d], axis=1)
+            phi = np.hstack([self.in_frame(prior, inferred), at_normal(quantiles, nuisances)])
+            return likelihood.product(self.shared, observed, phi)
+
+        return LikelihoodPosterior(prior, cut, log_likelihood, None, seed, len(quantiles))

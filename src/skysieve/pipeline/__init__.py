@@ -1,1 +1,0 @@
-"""The configuration, the stages and the run folder."""

@@ -1,0 +1,102 @@
+"""The default recipe. Every other one changes some of its choices."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from skysieve.checks.anomaly import AnomalyStage
+from skysieve.checks.calibrator import Calibrator
+from skysieve.checks.evidence import EvidenceTest
+from skysieve.checks.goodness_test import GoodnessOfFitTest, ProbeTest
+from skysieve.checks.mask_leak import MaskLeak
+from skysieve.checks.replicas import ReplicaPool
+from skysieve.checks.selection import CutSelection
+from skysieve.checks.test import Test
+from skysieve.checks.together import JointGoodnessOfFit, JointScores
+from skysieve.checks.validation import ValidationStage
+from skysieve.config.analysis import Config
+from skysieve.inference.estimator import PosteriorEstimator
+from skysieve.inference.npe_or_nle import NPEorNLE
+from skysieve.recipes.model import Model
+from skysieve.simulations.design import Design
+from skysieve.simulations.sources import Source
+from skysieve.simulations.split import Split, split_for_prior
+from skysieve.summaries.compressor import Compressor
+from skysieve.summaries.hybrid import HybridCompressor
+from skysieve.summaries.leakage import MaskCoupling
+from skysieve.summaries.linear import LinearCompression
+from skysieve.summaries.sky_notes import SkyNotesStage
+from skysieve.summaries.statistics import Family, Statistic
+from skysieve.summaries.statistics_stage import Statistics
+
+BASELINE = "baseline_"
+"""The names of the two-point baseline's stages start so."""
+
+
+class Recipe:
+    """Picks the stages of an analysis. Subclass it, and replace `compressor`, `estimator` or `tests`.
+
+    Example:
+        ```python
+        class MyRecipe(skysieve.Recipe):
+            tests = (*skysieve.Recipe.tests, MyTest)
+
+        skysieve.run("analysis.toml", out="RUN", recipe=MyRecipe)
+        ```
+    """
+
+    compressor: type[Compressor] = HybridCompressor
+    estimator: type[PosteriorEstimator] = NPEorNLE
+    tests: Sequence[type[Test]] = (EvidenceTest, GoodnessOfFitTest, ProbeTest)
+    together: type[JointScores] = JointGoodnessOfFit
+    """The verdict on fields of one universe."""
+    geometries: Sequence[str] = ("box", "patch", "sphere", "vector")
+    has_anomaly_map = True
+
+    def prepare(self, source: Source, config: Config) -> None:
+        """Change the simulations' geometry, before anything is built on it."""
+
+    def design(self, design: Design) -> Design:
+        """Change or refuse the design that the configuration gives."""
+        return design
+
+    def split(self, config: Config, groups: np.ndarray, weights: np.ndarray) -> Split:
+        """From each field's simulation (n_fields,), and each simulation's weight under the prior."""
+        return split_for_prior(groups, weights, config.seed, 0.1, config.coverage.simulations)
+
+    def baseline(self, coupling: MaskCoupling, main: PosteriorEstimator) -> PosteriorEstimator:
+        """The two-point baseline. It takes the same route as `main`, so only the data differ."""
+        linear = LinearCompression(coupling, is_two_point, BASELINE)
+        return NPEorNLE(HybridCompressor(linear, two_point=True), main)
+
+    def build(self, design: Design) -> Model:
+        """The stages, not yet fitted. Each is given those that it uses."""
+        statistics = Statistics(design)
+        coupling = MaskCoupling(statistics)
+        compressor = self.compressor(LinearCompression(coupling, _chosen_statistics(design)))
+        estimator = self.estimator(compressor)
+        calibrator = Calibrator([test(compressor) for test in self.tests])
+        has_baseline = design.baseline and any(map(is_two_point, statistics.labels))
+        baseline = self.baseline(coupling, estimator) if has_baseline else None
+        pool = ReplicaPool(calibrator)
+        return Model(
+            design=design,
+            estimator=estimator,
+            calibrator=calibrator,
+            baseline=baseline,
+            validation=ValidationStage(estimator, calibrator, baseline),
+            selection=CutSelection(estimator, calibrator),
+            anomaly=AnomalyStage(compressor) if self.has_anomaly_map else None,
+            mask_leak=MaskLeak(estimator),
+            sky=SkyNotesStage(design),
+            pool=pool,
+            together=self.together(calibrator, pool),
+        )
+
+
+def is_two_point(label: Statistic) -> bool:
+    return label.is_two_point
+
+
+def _chosen_statistics(design: Design) -> Callable[[Statistic], bool]:
+    return lambda label: design.statistics != "own" or label.family == Family.OWN

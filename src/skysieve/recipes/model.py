@@ -1,0 +1,101 @@
+"""A run's stages, joined: what takes an observation to its verdict, its cut and its posterior."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from skysieve.checks.anomaly import AnomalyStage
+from skysieve.checks.calibrator import Calibrator
+from skysieve.checks.diagnosis import Diagnosis
+from skysieve.checks.explanation import diagnose
+from skysieve.checks.mask_leak import MaskLeak
+from skysieve.checks.predictive import Predictive
+from skysieve.checks.ranks import Verdict
+from skysieve.checks.replicas import ReplicaPool
+from skysieve.checks.selection import CutSelection
+from skysieve.checks.together import JointScores
+from skysieve.checks.trust import doubts
+from skysieve.checks.validation import ValidationStage
+from skysieve.inference.estimator import PosteriorEstimator
+from skysieve.inference.nle import NLE
+from skysieve.simulations.design import Design
+from skysieve.simulations.observations import Observed
+from skysieve.stage import Stage, in_order
+from skysieve.streams import stream
+from skysieve.summaries.sky_notes import SkyNotesStage
+
+
+@dataclass(frozen=True)
+class Model:
+    """An observation has one result for each field, or one in all for fields taken together.
+
+    `row` below picks a result.
+    """
+
+    design: Design
+    estimator: PosteriorEstimator
+    calibrator: Calibrator
+    baseline: PosteriorEstimator | None
+    validation: ValidationStage
+    selection: CutSelection
+    anomaly: AnomalyStage | None
+    mask_leak: MaskLeak
+    sky: SkyNotesStage
+    pool: ReplicaPool
+    together: JointScores
+
+    @property
+    def stages(self) -> list[Stage]:
+        """In the order in which they are fitted."""
+        # A team's processes leave after the last distributed stage, so those come first.
+        last = [self.estimator, self.calibrator, self.anomaly, self.mask_leak, self.validation]
+        every = in_order(filter(None, [*last, self.selection, self.sky]))
+        return in_order([*(stage for stage in every if stage.distributed), *every])
+
+    @property
+    def simulated_parameters(self) -> np.ndarray:
+        """Points (n, d) that span the region in which the estimator was trained."""
+        for stage in in_order([self.estimator]):
+            if isinstance(stage, NLE):
+                stage.require("a posterior under another prior")
+                return stage.layout.simulated
+        table = self.calibrator.table
+        return np.unique(self.design.prior.physical(table.u[table.fitted]), axis=0)
+
+    def verdict(self, observed: Observed) -> Verdict:
+        return self.together(observed) if observed.together else self.calibrator(observed.data)
+
+    def default_cut(self, verdict: Verdict) -> np.ndarray:
+        """Each result's cut (n, n_probes): trusted, and robust. It is all 0 where there is none."""
+        return self.selection.default_cut(verdict.trusted_scales)
+
+    def doubts(self, cut: np.ndarray, default: bool, two_point: bool = False) -> list[str]:
+        """For posteriors at `cut` (n, n_probes), why the run's own checks distrust each, or ""."""
+        procedure = self.selection.result.coverage if default else None
+        return doubts(self.validation.result, procedure, self.design.cuts.probes, cut, two_point)
+
+    def draws(
+        self, observed: Observed, row: int, cut: np.ndarray, size: int, purpose: str
+    ) -> np.ndarray:
+        """Standardised parameters (size, d) at `cut` (n_probes,). NaN if the sampler fails."""
+        posterior = self.estimator(observed, cut[None], [row])
+        return np.asarray(posterior.draw(size, stream(self.design.seed, purpose))[0])
+
+    def diagnose(self, observed: Observed, verdict: Verdict, row: int) -> Diagnosis:
+        """A fault drags the estimate, so it is sized at the parameters that trusted scales allow."""
+        draws = self.design.prior.draw(500, stream(self.design.seed, "diagnosis"))
+        if (limit := verdict.trusted_scales[row]).any():
+            allowed = self.draws(observed, row, limit, len(draws), "diagnosis")
+            draws = allowed if np.isfinite(allowed).all() else draws
+        if observed.together:
+            return self.together.diagnose(observed, verdict, draws)
+        return diagnose(self.calibrator, self.anomaly, observed.data, verdict, row, draws)
+
+    def predictive(self, observed: Observed, row: int, cut: np.ndarray) -> Predictive | None:
+        """None if the run has no fixed statistics, or if the sampler fails."""
+        draws = self.draws(observed, row, cut, 1000, "predictive")
+        if np.isnan(draws).any() or not self.pool.statistics.is_fitted:
+            return None
+        if observed.together:
+            return self.pool.predictive(observed.data, observed.boxes, draws, cut)
+        return self.pool.predictive(observed.data.take([row]), np.zeros(1), draws, cut)

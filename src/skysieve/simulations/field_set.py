@@ -1,0 +1,37 @@
+"""Some fields on their way through the stages."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from skysieve.io.fields import Fields
+
+
+@dataclass(frozen=True, eq=False)
+class FieldSet:
+    """The fields in `rows` (n,), with what stages have computed from them, so that it is done once."""
+
+    fields: Fields
+    rows: np.ndarray
+    simulated: bool = False
+    """Whether they are the run's own simulations, whose statistics are stored."""
+    computed: dict[Hashable, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, fields: Fields) -> "FieldSet":
+        return cls(fields, np.arange(len(fields)))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, index: np.ndarray | list[int]) -> "FieldSet":
+        """The fields at the positions `index`."""
+        computed = {key: values[index] for key, values in self.computed.items()}
+        return FieldSet(self.fields, self.rows[index], self.simulated, computed)
+
+    def once(self, key: Hashable, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """`compute()`, which has a row for each field, or its earlier result under `key`."""
+        if key not in self.computed:
+            self.computed[key] = compute()
+        return self.computed[key]

@@ -1,0 +1,176 @@
+"""The simulations as stages see them: fields, groups, parameters, weights and the split."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from skysieve.errors import InputError
+from skysieve.io.fields import Fields
+from skysieve.parameters.priors import Marginal, Prior
+from skysieve.parameters.resampling import Resampler
+from skysieve.parameters.weights import effective_size, levelling_weights, prior_weights
+from skysieve.simulations.design import Design
+from skysieve.simulations.field_set import FieldSet
+from skysieve.simulations.groups import first_rows, numbered, varies_within
+from skysieve.simulations.sources import Source
+from skysieve.simulations.split import Split
+from skysieve.store.run_folder import RunFolder
+
+MAX_RESAMPLED = 20000
+
+
+class Role(StrEnum):
+    INFERRED = "inferred"
+    SHARED = "shared"
+    """A nuisance parameter with one value for all the fields of a simulation."""
+    PER_FIELD = "per field"
+    """A nuisance parameter that is drawn again for each field."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One column of the simulations' table."""
+
+    role: Role
+    values: np.ndarray
+    """(n_fields,)."""
+    prior: Marginal | None
+    """None for a nuisance parameter that is marginalised as it was simulated."""
+
+
+class Simulations:
+    """Simulated fields, with their parameters, importance weights and split.
+
+    Arrays have a row for each field. Weights count each simulation once, however many fields it
+    has. `split` is given the groups, and each simulation's weight under the stated prior.
+    """
+
+    fields: Fields
+    """They are there once `fetch` has been called."""
+
+    def __init__(
+        self, source: Source, design: Design, split: Callable[[np.ndarray, np.ndarray], Split]
+    ) -> None:
+        self.source, self.design = source, design
+        self.groups = source.ids
+        """(n_fields,) each field's simulation. Fields of one simulation are not independent."""
+        sizes = np.bincount(self.groups)
+        self.theta = source.parameters[:, : len(design.priors)]
+        """(n_fields, d) the inferred parameters, in physical units."""
+        stated = _weigh(prior_weights, design.prior.joined(source.marginalised), source)
+        self.split = split(self.groups, np.bincount(self.groups, stated) / sizes)
+        self.equal_weights = 1 / sizes[self.groups]
+        self.weights = stated / sizes[self.groups]
+        """Importance weights that make the simulations follow the stated prior."""
+        self.flat_weights = _weigh(levelling_weights, design.frame, source) / sizes[self.groups]
+        """Weights that only even out a crowded design. They do not depend on the stated prior."""
+        self.nuisance_weights = self.equal_weights
+        """Weights that give the nuisance parameters their stated priors, at any inferred ones."""
+        if source.marginalised:
+            inferred = _weigh(prior_weights, design.prior, source) + (stated == 0)
+            self.nuisance_weights = stated / inferred / sizes[self.groups]
+        self._sets: dict[bytes, FieldSet] = {}
+
+    def fetch(self, folder: RunFolder) -> None:
+        """Open the fields. Those that the run makes itself are first simulated into `folder`."""
+        self.fields = self.source.fields(folder)
+
+    @cached_property
+    def digest(self) -> Any:
+        """It changes whenever the fields do. Reading it first checks all their values."""
+        return self.source.verify()
+
+    @property
+    def key(self) -> list[Any]:
+        """All that a stage can read here, for hashing."""
+        table = [[p.values, p.prior and astuple(p.prior)] for p in self.parameters]
+        return [self.digest, table, self.groups, self.weights, *vars(self.split).values()]
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
+        """The table's columns: the inferred parameters, and then the nuisance parameters."""
+        source, d = self.source, self.theta.shape[1]
+        columns = [*source.parameters.T, *source.others.T]
+        priors = [*self.design.prior.marginals.values(), *source.marginalised.values()]
+
+        def role(i: int) -> Role:
+            if i < d:
+                return Role.INFERRED
+            return Role.PER_FIELD if varies_within(self.groups, columns[i]).any() else Role.SHARED
+
+        return [
+            Parameter(role(i), values, priors[i] if i < len(priors) else None)
+            for i, values in enumerate(columns)
+        ]
+
+    @property
+    def nuisances(self) -> list[Parameter]:
+        return [parameter for parameter in self.parameters if parameter.role != Role.INFERRED]
+
+    def take(self, rows: np.ndarray) -> FieldSet:
+        """The fields in `rows`. Stages that ask for the same rows share what they compute."""
+        return self._sets.setdefault(rows.tobytes(), FieldSet(self.fields, rows, simulated=True))
+
+    def inside_prior(self, rows: np.ndarray) -> np.ndarray:
+        return np.asarray(rows[self.weights[rows] > 0])
+
+    def as_prior(self, rows: np.ndarray, size: int | None = None) -> FieldSet:
+        """The fields in `rows`, repeated or dropped so that they follow the prior unweighted."""
+        rows = self.inside_prior(rows)
+        size = size or min(len(rows), MAX_RESAMPLED)
+        return self.take(Resampler(rows, self.weights[rows]).systematic(size))
+
+    @property
+    def validation(self) -> FieldSet:
+        """The validation set, resampled to the prior."""
+        return self.as_prior(self.split.validation)
+
+    @property
+    def held_out(self) -> FieldSet:
+        """The calibration set, inside the prior. Nothing is fitted on it."""
+        return self.take(self.inside_prior(self.split.calibration))
+
+    def counts(self) -> dict[str, Any]:
+        """The entries of results.json that describe them."""
+        totals, inside = np.bincount(self.groups, self.weights), self.weights > 0
+        split = {name: len(np.unique(self.groups[rows])) for name, rows in vars(self.split).items()}
+        return {
+            "n_simulations": sum(split.values()),
+            "n_fields": sum(map(len, vars(self.split).values())),
+            "n_outside_prior": int((totals == 0).sum()),
+            "n_effective": round(effective_size(totals), 1),
+            "reweighted": not np.allclose(self.weights[inside], self.equal_weights[inside]),
+            "split": split,
+        }
+
+
+def _part(prior: Prior, without: Collection[str]) -> Prior:
+    """The prior of the other parameters, under the constraints that name only them."""
+    part = prior.changed(constraints={}).without(without)
+    for name, text in prior.constraints.items():
+        with suppress(InputError):
+            part = part.changed(constraints={**part.constraints, name: text})
+    return part
+
+
+def _weigh(
+    method: Callable[[Prior, np.ndarray], np.ndarray], prior: Prior, source: Source
+) -> np.ndarray:
+    """Weights (n_fields,): those of the simulations, times those of each field's own draws."""
+    weights = np.ones(len(source.ids))
+    redrawn = [name for name in prior.names if name in source.redrawn]
+    if shared := [name for name in prior.names if name not in redrawn]:
+        part = _part(prior, redrawn) if redrawn else prior
+        weights = method(part, source.theta[:, prior.index(shared)])[source.ids]
+    if redrawn and not source.redrawn_from_prior:
+        values = source.parameters[:, prior.index(redrawn)]
+        draws = numbered(source.ids, *values.T)
+        weights = weights * method(_part(prior, shared), values[first_rows(draws)])[draws]
+        if prior.is_constrained:
+            weights = weights * prior.allows(source.parameters[:, : len(prior.names)])
+    return weights
