@@ -70,7 +70,7 @@ class Analysis:
 
     @property
     def scales(self) -> np.ndarray:
-        """The ladder (n_scales,): k in h/Mpc for a box, and multipoles for a patch or the sphere."""
+        """The ladder (n_scales,): k in h/Mpc for a box, multipoles for a patch or the sphere."""
         return self._design.cuts.ladder.copy()
 
     @property
@@ -345,7 +345,7 @@ class Analysis:
 
         Args:
             fields: See `Analysis`.
-            out: A new folder. One with the results of other fields, or of another model, is refused.
+            out: A new folder. One with results for other fields or another model is refused.
             name: What the report calls the observation.
             parameters: The true ones, as for `examine`.
             together: See `Analysis`.

@@ -90,7 +90,8 @@ class Stage(ABC):
     def require(self, purpose: str) -> None:
         if not self.is_fitted:
             raise InputError(
-                f"This run was stored without the {self.name} for {purpose}. `skysieve run` adds that."
+                f"This run was stored without the {self.name} for {purpose}. "
+                "`skysieve run` adds it."
             )
 
     def open(self, files: StageFiles) -> None:

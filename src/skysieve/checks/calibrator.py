@@ -33,7 +33,7 @@ class HeldOut:
         return HeldOut(*(values[index] for values in vars(self).values()))
 
     def at_most(self, size: int) -> "HeldOut":
-        """That many fields or fewer, spread over the simulations, and as equal in weight as can be."""
+        """That many fields or fewer, by systematic resampling over the simulations."""
         if len(self.rows) <= size:
             return self
         order = np.argsort(self.ids, kind="stable")

@@ -18,7 +18,7 @@ def diagnose(
     row: int,
     draws: np.ndarray,
 ) -> Diagnosis:
-    """For the field in `row`. `draws` (m, d) are of the parameters that its trusted scales allow."""
+    """For the field in `row`. `draws` (m, d) are parameters that its trusted scales allow."""
     data, compressor, ladder = fields.take([row]), calibrator.compressor, verdict.scales
     goodness, probes = calibrator.find(GoodnessOfFitTest), calibrator.find(ProbeTest)
     failing = [p for p, own in enumerate(verdict.probes.values()) if not own.passes[row]]

@@ -23,7 +23,7 @@ def box_sizes(boxes: np.ndarray) -> tuple[int, ...]:
 
 
 class ReplicaPool:
-    """Training and validation simulations inside the prior. All is fitted when it is first asked for."""
+    """Training and validation simulations inside the prior. Fits are made on first use."""
 
     def __init__(self, calibrator: Calibrator) -> None:
         self.calibrator, self.design = calibrator, calibrator.design
@@ -90,7 +90,7 @@ class ReplicaPool:
     def predictive(
         self, data: FieldSet, boxes: np.ndarray, draws: np.ndarray, cut: np.ndarray
     ) -> Predictive:
-        """For the mean of one or more fields, given posterior `draws` (m, d) at `cut` (n_probes,)."""
+        """For the fields' mean, given posterior `draws` (m, d) at `cut` (n_probes,)."""
         z, used = (
             self.statistics(data)[:, self._spectra],
             self.statistics.allowed(cut)[self._spectra],

@@ -62,7 +62,7 @@ class JointScores:
     def fit(
         self, sizes: Sizes, exact: bool, rng: np.random.Generator
     ) -> tuple[Callable[[np.ndarray], np.ndarray], list[str], np.ndarray, np.ndarray]:
-        """The scoring function, its columns, and universes to standardise on and to rank against."""
+        """The scoring function, its columns, and the validation and the null universes."""
         scores, columns = self.calibrator.calibration.null, self.calibrator.columns
         bootstrap = self.pool.bootstrap(
             scores.reshape(len(scores), -1), self.calibrator.held_out.rows

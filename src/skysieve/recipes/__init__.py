@@ -14,7 +14,7 @@ PRESETS: dict[str | None, list[type[Recipe]]] = {
 
 
 def recipe_for(preset: str | None, geometry: str, own: type[Recipe] | None = None) -> Recipe:
-    """The user's `own` recipe, or else the first of the preset's that takes the kind of geometry."""
+    """The user's `own` recipe, or the first of the preset's that takes the kind of geometry."""
     if own is not None and (preset or not (isinstance(own, type) and issubclass(own, Recipe))):
         raise InputError("`recipe` must be a subclass of skysieve.Recipe, and replaces `preset`.")
     for recipe in [own] if own else PRESETS[preset]:

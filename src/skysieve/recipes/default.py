@@ -34,7 +34,9 @@ BASELINE = "baseline_"
 
 
 class Recipe:
-    """Picks the stages of an analysis. Subclass it, and replace `compressor`, `estimator` or `tests`.
+    """Picks the stages of an analysis.
+
+    Subclass it, and replace its `compressor`, `estimator` or `tests`.
 
     Example:
         ```python
@@ -61,7 +63,7 @@ class Recipe:
         return design
 
     def split(self, config: Config, groups: np.ndarray, weights: np.ndarray) -> Split:
-        """From each field's simulation (n_fields,), and each simulation's weight under the prior."""
+        """From each field's simulation, and each simulation's weight under the prior."""
         return split_for_prior(groups, weights, config.seed, 0.1, config.coverage.simulations)
 
     def baseline(self, coupling: MaskCoupling, main: PosteriorEstimator) -> PosteriorEstimator:

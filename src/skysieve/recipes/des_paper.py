@@ -201,7 +201,7 @@ class SphereCompressor(MixtureCompressor):
 def beam_widths(
     stated: Any, probes: Mapping[str, Sequence[int]], distances: Sequence[float] | None
 ) -> np.ndarray:
-    """Each channel's Gaussian sigma [radians], for `scales.cut`. It is 0 for a probe that is off."""
+    """Each channel's Gaussian sigma [radians], for `scales.cut`. It is 0 where a probe is off."""
     cut = PAPER_CUT if stated is None else stated
     cut = cut if isinstance(cut, dict) else dict.fromkeys(probes, cut)
     for name in () if stated is None else cut:

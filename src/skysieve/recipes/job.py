@@ -1,4 +1,4 @@
-"""From a configuration to a job and its unfitted model. All input is checked before any training."""
+"""From a configuration to a job and its unfitted model. All input is checked first."""
 
 from dataclasses import asdict, astuple, replace
 from functools import partial

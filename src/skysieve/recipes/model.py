@@ -82,7 +82,7 @@ class Model:
         return np.asarray(posterior.draw(size, stream(self.design.seed, purpose))[0])
 
     def diagnose(self, observed: Observed, verdict: Verdict, row: int) -> Diagnosis:
-        """A fault drags the estimate, so it is sized at the parameters that trusted scales allow."""
+        """A fault drags the estimate, so it is measured at the trusted scales' posterior."""
         draws = self.design.prior.draw(500, stream(self.design.seed, "diagnosis"))
         if (limit := verdict.trusted_scales[row]).any():
             allowed = self.draws(observed, row, limit, len(draws), "diagnosis")

@@ -10,7 +10,7 @@ from skysieve.io.fields import Fields
 
 @dataclass(frozen=True, eq=False)
 class FieldSet:
-    """The fields in `rows` (n,), with what stages have computed from them, so that it is done once."""
+    """The fields in `rows` (n,). It keeps what stages compute from them, so that is done once."""
 
     fields: Fields
     rows: np.ndarray

@@ -121,7 +121,7 @@ class Source(ABC):
             )
 
     def observation(self, entry: Observation) -> tuple[Fields, np.ndarray, np.ndarray | None]:
-        """The fields, true parameters and boxes of a `mock` or a `suite` that it supplies itself."""
+        """The fields, true parameters and boxes of a `mock` or a `suite` that it supplies."""
         raise NotImplementedError
 
     def twins(self, contamination: str, n: int) -> list[Fields]:

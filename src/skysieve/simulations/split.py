@@ -126,8 +126,8 @@ def check_calibration(split: Split, ids: np.ndarray, weights: np.ndarray) -> Spl
     if inside < MIN_SIMULATIONS or _effective(split.calibration, ids, weights) < MIN_HELD_OUT - 1:
         total = _effective(np.arange(len(ids)), ids, weights)
         raise InputError(
-            f"Too few simulations for this prior: {inside} of {len(weights)} lie inside it, with an "
-            f"effective sample size of {total:.0f}, too few to calibrate a 5% test. Run with a "
+            f"Too few simulations for this prior: {inside} of {len(weights)} lie inside it, with "
+            f"an effective sample size of {total:.0f}, too few to calibrate a 5% test. Run with a "
             "wider prior, and give this one to Analysis.posterior as `priors`, which takes any "
             "that lies within the simulations. Or add simulations."
         )

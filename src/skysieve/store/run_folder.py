@@ -85,7 +85,7 @@ class RunFolder(OutputFolder):
         return path
 
     def needs_work(self, stage: Path, inputs: Iterable[str]) -> bool:
-        """Whether `stage` is unfinished or damaged. If so, all that is left in it can be resumed.
+        """Whether `stage` is unfinished or damaged. If so, what is left in it can be resumed.
 
         `inputs` are the folders of the stages that it uses. One that had to be fitted again may have
         come out differently, as on another machine.

@@ -79,7 +79,7 @@ class Compressor(Stage):
         return self(data, cut[:, None])[:, 0]
 
     def estimates(self, data: FieldSet) -> np.ndarray:
-        """Point estimates (n, n_scales, d) at the rungs, inside the prior and standardised by it."""
+        """Point estimates (n, n_scales, d) at the rungs, in the prior's box and coordinates."""
 
         def estimate() -> np.ndarray:
             pairs = zip(self.at_rungs(data).swapaxes(0, 1), self.design.cuts.rungs, strict=True)

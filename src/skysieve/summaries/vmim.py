@@ -124,7 +124,7 @@ class VMIMCompressor(Compressor):
     def validation_batch(
         self, job: Job, size: int, reads: bool
     ) -> Callable[[VMIMModel], tuple[Tensor, Tensor, Tensor]]:
-        """What a model makes of this process's share of `size` validation fields: (u, t, context)."""
+        """(u, t, context) of this process's share of `size` validation fields, for any model."""
         simulations, validation = job.simulations, job.simulations.split.validation
         rows = Resampler(validation, self.training_weights(simulations)[validation]).systematic(
             size
@@ -141,7 +141,7 @@ class VMIMCompressor(Compressor):
     def batches(
         self, job: Job, phase: Phase, label: str
     ) -> Callable[[np.random.Generator, int], Iterator[tuple[Chunk, int]]]:
-        """For a training step, this process's chunks of the batch, each with the size of its share."""
+        """For a step, this process's chunks of the batch, each with the size of its share."""
         simulations, team, training = job.simulations, job.team, job.simulations.split.training
         pool = Resampler(training, self.training_weights(simulations)[training])
         read = ReadAhead(simulations.fields, self.design.cuts.geometry.device)
