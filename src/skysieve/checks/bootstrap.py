@@ -1,8 +1,8 @@
-"""Synthetic universes: the mean statistics of many fields that share all their parameters.
+"""A parametric bootstrap of universes: sets of many fields that share all their parameters.
 
-Each is an emulator's prediction at one simulation's parameters, marginalised ones included, plus
-the residuals of whole boxes drawn from the simulations nearby. So what fields share is counted
-once, and the emulator's misfit does not average away.
+A universe's mean statistics are an emulator's prediction at one simulation's parameters, nuisances
+included, plus the residuals of whole boxes drawn from the simulations nearby. So what fields share
+is counted once, and the emulator's misfit does not average away.
 """
 
 from collections import Counter
@@ -29,7 +29,7 @@ def _leverage(x: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 
 def _emulator(y: np.ndarray, phi: np.ndarray, ids: np.ndarray) -> Emulator:
-    """Of the lowest degree that predicts every column well for boxes left out.
+    """The emulator of the lowest degree that predicts every column well for boxes left out.
 
     Each term's error stays in the mean of many fields, and so does any one column's misfit.
     """
@@ -47,7 +47,8 @@ def _emulator(y: np.ndarray, phi: np.ndarray, ids: np.ndarray) -> Emulator:
 def _misfit(r: np.ndarray, phi: np.ndarray, degree: int) -> np.ndarray:
     """What terms of the next degree find in each box's residuals (n, p), beyond chance.
 
-    Of too many terms some stand for all. The margin is for the degrees beyond.
+    If that degree has too many terms, a regular subset is fitted and scaled up. `MARGIN` allows for
+    the still higher degrees.
     """
     known, x = polynomials(phi, degree).shape[1], polynomials(phi, degree + 1)
     wanted = x.shape[1] - known

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from skysieve.checks.goodness import shares
+from skysieve.checks.goodness import bonferroni_weights
 from skysieve.checks.ranks import Calibration, Verdict
 from skysieve.checks.test import Test
 from skysieve.parameters.resampling import Resampler
@@ -93,7 +93,9 @@ class Calibrator(Stage):
         theta, weights, groups = simulations.theta, simulations.weights, simulations.groups
         rows, split = held.rows, simulations.split
         sets = self.scores(simulations.validation), self.scores(held)
-        calibration = Calibration.fit(*sets, weights[rows], groups[rows], shares(self.columns))
+        calibration = Calibration.fit(
+            *sets, weights[rows], groups[rows], bonferroni_weights(self.columns)
+        )
         files.write("calibration", calibration)
         t = self.compressor.at_rungs(held)
         files.write("held_out", HeldOut(rows, t, theta[rows], weights[rows], groups[rows]))

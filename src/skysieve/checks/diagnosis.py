@@ -11,7 +11,7 @@ from skysieve.checks.scan import Scan
 from skysieve.summaries.statistics import Band, Family, Statistic
 from skysieve.summaries.statistics_stage import Statistics
 
-MIN_SIGMAS, MIN_SURPRISE, PER_FAMILY = 2.0, 3.0, 2
+MIN_SIGMAS, MIN_MINUS_LOG_P, PER_FAMILY = 2.0, 3.0, 2
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Diagnosis:
     scale: float
     passes: bool
     test: str
-    """The test that is most surprised there."""
+    """The test with the largest standardised statistic there."""
     causes: list[Cause]
     anomaly: np.ndarray | None
     """Shaped as one channel of a map. 5% of faithful fields exceed 1 somewhere."""
@@ -149,10 +149,10 @@ def causes(
     trusted scales allow. Families come in their own order, with the easiest to act on first.
     """
     r, found = tests.residuals(z, u), []
-    surprise = np.array([scan.surprise(r, u)[0] for scan in tests.scans])
+    minus_log_p = np.array([scan.minus_log_p(r, u)[0] for scan in tests.scans])
     for members in map(np.flatnonzero, tests.families):
-        clear = members[surprise[members] > MIN_SURPRISE + math.log(len(members) or 1)]
-        strongest = clear[np.argsort(-surprise[clear])][:PER_FAMILY]
+        clear = members[minus_log_p[members] > MIN_MINUS_LOG_P + math.log(len(members) or 1)]
+        strongest = clear[np.argsort(-minus_log_p[clear])][:PER_FAMILY]
         candidates = [_cause(tests, tests.scans[i], z, draws, vocabulary) for i in strongest]
         found += sorted(filter(None, candidates), key=lambda cause: cause.statistic != "power")
     return found

@@ -1,4 +1,4 @@
-"""The goodness-of-fit tests at one cut, and each test's share of the false alarms."""
+"""The goodness-of-fit tests at one cut, and each test's weight in the overall p-value."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +15,9 @@ from skysieve.summaries.statistics import Family, Statistic
 
 EVIDENCE, JOINT, TYPICAL = "evidence", "all statistics", "too typical"
 KNOWN = "known faults"
+"""The tests' keys. TYPICAL is the joint chi-squared being too low."""
 
-SHARES: dict[str, float] = {
+WEIGHTS: dict[str, float] = {
     EVIDENCE: 0.18,
     Family.POWER: 0.5,
     Family.SHAPE: 0.2,
@@ -31,9 +32,12 @@ SHARES: dict[str, float] = {
     TYPICAL: 0.01,
     PROBES_AGREE: 0.1,
 }
-"""Every test dilutes the others, so each is weighted by how many faults it is the first to see."""
+"""Weighted-Bonferroni weights. Each test dilutes the others, so each is weighted by how many
+faults it is the first to see."""
 
-PROBE_SHARE = 0.5
+OTHER_WEIGHT = 0.5
+"""For a probe alone, and for a user's own test."""
+
 FAULT_IN_POWER = 0.15
 """Faults in a spectrum are tens of per cent, so bands that scatter by more get little weight."""
 
@@ -48,10 +52,10 @@ def names_of_tests(labels: Sequence[Statistic], known: bool = False) -> list[str
     return [*families, JOINT, TYPICAL, *[KNOWN] * known]
 
 
-def shares(tests: Sequence[str]) -> np.ndarray:
+def bonferroni_weights(tests: Sequence[str]) -> np.ndarray:
     """The joint chi-squared takes what is left, which is much where there are few other tests."""
-    rest = max(0.02, 1 - sum(SHARES.get(test, 0) for test in tests))
-    return np.array([rest if test == JOINT else SHARES.get(test, PROBE_SHARE) for test in tests])
+    rest = max(0.02, 1 - sum(WEIGHTS.get(test, 0) for test in tests))
+    return np.array([rest if test == JOINT else WEIGHTS.get(test, OTHER_WEIGHT) for test in tests])
 
 
 def _series(labels: Sequence[Statistic]) -> list[np.ndarray]:
@@ -81,7 +85,7 @@ class TrainingSet:
 
 
 @dataclass(frozen=True)
-class Known:
+class KnownFaults:
     """A matched filter (p, m) for what each of m known faults does to the residuals."""
 
     filters: np.ndarray
@@ -108,7 +112,7 @@ class GoodnessOfFit:
     """(n_families, n_scans) which scans belong to each."""
     chi_squared: ChiSquared
     typical: Emulator
-    known: Known | None
+    known: KnownFaults | None
 
     @classmethod
     def fit(
@@ -125,7 +129,7 @@ class GoodnessOfFit:
         for series in _series(labels):
             first = labels[series[0]]
             if first.family == Family.POWER and not first.is_two_point and first.scale < finest:
-                continue  # a coarser cut's spectrum of g only repeats part of this one's
+                continue  # a coarser cut's Gaussianised spectrum repeats part of this one's
             family.append(first.family)
             amplitude = FAULT_IN_POWER if first.family == Family.POWER else np.inf
             scans.append(Scan.fit(series, r, r_true, sigma, amplitude, u, simulations))
@@ -143,17 +147,19 @@ class GoodnessOfFit:
             ]
             filters = chi_squared.solve(-np.diff(means, axis=1)[:, 0]).T
             filters /= (r @ filters).std(0) + 1e-300
-            known = Known(filters, Scatter.fit(r @ filters, u, simulations))
+            known = KnownFaults(filters, Scatter.fit(r @ filters, u, simulations))
         return cls(columns, expectation, scans, families, chi_squared, typical, known)
 
     def residuals(self, z: np.ndarray, u: np.ndarray) -> np.ndarray:
         return self.expectation.residuals(z[:, self.columns], u)
 
     def scores(self, z: np.ndarray, u: np.ndarray) -> np.ndarray:
-        """Shape (n, n_tests), in the order of `names_of_tests`, and larger where stranger."""
+        """Shape (n, n_tests), in the order of `names_of_tests`, and larger where more unusual."""
         r = self.residuals(z, u)
-        surprise = np.stack([scan.surprise(r, u) for scan in self.scans], axis=1)
-        joined = [logsumexp(surprise[:, f], 1) if f.any() else 0 * r[:, 0] for f in self.families]
+        minus_log_p = np.stack([scan.minus_log_p(r, u) for scan in self.scans], axis=1)
+        joined = [
+            logsumexp(minus_log_p[:, f], 1) if f.any() else 0 * r[:, 0] for f in self.families
+        ]
         excess = np.log(self.chi_squared(r) + 1e-6) - self.typical.mean(u)[:, 0]
         known = [self.known.score(r, u)] if self.known else []
         return np.column_stack([*joined, excess, -excess, *known])

@@ -7,7 +7,13 @@ from typing import Self
 import numpy as np
 
 from skysieve.checks.chi_squared import ChiSquared
-from skysieve.checks.goodness import GoodnessOfFit, TrainingSet, Twin, names_of_tests, shares
+from skysieve.checks.goodness import (
+    GoodnessOfFit,
+    TrainingSet,
+    Twin,
+    bonferroni_weights,
+    names_of_tests,
+)
 from skysieve.checks.ranks import Calibration
 from skysieve.summaries.emulator import Emulator
 
@@ -24,7 +30,7 @@ class Prediction:
         expectation = Emulator.fit(u, given, len(np.unique(ids)), most=3)
         return cls(expectation, ChiSquared.fit(expectation.residuals(u, given), ids))
 
-    def surprise(self, u: np.ndarray, given: np.ndarray) -> np.ndarray:
+    def minus_log_p(self, u: np.ndarray, given: np.ndarray) -> np.ndarray:
         """-log p (n,), up to a constant."""
         chi2 = self.chi_squared(self.expectation.residuals(u, given))
         return np.asarray(chi2 / 2 + np.log(self.expectation.scatter(given)).sum(1))
@@ -65,7 +71,7 @@ class ProbeTests:
                 list(enumerate(rungs)),
                 [t for t in twins if np.ptp(t[0], 0)[:, rungs[-1]].any()],
             )
-            weights = shares(names_of_tests(training.labels, bool(moved)))
+            weights = bonferroni_weights(names_of_tests(training.labels, bool(moved)))
             weights = weights if used is None else np.where(used, weights, 1e-300)
             self.goodness.append(
                 [
@@ -94,6 +100,6 @@ class ProbeTests:
         tension = np.zeros_like(own[0])
         for p, j in np.ndindex(u.shape[1:3]):
             pairs = zip(self.predictions[p][j], _given(u[:, :, j], p), strict=True)
-            given_others, alone = (model.surprise(u[:, p, j], x) for model, x in pairs)
+            given_others, alone = (model.minus_log_p(u[:, p, j], x) for model, x in pairs)
             tension[:, j] += given_others - alone
         return np.dstack([*own, tension])

@@ -109,7 +109,7 @@ def _tail_sums(values: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Turns scores (n, n_scales, n_tests), larger where stranger, into verdicts."""
+    """Turns scores (n, n_scales, n_tests), larger where more unusual, into verdicts."""
 
     centre: np.ndarray
     spread: np.ndarray

@@ -75,14 +75,14 @@ class Scan:
         sigmas: np.ndarray = r[:, self.columns] @ self.filters / self.scatter(u)
         return sigmas
 
-    def surprise(self, r: np.ndarray, u: np.ndarray) -> np.ndarray:
+    def minus_log_p(self, r: np.ndarray, u: np.ndarray) -> np.ndarray:
         """About -log p (n,), so that a series with heavy tails does not drown the others."""
         x, y = _log_bayes(self.sigmas(r, u), self.rho), -np.log1p(-QUANTILES)
         if (span := self.knots[-1] - self.knots[-3]) < 1e-9:  # it is constant in training
             return np.maximum(x - self.knots[-1], 0)
         tail = (y[-1] - y[-3]) / span * np.maximum(x - self.knots[-1], 0)
-        surprise: np.ndarray = np.interp(x, self.knots, y) + tail
-        return surprise
+        minus_log_p: np.ndarray = np.interp(x, self.knots, y) + tail
+        return minus_log_p
 
 
 def _log_bayes(s: np.ndarray, rho: np.ndarray) -> np.ndarray:

@@ -13,7 +13,13 @@ import numpy as np
 from skysieve.checks.bootstrap import Bootstrap, Universes
 from skysieve.checks.calibrator import Calibrator
 from skysieve.checks.diagnosis import Cause, Diagnosis, Vocabulary, causes, first_causes
-from skysieve.checks.goodness import TYPICAL, GoodnessOfFit, TrainingSet, names_of_tests, shares
+from skysieve.checks.goodness import (
+    TYPICAL,
+    GoodnessOfFit,
+    TrainingSet,
+    bonferroni_weights,
+    names_of_tests,
+)
 from skysieve.checks.probes import ProbeTests
 from skysieve.checks.ranks import Calibration, Verdict, probe_tests
 from skysieve.checks.replicas import ReplicaPool, box_sizes
@@ -75,7 +81,7 @@ class JointScores:
         return lambda y: y.reshape(len(y), -1, len(columns)), columns, draw(), null
 
     def weights(self, columns: list[str]) -> np.ndarray:
-        return shares(columns)
+        return bonferroni_weights(columns)
 
     def _null(self, sizes: Sizes) -> _Null:
         held, rng = self.calibrator.held_out, stream(self.design.seed, "universes")
@@ -193,7 +199,7 @@ class JointGoodnessOfFit(JointScores):
 
     def weights(self, columns: list[str]) -> np.ndarray:
         every = [*self.names, *probe_tests(self.design.cuts.probes)]
-        return np.asarray(shares(every)[np.isin(every, columns)])
+        return np.asarray(bonferroni_weights(every)[np.isin(every, columns)])
 
     def fit(
         self, sizes: Sizes, exact: bool, rng: np.random.Generator

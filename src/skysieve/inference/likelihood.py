@@ -1,4 +1,4 @@
-"""The neural likelihood p(s | parameters, cut), and its training (DES paper, IV.2)."""
+"""The neural likelihood p(s | parameters, cut), and its training (Thomsen et al. 2025, IV.2)."""
 
 import math
 from collections.abc import Callable
@@ -18,8 +18,8 @@ from skysieve.training.loop import fit
 
 CHUNK = 2**12
 VALIDATION_DRAWS, START_DRAWS = 4000, 40000
-STRAY = 50.0
-"""Nats below a typical example. Beyond that the density is guesswork, and is flattened."""
+TAIL = 50.0
+"""The density is flattened beyond this many nats below a typical example, where it is a guess."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,9 @@ def with_size(code: np.ndarray, size: np.ndarray, box: int) -> np.ndarray:
 class Likelihood(nn.Module):
     """The mean of an ensemble's densities."""
 
-    doubt: Tensor
-    """(2, D) how much weaker, and wider in the log, the summaries of unseen fields are."""
+    inflation: Tensor
+    """(2, D) shrinkage of the mean and inflation of the log width, which correct for the
+    compressor's overfitting."""
     typical: Tensor
     """The median log likelihood of an example."""
     error: Tensor
@@ -91,19 +92,19 @@ class Likelihood(nn.Module):
     def __init__(self, density: Density, features: int) -> None:
         super().__init__()
         self.density = density
-        for name, shape in (("doubt", (2, features)), ("typical", ()), ("error", ())):
+        for name, shape in (("inflation", (2, features)), ("typical", ()), ("error", ())):
             self.register_buffer(name, torch.zeros(shape))
 
     @torch.no_grad()
     def each(self, batch: Batch) -> Tensor:
-        """Each member's log density, as `Density.log_prob` gives it."""
-        return self.density.log_prob(batch, self.doubt).nan_to_num(-1e30, -1e30, -1e30)
+        """Each member's log density, shape (members, n)."""
+        return self.density.of(batch, self.inflation).nan_to_num(-1e30, -1e30, -1e30)
 
     def forward(self, batch: Batch) -> np.ndarray:
         """log p (n,), or (N, n)."""
         log_p = _mean(self.each(batch)).double()
-        floor = self.typical - STRAY
-        far = floor - STRAY * torch.log1p((floor - log_p).clamp(min=0) / STRAY)
+        floor = self.typical - TAIL
+        far = floor - TAIL * torch.log1p((floor - log_p).clamp(min=0) / TAIL)
         return torch.where(log_p < floor, far, log_p).numpy(force=True)
 
 
@@ -121,19 +122,19 @@ def train_density(
     stage: str,
     checkpoints: Path | None,
 ) -> np.ndarray:
-    """Minimise -log q(x | given, code), eq. 17. `draw(members, n, rng)` gives training batches.
+    """Minimise -log q(x | c), their eq. 17. `draw(members, n, rng)` gives training batches.
 
     Every member is validated on `held`. Returns the history of the phases that were kept.
     """
     density.start(draw(1, min(START_DRAWS, 20 * examples), stream(seed, stage)))
     with torch.no_grad():  # so that one stray example does not choose the checkpoint
-        floor = _mean(density.log_prob(held)).median() - STRAY
+        floor = _mean(density.of(held)).median() - TAIL
 
     def loss(model: Density, rng: np.random.Generator, step: int) -> Tensor:
-        return -model.log_prob(draw(model.members, model.batch, rng)).mean()
+        return -model.of(draw(model.members, model.batch, rng)).mean()
 
     def validate(model: Density) -> float:
-        return -_mean(model.log_prob(held)).nan_to_num(-math.inf).clamp(min=floor).mean().item()
+        return -_mean(model.of(held)).nan_to_num(-math.inf).clamp(min=floor).mean().item()
 
     history = np.empty((0, 3))
     for phase, schedule in density.phases(examples, steps).items():
@@ -164,7 +165,7 @@ def train_likelihood(
     held = validation.draw(1, min(VALIDATION_DRAWS, 2 * validation.s[..., 0].size), rng)
     examples = len(training.s) * min(training.s.shape[1], 2)
     history = train_density(density, training.draw, held, examples, steps, seed, stage, checkpoints)
-    weaker = seen and _fit_doubt(likelihood, held, validation.simulations)
+    has_shrinkage = seen and _fit_inflation(likelihood, held, validation.simulations)
     log_p = likelihood.each(held)
     likelihood.typical.copy_(_mean(log_p).median())
     # The members' scatter misses the error that they share by seeing the same simulations.
@@ -172,24 +173,24 @@ def train_likelihood(
         held.kept.sum(-1).mean().item(), 1
     )
     shared = 2 * (training.phi.shape[1] + 1) / training.simulations
-    likelihood.error.copy_(scatter + shared + weaker * 2 / validation.simulations)
+    likelihood.error.copy_(scatter + shared + has_shrinkage * 2 / validation.simulations)
     return history
 
 
-def _fit_doubt(likelihood: Likelihood, held: Batch, simulations: int) -> bool:
-    """Allow for summaries that follow their parameters more closely in training than on new fields.
+def _fit_inflation(likelihood: Likelihood, held: Batch, simulations: int) -> bool:
+    """Fit the inflation: summaries follow their parameters more closely in training than later.
 
     One common widening is always fitted. The rest would add the validation set's noise, and is
     kept only where it is clearly needed, which this returns.
     """
-    floor, d = _mean(likelihood.each(held)).median() - STRAY, held.x.shape[-1]
+    floor, d = _mean(likelihood.each(held)).median() - TAIL, held.x.shape[-1]
 
     def best(size: tuple[int, ...], expand: Callable[[Tensor], Tensor]) -> tuple[float, Tensor]:
         free = floor.new_zeros(size, requires_grad=True)
         optimiser = torch.optim.LBFGS([free], max_iter=12, line_search_fn="strong_wolfe")
 
         def objective() -> Tensor:
-            log_p = _mean(likelihood.density.log_prob(held, expand(free))).clamp(min=floor)
+            log_p = _mean(likelihood.density.of(held, expand(free))).clamp(min=floor)
             value = -simulations * log_p.mean() + (free**2).sum() / (2 * 0.3**2)
             (free.grad,) = torch.autograd.grad(value, [free])
             return value.detach()
@@ -200,7 +201,7 @@ def _fit_doubt(likelihood: Likelihood, held: Batch, simulations: int) -> bool:
     plain, common = best((1,), lambda c: torch.stack([c.new_zeros(d), c.expand(d)]))
     fitted, each = best((2, d), lambda free: common + free)
     needed = bool(2 * (plain - fitted) > stats.chi2.isf(0.01, 2 * d - 1))
-    likelihood.doubt.copy_(each if needed else common.clamp(min=0))
+    likelihood.inflation.copy_(each if needed else common.clamp(min=0))
     return needed
 
 
@@ -222,7 +223,7 @@ def at(observed: Batch, rows: np.ndarray, phi: np.ndarray) -> Batch:
 
 
 def product(likelihood: Likelihood, boxes: Batch, phi: np.ndarray) -> np.ndarray:
-    """log p (m,) of independent `boxes`, all at each of phi (m, P): eq. 18, without the prior.
+    """log p (m,) of independent `boxes`, all at each of phi (m, P) (their eq. 18, with no prior).
 
     The ensemble's own error does not average away, so the product is tempered to allow for it.
     """

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from skysieve.inference import likelihood
-from skysieve.inference.density import Batch, Density, Ensemble
+from skysieve.inference.density import Batch, Density
+from skysieve.inference.ensemble import Ensemble
 from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood, with_size
 from skysieve.inference.nuisances import at_normal, shared_nuisances

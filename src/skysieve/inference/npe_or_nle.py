@@ -13,7 +13,8 @@ from skysieve.inference import tempering
 from skysieve.inference.density import Batch
 from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.inference.nle import NLE
-from skysieve.inference.posterior import FlowPosterior, Posterior
+from skysieve.inference.npe import FlowPosterior
+from skysieve.inference.posterior import Posterior
 from skysieve.inference.proposal import EXAMPLES, Proposal, train_proposal
 from skysieve.parameters.priors import Prior
 from skysieve.parameters.weights import follows_closely
@@ -62,10 +63,9 @@ class NPEorNLE(PosteriorEstimator):
         return head if isinstance(head, PosteriorFlow) else None
 
     def npe(self, t: np.ndarray, cut: np.ndarray) -> Posterior:
-        assert self._head is not None
-        design, context = self.design, self.compressor.statistics.context(cut)
-        summaries = torch.tensor(t[:, : self.compressor.size])
-        return FlowPosterior(design.prior, cut, self._head, summaries, context, design.frame)
+        assert self._head is not None and isinstance(self.compressor, HybridCompressor)
+        c = self.compressor.conditions(t, cut)
+        return FlowPosterior(self.design.prior, cut, self._head, c, self.design.frame)
 
     def _npe_is_valid(self, job: Job) -> bool:
         simulations, prior = job.simulations, self.design.prior
@@ -141,7 +141,7 @@ class NPEorNLE(PosteriorEstimator):
     def _fit_tempering(self, job: Job, proposal: Proposal) -> np.ndarray:
         nle, prior, rng = self.nle, self.design.prior, stream(self.design.seed, "tempering")
         rows, t, cut, truth = self._validation_fields(job, TEMPERED_FIELDS)
-        u, log_q = proposal.beside(truth, nle.batch(nle.data(t, cut), cut), DRAWS, rng)
+        u, log_q = proposal.truth_and_draws(truth, nle.batch(nle.data(t, cut), cut), DRAWS, rng)
         log_l = self._log_likelihood(t, cut, u.clip(-prior.edges, prior.edges))
         # A field counts as independent at each rung, and so do up to eight of a simulation's.
         rungs = np.searchsorted([0, *self.design.cuts.ladder], cut, "right")

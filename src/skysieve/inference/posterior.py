@@ -1,23 +1,18 @@
 """Posteriors in physical units."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from skysieve.errors import InputError, SamplingError
 from skysieve.inference.chains import Chain, chain_files
 from skysieve.inference.summary import Summary, peak
 from skysieve.parameters.priors import Prior
 from skysieve.store.files import write_new
-from skysieve.summaries.heads import PosteriorFlow
 
-CHUNK = 2**15
 MAX_VALUES = 10**9
 DRAWS = 5000
 
@@ -122,75 +117,3 @@ class Posterior(ABC):
     @abstractmethod
     def log_density(self, u: np.ndarray) -> np.ndarray:
         """The log density (n, m) at u (n, m, d), in those coordinates."""
-
-
-class FlowPosterior(Posterior):
-    """Posteriors read off the amortised flow, given summaries `t` and the cuts' `code`.
-
-    The flow works in the coordinates of `frame`, the simulations' own distribution. That is the
-    prior, except that its edges are estimated. Where it overshoots the prior, the excess is folded
-    back. Where it stops short, its last stretch is doubled in length to fill the gap.
-    """
-
-    def __init__(
-        self,
-        prior: Prior,
-        cut: np.ndarray,
-        flow: PosteriorFlow,
-        t: Tensor,
-        code: Tensor,
-        frame: Prior,
-    ) -> None:
-        super().__init__(prior, cut)
-        self.flow, self.t, self.code, self.frame = flow, t, code, frame
-        self.low, self.high = prior.physical(np.stack([-prior.edges, prior.edges]))
-        self.frame_low, self.frame_high = frame.physical(np.stack([-frame.edges, frame.edges]))
-        bounded = np.isfinite([marginal.support for marginal in prior.marginals.values()]).T
-        gaps = bounded * np.array([self.frame_low - self.low, self.high - self.frame_high])
-        self.unstretched = (
-            np.where(gaps[0] > 0, self.frame_low + gaps[0], -np.inf),
-            np.where(gaps[1] > 0, self.frame_high - gaps[1], np.inf),
-        )
-
-    @torch.no_grad()
-    def _apply(self, method: Callable[..., Tensor], x: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """One of the flow's methods, in chunks, on points x (m, d) of the observations `rows`."""
-        chunks = zip(torch.tensor(x).split(CHUNK), torch.tensor(rows).split(CHUNK), strict=True)
-        parts = [method(part, self.t[row], self.code[row]).cpu() for part, row in chunks]
-        return torch.cat(parts).numpy()
-
-    def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        noise = rng.standard_normal((len(self) * size, len(self.names)))
-        rows = np.arange(len(self)).repeat(size)
-        theta = self.frame.physical(self._apply(self.flow.transform, noise, rows))
-        theta = 2 * theta - theta.clip(*self.unstretched)
-        theta = (2 * theta.clip(self.low, self.high) - theta).clip(self.low, self.high)
-        u = self.prior.standardise(theta).clip(-self.prior.edges, self.prior.edges)
-        return u.reshape(len(self), size, -1)
-
-    def _images(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Points theta (m, d) and their mirror images in the frame, and each one's row of theta."""
-        origins = np.arange(len(theta))
-        for i in range(len(self.names)):
-            below, above = theta.copy(), theta.copy()
-            below[:, i] = 2 * self.low[i] - theta[:, i]
-            above[:, i] = 2 * self.high[i] - theta[:, i]
-            low, high = below[:, i] > self.frame_low[i], above[:, i] < self.frame_high[i]
-            theta = np.vstack([theta, below[low], above[high]])
-            origins = np.concatenate([origins, origins[low], origins[high]])
-        return theta, origins
-
-    def log_density(self, u: np.ndarray) -> np.ndarray:
-        theta = self.prior.physical(np.concatenate(u))
-        excess = theta - theta.clip(*self.unstretched)
-        images, origins = self._images(theta - excess / 2)
-        each = self._apply(
-            self.flow.log_prob, self.frame.standardise(images), origins // u.shape[1]
-        )
-        log_q = np.full(len(theta), -np.inf)
-        each = np.where(
-            self.frame.contains(images), each + self.frame.log_jacobian(images), -np.inf
-        )
-        np.logaddexp.at(log_q, origins, each)
-        log_q -= np.log(2) * np.count_nonzero(excess, axis=1) + self.prior.log_jacobian(theta)
-        return log_q.reshape(u.shape[:2])

@@ -1,14 +1,13 @@
 """An amortised posterior that is quick to draw from, as the proposal for importance sampling."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from skysieve.inference.density import Batch, Ensemble
+from skysieve.inference.density import Batch, Conditional
+from skysieve.inference.ensemble import Ensemble
 from skysieve.inference.likelihood import Likelihood, train_density
 from skysieve.streams import stream
 from skysieve.training.loop import Schedule
@@ -33,37 +32,31 @@ class Proposal(Ensemble):
             "mixture": Schedule(steps or 1500 * min(self.d, 5), 1e-2, 0.01, 150, 4, gain=0.02),
         }
 
-    def _conditions(self, observed: Batch, rows: np.ndarray) -> tuple[Batch, Tensor]:
-        s, code = (observed.x * observed.kept)[:, rows], observed.code[:, rows]
-        centre, spread = (
-            x[self.d : self.d + self.given, 0].cpu() for x in (self.centre, self.spread)
-        )
-        everything = torch.ones(1, len(rows), self.d)
-        batch = Batch(
-            everything, everything, s.clamp(centre - 8 * spread, centre + 8 * spread), code
-        )
-        return batch, torch.tensor([[0], [WIDENING]]).expand(-1, self.d)
+    def _at(self, observed: Batch, rows: np.ndarray) -> Conditional:
+        """Given the observations in `rows`. Far ones are drawn in to 8 sigma."""
+        given = slice(self.d, self.d + self.given)
+        centre, spread = self.centre[given, 0].cpu(), self.spread[given, 0].cpu()
+        s = (observed.x * observed.kept)[:, rows].clamp(centre - 8 * spread, centre + 8 * spread)
+        inflation = torch.tensor([[0], [WIDENING]]).expand(-1, self.d)
+        return self.forward(torch.cat([s, observed.code[:, rows]], -1), None, inflation)
 
     def propose(
         self, observed: Batch, rows: np.ndarray, size: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """Draws u (n, size, d) for the observations in `rows` (n,), and their log density."""
-        batch, doubt = self._conditions(observed, rows)
-        u, log_q = self.sample(batch, size, rng, doubt)
+        u, log_q = self._at(observed, rows).sample(size, rng)
         return u[0].double().numpy(force=True), log_q[0].double().numpy(force=True)
 
     @torch.no_grad()
-    def beside(
+    def truth_and_draws(
         self, truth: np.ndarray, observed: Batch, size: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """As `propose` for every observation, with its `truth` (n, d) before the draws."""
         rows = np.arange(len(truth))
-        parts = [
-            self.propose(observed, r, size, rng) for r in np.array_split(rows, 1 + len(rows) // 256)
-        ]
+        chunks = np.array_split(rows, 1 + len(rows) // 256)
+        parts = [self.propose(observed, chunk, size, rng) for chunk in chunks]
         u, log_q = map(np.concatenate, zip(*parts, strict=True))
-        batch, doubt = self._conditions(observed, rows)
-        first = self.log_prob(replace(batch, x=torch.tensor(truth).float()[None]), doubt)
+        first = self._at(observed, rows).log_prob(torch.tensor(truth).float()[None])
         return np.hstack([truth[:, None], u]), np.hstack([first.T.numpy(force=True), log_q])
 
 
@@ -84,7 +77,8 @@ def train_proposal(
     for _ in range(1 + total // HELD):
         u, batch = draw(HELD // members * members, rng)
         shared_out = Batch(*(x.view(members, -1, x.shape[-1]) for x in vars(batch).values()))
-        s = likelihood.density.sample(shared_out, 1, rng, likelihood.doubt)[0].flatten(0, 2).cpu()
+        conditional = likelihood.density(shared_out.c, shared_out.kept, likelihood.inflation)
+        s = conditional.sample(1, rng)[0].flatten(0, 2).cpu()
         parts.append((torch.from_numpy(u).float(), s.nan_to_num().clamp(-30, 30), batch.code[0]))
     x, given, code = (torch.cat(part)[None] for part in zip(*parts, strict=True))
 

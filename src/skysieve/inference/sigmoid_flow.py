@@ -6,8 +6,8 @@ import zuko
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from skysieve.devices import like
-from skysieve.inference.density import LOG_ROOT_TAU, Batch, Density
+from skysieve.devices import beside, like
+from skysieve.inference.density import LOG_ROOT_TAU, Batch, Conditional, Density
 from skysieve.training.loop import Schedule
 
 BLOCKS, SIGMOIDS, WIDTH, EMBEDDING = 4, 16, 256, 16
@@ -77,7 +77,7 @@ class Block(nn.Module):
 
 
 class SigmoidFlow(Density):
-    """One flow, not an ensemble. It is trained on unseen fields, so it takes no `doubt`."""
+    """One flow, not an ensemble. It ignores `kept` and `inflation`, which its recipe never uses."""
 
     members, batch = 1, BATCH
     centre: Tensor
@@ -97,8 +97,8 @@ class SigmoidFlow(Density):
         self.register_buffer("spread", torch.ones(features + given))
 
     def start(self, batch: Batch) -> None:
-        batch = batch.beside(self)
-        spread, self.centre = torch.std_mean(torch.cat([batch.x, batch.given], -1)[0], dim=0)
+        (examples,) = beside(self, torch.cat([batch.x, batch.given], -1)[0])
+        spread, self.centre = torch.std_mean(examples, dim=0)
         self.spread = spread + 1e-6
 
     def phases(self, examples: int, steps: int | None) -> dict[str, Schedule]:
@@ -106,9 +106,10 @@ class SigmoidFlow(Density):
         adam = {"betas": (0.9, 0.999), "max_gradient": 1.0, "averaging": False}
         return {"flow": Schedule(steps or STEPS, 1e-4, 0.0, 100, **adam)}  # type: ignore[arg-type]
 
-    def _context(self, batch: Batch) -> Tensor:
-        given = (batch.given[0] - self.centre[self.d :]) / self.spread[self.d :]
-        context: Tensor = self.embedding(torch.cat([given, batch.code[0]], -1))
+    def _context(self, at: Conditional) -> Tensor:
+        given, code = at.c[0].tensor_split([len(self.centre) - self.d], -1)
+        given = (given - self.centre[self.d :]) / self.spread[self.d :]
+        context: Tensor = self.embedding(torch.cat([given, code], -1))
         return context
 
     def _log_prob(self, x: Tensor, context: Tensor) -> Tensor:
@@ -121,18 +122,14 @@ class SigmoidFlow(Density):
             total = total + log_slope
         return total - (z * z / 2 + LOG_ROOT_TAU).sum(-1)
 
-    def log_prob(self, batch: Batch, doubt: Tensor | None = None) -> Tensor:
-        batch = batch.beside(self)
-        x, context = batch.x[0], self._context(batch)
+    def evaluate(self, x: Tensor, at: Conditional) -> Tensor:
+        x, context = x[0], self._context(at)
         shape = (*x.shape[:-2], len(context), -1)
         flat = (part.expand(shape).flatten(0, -2) for part in (x, context))
         return self._log_prob(*flat).view(1, *shape[:-1])
 
-    @torch.no_grad()
-    def sample(
-        self, batch: Batch, size: int, rng: np.random.Generator, doubt: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        context = self._context(batch.beside(self)).repeat_interleave(size, 0)
+    def draw(self, size: int, rng: np.random.Generator, at: Conditional) -> tuple[Tensor, Tensor]:
+        context = self._context(at).repeat_interleave(size, 0)
         z = like(context, rng.standard_normal((len(context), self.d), np.float32))
         for block in reversed(self.blocks):
             assert isinstance(block, Block)

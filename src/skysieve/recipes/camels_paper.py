@@ -20,8 +20,8 @@ from skysieve.checks.together import JointScores
 from skysieve.config.analysis import Camels, Config
 from skysieve.devices import beside, has_bfloat16
 from skysieve.errors import InputError
-from skysieve.inference.folded import FoldedPosterior, limits
 from skysieve.inference.nle import NLE
+from skysieve.inference.npe import FoldedPosterior, limits
 from skysieve.inference.npe_or_nle import NPEorNLE
 from skysieve.io.fields import Fields
 from skysieve.parameters.resampling import Resampler

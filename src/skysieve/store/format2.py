@@ -23,6 +23,7 @@ def migrate(path: Path, manifest: dict[str, Any]) -> dict[str, Any]:
                 "version": UNVERSIONED,
                 "author": "",
                 "folder": folder.name,
+                "renamed": {"doubt": "inflation"},
                 "libraries": manifest["versions"],
                 "files": _checksums(folder, contents[folder.name], folder.name in damaged),
             }

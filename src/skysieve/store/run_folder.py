@@ -87,7 +87,7 @@ class RunFolder(OutputFolder):
     def needs_work(self, stage: Path, inputs: Iterable[str]) -> bool:
         """Whether `stage` is unfinished or damaged. If so, what is left in it can be resumed.
 
-        `inputs` are the folders of the stages that it uses. One that had to be fitted again may have
+        `inputs` are the folders of the stages that it uses. One that was fitted again may have
         come out differently, as on another machine.
         """
         parents = {
@@ -132,7 +132,7 @@ class RunFolder(OutputFolder):
                 f"{' or '.join(map(str, altered))} is missing or damaged. Restore it from a copy, "
                 "or let `skysieve run` make it again."
             )
-        return StageFiles(stage, record.get("inside", {}))
+        return StageFiles(stage, record.get("inside", {}), record.get("renamed", {}))
 
     def commit(self, **description: Any) -> None:
         """Make the stages named so far the run's model, and delete those that they outdate."""

@@ -22,6 +22,8 @@ class StageFiles:
     path: Path
     inside: Mapping[str, str] = field(default_factory=dict)
     """For a record that has no file of its own, the name of the record that holds it."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """For a weight that is stored under another name, the name that it has now."""
 
     def _file(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"
@@ -41,8 +43,9 @@ class StageFiles:
 
     def read_weights(self, name: str, module: nn.Module) -> None:
         """Fill `module` with what `write_weights` stored."""
+        stored = read_tensors(self._file(name))
         try:
-            module.load_state_dict(read_tensors(self._file(name)))
+            module.load_state_dict({self.renamed.get(key, key): x for key, x in stored.items()})
         except RuntimeError as error:
             raise InputError(f"{self._file(name)} does not fit this run's model.") from error
 

@@ -19,7 +19,14 @@ from skysieve.summaries.levels import (
     quantile_levels,
 )
 from skysieve.summaries.preprocessing import Preprocessing
-from skysieve.summaries.statistics import Band, Family, FixedStatistics, Statistic
+from skysieve.summaries.statistics import (
+    GAUSSIANISED,
+    RAW,
+    Band,
+    Family,
+    FixedStatistics,
+    Statistic,
+)
 
 QUANTILES = (0.005, 0.03, 0.1, 0.27, 0.5, 0.73, 0.9, 0.97, 0.995)
 POWER, SHAPE, ONE_POINT = Family.POWER, Family.SHAPE, Family.ONE_POINT
@@ -32,7 +39,7 @@ class FlatStatistics(FixedStatistics):
     """Statistics of the raw field x in sharp bands, and of the preprocessed field g at each level.
 
     Sharp bands of x see the top of a cut's band, which the cut's kernel all but removes. At a
-    level k, g is the preprocessed field cut at k. Levels are the rungs and steps of sqrt(2).
+    level k, g is the Gaussianised field cut at k. Levels are the rungs and steps of sqrt(2).
     """
 
     def __init__(self, geometry: Flat, channels: int, ladder: Sequence[float]) -> None:
@@ -123,14 +130,16 @@ class FlatStatistics(FixedStatistics):
         else:
             g = self.geometry.embed(self.preprocessing(x), level.scale)
         g_modes, delta = grid.modes(g), self._normalised(level, g)
-        yield from self._one_point(level, g, "g", k)
+        yield from self._one_point(level, g, GAUSSIANISED, k)
         yield from self._spectra(level, g, g_modes)
-        yield from self._morphology(level, delta, "g", k)
+        yield from self._morphology(level, delta, GAUSSIANISED, k)
         top = kept * grid.band(low, k)
-        yield from self._isotropy(level, top, "x", (low, k))
-        yield from self._moments(level, grid.field(top), delta, "x", (low, k))
+        yield from self._isotropy(level, top, RAW, (low, k))
+        yield from self._moments(level, grid.field(top), delta, RAW, (low, k))
         if 0 < low < k < math.inf:
-            yield from self._moments(level, grid.field(kept), delta, "low-passed x", (0.0, k))
+            yield from self._moments(
+                level, grid.field(kept), delta, "the low-passed field", (0.0, k)
+            )
         if k == math.inf:
             yield from self._uncut(level, g_modes, modes)
 
@@ -146,9 +155,9 @@ class FlatStatistics(FixedStatistics):
         ordered = sort(level.pixels(g))
         mean, std = ordered.mean(-1), ordered.var(-1).clamp(min=self.floor).sqrt()
         yield f"mean of {of}", ONE_POINT, (0.0, k), mean
-        yield f"spread of {of}", ONE_POINT, (0.0, k), std.log()
+        yield f"standard deviation of {of}", ONE_POINT, (0.0, k), std.log()
         for ends, values in quantile_levels(ordered, QUANTILES):
-            name = f"level of {of} between quantiles {ends}"
+            name = f"trimmed mean of {of} between quantiles {ends}"
             yield name, ONE_POINT, (0.0, k), (values - mean) / std
 
     def _spectra(self, level: Level, g: Tensor, g_modes: Tensor) -> Iterator[Term]:
@@ -158,7 +167,7 @@ class FlatStatistics(FixedStatistics):
         squared = level.grid.modes(delta**2)
         power, power2 = self._power(bands, g_modes), self._power(bands, squared)
         skew = self._fisher(bands(g_modes, squared), power, power2)
-        of = "g" if uncut else f"g (cut at {level.k:.3g})"
+        of = GAUSSIANISED if uncut else f"{GAUSSIANISED} (cut at {level.k:.3g})"
         for j, band in enumerate(bands.edges):
             if level.k not in self._rung_bands:
                 yield f"power of {of}", POWER if uncut else SHAPE, band, power[..., j].log()
@@ -172,7 +181,7 @@ class FlatStatistics(FixedStatistics):
         covariance = pixels @ pixels.mT / pixels.shape[-1]
         variance = covariance.diagonal(dim1=1, dim2=2)
         r = self._fisher(covariance, variance[:, :, None], variance[:, None])
-        yield "correlation in g", Family.CHANNELS, (0.0, level.k), r
+        yield f"correlation in {GAUSSIANISED}", Family.CHANNELS, (0.0, level.k), r
 
     def _isotropy(self, level: Level, modes: Tensor, of: str, band: Band) -> Iterator[Term]:
         """How the power of `modes`, which are zero outside `band`, depends on direction."""
@@ -192,11 +201,21 @@ class FlatStatistics(FixedStatistics):
         """
         b, mean = self._normalised(level, field), level.mean
         square, size = b * b, b.abs()
-        yield f"evenness of {of}", SHAPE, band, (mean(size) + 0.01).log()
+        yield f"L1/L2 ratio of {of}", SHAPE, band, (mean(size) + 0.01).log()
         yield f"skewness of {of}", SHAPE, band, mean(square * b).asinh()
         yield f"kurtosis of {of}", SHAPE, band, (mean(square * square) + 0.01).log()
-        yield f"coupling of {of} to g", SHAPE, band, mean(size * delta)
-        yield f"coupling of {of} to g^2", SHAPE, band, mean(size * delta**2) - mean(size)
+        yield (
+            f"correlation of the modulus of {of} with the local level",
+            SHAPE,
+            band,
+            mean(size * delta),
+        )
+        yield (
+            f"correlation of the modulus of {of} with the squared level",
+            SHAPE,
+            band,
+            mean(size * delta**2) - mean(size),
+        )
 
     def _morphology(self, level: Level, delta: Tensor, of: str, k: float) -> Iterator[Term]:
         """Slopes and curvatures of the normalised g, which tell peaks from filaments and voids."""
@@ -221,9 +240,24 @@ class FlatStatistics(FixedStatistics):
             mean = size.mean(-1) + 1e-6
             relative = size / mean[..., None]
             yield f"{name} of {of}", SHAPE, band, mean.log()
-            yield f"evenness of the {name} of {of}", SHAPE, band, (relative + 0.1).log().mean(-1)
-            yield f"{name} of {of} against its value", SHAPE, band, (relative * f).mean(-1)
-            yield f"{name} of {of} against its square", SHAPE, band, (relative * f * f).mean(-1)
+            yield (
+                f"geometric over arithmetic mean of the {name} of {of}",
+                SHAPE,
+                band,
+                (relative + 0.1).log().mean(-1),
+            )
+            yield (
+                f"correlation of the {name} of {of} with its value",
+                SHAPE,
+                band,
+                (relative * f).mean(-1),
+            )
+            yield (
+                f"correlation of the {name} of {of} with its square",
+                SHAPE,
+                band,
+                (relative * f * f).mean(-1),
+            )
 
     def _uncut(self, level: Level, g_modes: Tensor, modes: Tensor) -> Iterator[Term]:
         """With no cut, g itself may be filtered."""
@@ -231,16 +265,16 @@ class FlatStatistics(FixedStatistics):
         powers = self._power(self.fine, modes), self._power(self.fine, g_modes)
         r = self._fisher(self.fine(modes, g_modes), *powers)
         for j, band in enumerate(self.fine.edges):
-            yield "correlation of x and g", SHAPE, band, r[..., j]
+            yield "correlation of the raw and Gaussianised fields", SHAPE, band, r[..., j]
         for j, band in enumerate(self._wide.edges):
-            yield from self._isotropy(level, g_modes * (self._wide.index == j), "g", band)
+            yield from self._isotropy(level, g_modes * (self._wide.index == j), GAUSSIANISED, band)
         edges = [k for k in nyquist / 2.0 ** np.arange(4) if k > 3.9 * self.geometry.fundamental]
         for high, low in pairwise([math.inf, *map(float, edges)]):
             # Gaussian tapers keep each band local, so that it can follow its environment.
             coarse, finer = (grid.gaussian(2 / k) for k in (low, high))
             smooth, field = grid.field(g_modes * coarse), grid.field(g_modes * (finer - coarse))
             delta = self._normalised(level, smooth)
-            yield from self._moments(level, field, delta, "g", (low, high))
+            yield from self._moments(level, field, delta, GAUSSIANISED, (low, high))
             yield from self._one_point(level, smooth, "smoothed g", low)
             if low > nyquist / 3:
                 yield from self._morphology(level, delta, "smoothed g", low)

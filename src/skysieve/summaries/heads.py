@@ -1,6 +1,10 @@
-"""Heads: the posteriors q(u | t, cut) that VMIM trains together with a compressor."""
+"""Heads: the posteriors q(u | t, cut) that VMIM trains together with a compressor.
+
+They are called as zuko's flows are: `head(c).log_prob(u)`.
+"""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -34,6 +38,11 @@ def _log_mass(a: Tensor, b: Tensor) -> Tensor:
     return upper + torch.log(-torch.expm1((log_ndtr(a) - upper).clamp(max=-1e-14)))
 
 
+def _near(m: Tensor, sigma: Tensor, edge: Tensor) -> Tensor:
+    reach = edge + MAX_OVERSHOOT * sigma
+    return torch.clamp(m, -reach, reach)
+
+
 def start_at_identity(flow: nn.Module) -> None:
     """Zero the last layer of each of a zuko flow's conditioners."""
     for name, module in flow.named_modules():
@@ -44,7 +53,7 @@ def start_at_identity(flow: nn.Module) -> None:
 
 
 class PosteriorFlow(nn.Module):
-    """q(u | t, cut) on the box |u_i| <= edges_i, which it cannot leave.
+    """q(u | c) on the box |u_i| <= edges_i, which it cannot leave. c is the summaries and the cut.
 
     A spline flow in z is followed by an autoregressive truncated-normal map,
     Phi(z_i) = TruncatedNormalCDF(u_i; m_i, sigma_i), m_i = t_i + sum_{j<i} A_ij (u_j - t_j).
@@ -56,7 +65,7 @@ class PosteriorFlow(nn.Module):
 
     def __init__(self, edges: np.ndarray, summaries: int, context: int) -> None:
         super().__init__()
-        d = len(edges)
+        d, self.summaries = len(edges), summaries
         self.register_buffer("edges", torch.tensor(edges, dtype=torch.float64))
         self.shape = zuko.nn.MLP(summaries + context, d + d * d, [64, 64], activation=nn.SiLU)
         nn.init.zeros_(self.shape[-1].weight)
@@ -70,50 +79,16 @@ class PosteriorFlow(nn.Module):
         nn.init.zeros_(self.widening.weight)
         nn.init.zeros_(self.widening.bias)
 
-    def _gaussian(self, t: Tensor, code: Tensor, widen: float) -> tuple[Tensor, Tensor, Tensor]:
-        """Centre (n, d), conditional widths (n, d) and the slopes A (n, d, d), in float64."""
-        d = len(self.edges)
-        out = self.shape(torch.cat([t, code], -1))
-        log_sigma = (2 * out[:, :d]).clamp(-12, 3) + self.widening(code) + widen
+    def forward(self, c: Tensor, widen: float = 0.0) -> "TruncatedFlow":
+        """`widen` is added to the log widths."""
+        (c,), d = beside(self, c), len(self.edges)
+        out = self.shape(c)
+        log_sigma = (2 * out[:, :d]).clamp(-12, 3) + self.widening(c[:, self.summaries :]) + widen
         slopes = out[:, d:].unflatten(-1, (d, d)).tril(-1)
-        return t[:, :d].double(), log_sigma.double().exp(), slopes.double()
+        gaussian = c[:, :d].double(), log_sigma.double().exp(), slopes.double()
+        return TruncatedFlow(self.splines(c), *gaussian, self.edges)
 
-    @staticmethod
-    def _near(m: Tensor, sigma: Tensor, edge: Tensor) -> Tensor:
-        reach = edge + MAX_OVERSHOOT * sigma
-        return torch.clamp(m, -reach, reach)
-
-    def log_prob(self, u: Tensor, t: Tensor, code: Tensor, widen: float = 0.0) -> Tensor:
-        """log q (n,) of standardised parameters u (n, d), given summaries and the cut's code."""
-        u, t, code = beside(self, u, t, code)
-        centre, sigma, slopes = self._gaussian(t, code, widen)
-        u = u.double().clamp(-self.edges, self.edges)
-        m = self._near(centre + (slopes @ (u - centre)[..., None])[..., 0], sigma, self.edges)
-        a, y, b = (-self.edges - m) / sigma, (u - m) / sigma, (self.edges - m) / sigma
-        log_mass, below, above = _log_mass(torch.stack([a, a, y]), torch.stack([b, y, b]))
-        # The splines act on |z| < 5 alone, so beyond 1e-9 the tail's exact z does not matter.
-        tail = ndtri((torch.minimum(below, above) - log_mass).exp().clamp(min=1e-9))
-        z = torch.where(below < above, tail, -tail).float()
-        correction = self.splines(torch.cat([t, code], -1)).log_prob(z) - _log_normal(z).sum(-1)
-        return (_log_normal(y) - sigma.log() - log_mass).sum(-1) + correction
-
-    def transform(self, noise: Tensor, t: Tensor, code: Tensor) -> Tensor:
-        """Draws u (n, d), in float64, from standard normal `noise` (n, d)."""
-        noise, t, code = beside(self, noise, t, code)
-        z = self.splines(torch.cat([t, code], -1)).transform.inv(noise.float()).double()
-        centre, sigma, slopes = self._gaussian(t, code, 0.0)
-        u = centre.clone()
-        for i, edge in enumerate(self.edges):
-            s = sigma[:, i]
-            m = self._near(centre[:, i] + (slopes[:, i] * (u - centre)).sum(-1), s, edge)
-            a, b = (-edge - m) / s, (edge - m) / s
-            mass = _log_mass(a, b).exp()
-            below, above = _ndtr(a) + mass * _ndtr(z[:, i]), _ndtr(-b) + mass * _ndtr(-z[:, i])
-            y = torch.where(below < above, ndtri(below), -ndtri(above))
-            u[:, i] = (m + s * y).clamp(-edge, edge)
-        return u
-
-    def fit_widening(self, u: Tensor, t: Tensor, code: Tensor, independent: float) -> None:
+    def fit_widening(self, u: Tensor, c: Tensor, independent: float) -> None:
         """Rescale the widths to the errors made on validation fields, worth `independent` ones.
 
         One common factor is free. A Gaussian prior holds back its variation with the parameter and
@@ -125,31 +100,71 @@ class PosteriorFlow(nn.Module):
 
         def objective() -> Tensor:
             spread = (layer.weight**2).sum() / 0.02**2 + layer.bias.var(correction=0) / 0.03**2
-            value = -self.log_prob(u, t, code).mean() + spread / (2 * independent)
+            value: Tensor = -self(c).log_prob(u).mean() + spread / (2 * independent)
             layer.weight.grad, layer.bias.grad = torch.autograd.grad(value, weights)
             return value.detach()
 
         optimiser.step(objective)
         layer.requires_grad_(False)
 
-    def centre(self, t: Tensor, code: Tensor) -> Tensor:
-        """A point estimate (n, d) with no randomness: where the flow sends zero noise."""
-        return self.transform(torch.zeros(len(t), len(self.edges)), t, code)
 
-    def scatter(self, noise: Tensor, t: Tensor, code: Tensor) -> Tensor:
-        """Offsets (n, d) with the covariance of the flow's Gaussian, from standard `noise`.
+@dataclass(frozen=True)
+class TruncatedFlow:
+    """The distribution that a `PosteriorFlow` gives for n conditions. It computes in float64."""
 
-        Its widths are capped: a weakly measured parameter's estimate scatters by far less.
+    splines: zuko.distributions.NormalizingFlow
+    centre: Tensor
+    sigma: Tensor
+    """(n, d) each parameter's width, given those before it."""
+    slopes: Tensor
+    """(n, d, d) the matrix A."""
+    edges: Tensor
+
+    def log_prob(self, u: Tensor) -> Tensor:
+        """Shape (n,), for standardised parameters u (n, d)."""
+        edges, sigma = self.edges, self.sigma
+        u = u.to(edges).clamp(-edges, edges)
+        m = _near(self.centre + (self.slopes @ (u - self.centre)[..., None])[..., 0], sigma, edges)
+        a, y, b = (-edges - m) / sigma, (u - m) / sigma, (edges - m) / sigma
+        log_mass, below, above = _log_mass(torch.stack([a, a, y]), torch.stack([b, y, b]))
+        # The splines act on |z| < 5 alone, so beyond 1e-9 the tail's exact z does not matter.
+        tail = ndtri((torch.minimum(below, above) - log_mass).exp().clamp(min=1e-9))
+        z = torch.where(below < above, tail, -tail).float()
+        correction: Tensor = self.splines.log_prob(z) - _log_normal(z).sum(-1)
+        return (_log_normal(y) - sigma.log() - log_mass).sum(-1) + correction
+
+    def from_noise(self, noise: Tensor) -> Tensor:
+        """Draws u (n, d), from standard normal `noise` (n, d)."""
+        z = self.splines.transform.inv(noise.to(self.edges).float()).double()
+        u = self.centre.clone()
+        for i, edge in enumerate(self.edges):
+            s = self.sigma[:, i]
+            m = _near(self.centre[:, i] + (self.slopes[:, i] * (u - self.centre)).sum(-1), s, edge)
+            a, b = (-edge - m) / s, (edge - m) / s
+            mass = _log_mass(a, b).exp()
+            below, above = _ndtr(a) + mass * _ndtr(z[:, i]), _ndtr(-b) + mass * _ndtr(-z[:, i])
+            y = torch.where(below < above, ndtri(below), -ndtri(above))
+            u[:, i] = (m + s * y).clamp(-edge, edge)
+        return u
+
+    @property
+    def mean(self) -> Tensor:
+        """A stand-in (n, d) that needs no draws: where the flow sends zero noise."""
+        return self.from_noise(torch.zeros_like(self.centre))
+
+    def offsets(self, noise: Tensor) -> Tensor:
+        """Offsets (n, d) with the covariance of its Gaussian, from standard normal `noise`.
+
+        The widths are capped: a weakly measured parameter's estimate scatters by far less.
         """
-        noise, t, code = beside(self, noise, t, code)
-        _, sigma, slopes = self._gaussian(t, code, 0.0)
-        mixing, scaled = torch.ones_like(self.edges).diag() - slopes, sigma.clamp(max=0.35) * noise
+        mixing = torch.ones_like(self.edges).diag() - self.slopes
+        scaled = self.sigma.clamp(max=0.35) * noise.to(self.edges)
         offsets: Tensor = torch.linalg.solve_triangular(mixing, scaled[..., None], upper=False)
         return offsets[..., 0].float()
 
 
 class MixtureHead(nn.Module):
-    """q(u | t, cut): four Gaussians, with an MLP each for the weights, means and Cholesky roots."""
+    """q(u | c): four Gaussians, with an MLP each for the weights, means and Cholesky roots."""
 
     def __init__(self, parameters: int, summaries: int, context: int) -> None:
         super().__init__()
@@ -159,8 +174,8 @@ class MixtureHead(nn.Module):
             for size in (1, self.d, self.d * (self.d + 1) // 2)
         )
 
-    def forward(self, t: Tensor, code: Tensor, widen: float = 0.0) -> MixtureSameFamily:
-        x = torch.cat(beside(self, t, code), -1)
+    def forward(self, c: Tensor, widen: float = 0.0) -> MixtureSameFamily:
+        (x,) = beside(self, c)
         logits, means, entries = (part(x).unflatten(-1, (GAUSSIANS, -1)) for part in self.parts)
         roots, (i, j) = (
             x.new_zeros(*means.shape, self.d),
@@ -170,11 +185,3 @@ class MixtureHead(nn.Module):
         normals = MultivariateNormal(means, scale_tril=roots * math.exp(widen), validate_args=False)
         weights = Categorical(logits=logits[..., 0], validate_args=False)
         return MixtureSameFamily(weights, normals, validate_args=False)
-
-    def log_prob(self, u: Tensor, t: Tensor, code: Tensor, widen: float = 0.0) -> Tensor:
-        log_q: Tensor = self(t, code, widen).log_prob(*beside(self, u.float()))
-        return log_q
-
-    def centre(self, t: Tensor, code: Tensor) -> Tensor:
-        mean: Tensor = self(t, code).mean.double()
-        return mean

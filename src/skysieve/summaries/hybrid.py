@@ -87,7 +87,11 @@ class SummariserWithHead(VMIMModel):
         return t
 
     def log_prob(self, u: Tensor, t: Tensor, context: Tensor, widen: float = 0.0) -> Tensor:
-        return self.flow.log_prob(u, t, context, widen)
+        u, t, context = beside(
+            self, u if isinstance(self.flow, PosteriorFlow) else u.float(), t, context
+        )
+        log_q: Tensor = self.flow(torch.cat([t, context], -1), widen).log_prob(u)
+        return log_q
 
 
 class HybridCompressor(VMIMCompressor):
@@ -180,10 +184,10 @@ class HybridCompressor(VMIMCompressor):
         histories = super().train(job, files)
         if isinstance(flow := self.model.flow, PosteriorFlow):
             simulations, alone = job.simulations, replace(job, team=job.team.alone())
-            held = self.validation_batch(alone, 4 * VALIDATION_DRAWS, self.is_slow)(self.model)
+            u, *c = self.validation_batch(alone, 4 * VALIDATION_DRAWS, self.is_slow)(self.model)
             validation = simulations.split.validation
             independent = min(len(validation), 2 * len(np.unique(simulations.groups[validation])))
-            flow.fit_widening(*held, independent)
+            flow.fit_widening(u, torch.cat(c, -1), independent)
         return histories
 
     def fit(self, job: Job, files: StageFiles) -> Notes:
@@ -204,11 +208,14 @@ class HybridCompressor(VMIMCompressor):
         entries = [self.network_input(x, cut).flatten(1).cpu() for cut in cuts.swapaxes(0, 1)]
         return np.concatenate([t, np.stack(entries, 1)], -1)
 
+    def conditions(self, t: np.ndarray, cut: np.ndarray) -> Tensor:
+        """What the head is given, for summaries t (n, size) at `cut` (n, n_probes)."""
+        return torch.cat([torch.tensor(t[:, : self.size]), self.context(cut)], -1)
+
     @torch.no_grad()
     def estimate(self, t: np.ndarray, cut: np.ndarray) -> np.ndarray:
         """The centre of the head's posterior."""
-        centre = self.model.flow.centre(torch.tensor(t[:, : self.size]), self.context(cut))
-        return centre.numpy(force=True)
+        return np.asarray(self.model.flow(self.conditions(t, cut)).mean.double().numpy(force=True))
 
     @property
     def likelihood_size(self) -> int:
@@ -221,8 +228,7 @@ class HybridCompressor(VMIMCompressor):
         s, flow = t[:, : self.likelihood_size], self.model.flow
         if noise is None or not isinstance(flow, PosteriorFlow):
             return s
-        summaries = torch.tensor(t[:, : self.size])
-        offsets = flow.scatter(torch.tensor(noise), summaries, self.context(cut))
+        offsets = flow(self.conditions(t, cut)).offsets(torch.tensor(noise))
         return np.asarray(s + (JITTER * offsets).numpy(force=True))
 
 

@@ -17,7 +17,7 @@ from skysieve.geometry.transforms import Transforms
 from skysieve.summaries.levels import edges_apart, fisher, quantile_levels
 from skysieve.summaries.preprocessing import Preprocessing
 from skysieve.summaries.sphere_spectra import Spectra
-from skysieve.summaries.statistics import Family, FixedStatistics, Statistic
+from skysieve.summaries.statistics import GAUSSIANISED, Family, FixedStatistics, Statistic
 
 QUANTILES, HEIGHTS = (0.01, 0.1, 0.35, 0.65, 0.9, 0.99), (0.5, 2.0)
 ALL_TRIPLES = 8
@@ -29,7 +29,7 @@ Term = tuple[str, Family, Tensor]
 """Name, family, and values (n, channels), or for each of the pairs or triples of channels."""
 
 
-class Level:
+class SphereLevel:
     """The sphere cut at `k`, sampled on about as many pixels as it has modes."""
 
     def __init__(self, sphere: Sphere, channels: int, low: float, k: float) -> None:
@@ -59,7 +59,7 @@ class Level:
 class SphereStatistics(FixedStatistics):
     """Spectra of the raw field x in sharp bands, and at each octave the statistics of its maps.
 
-    There g is the preprocessed cut field, and the wavelet is what the cut's kernel takes from
+    There g is the Gaussianised cut field, and the wavelet is what the cut's kernel takes from
     the modes below k. With no cut, it is a pixel's excess over its neighbours.
     """
 
@@ -70,7 +70,7 @@ class SphereStatistics(FixedStatistics):
         self.fitting_fields = int(np.clip(2**26 // (channels * sphere.shape[0]), 16, 256))
         self.levels = edges_apart(np.array(sphere.octaves(2)), ladder)
         mapped = [0.0, *edges_apart(np.array(sphere.octaves()), ladder)]
-        self._levels = [Level(sphere, channels, *ends) for ends in pairwise(mapped)]
+        self._levels = [SphereLevel(sphere, channels, *ends) for ends in pairwise(mapped)]
         low, high = np.sqrt([max(sphere.lmin, 2 * sphere.fundamental), sphere.lmax + 1])
         steps = np.linspace(low, high, min(bands, 2 + sphere.nside // 2) + 1) ** 2
         wanted = steps[bool(sphere.lmin) : -1] / sphere.distances.min()
@@ -101,7 +101,7 @@ class SphereStatistics(FixedStatistics):
                 for name, family, _ in self._of_maps(level, blank, blank, blank)
                 for group in self._groups.get(family, singles)
             ]
-        return labels + self._g_spectra.labels("power of g", math.inf)
+        return labels + self._g_spectra.labels(f"power of {GAUSSIANISED}", math.inf)
 
     def _uncut(self, x: Tensor) -> Tensor:
         return self.sphere.cut(x, x.new_full(x.shape[:2], math.inf))
@@ -127,7 +127,7 @@ class SphereStatistics(FixedStatistics):
         maps = (x - x.mean(-1, keepdim=True)).flatten(0, 1)
         return self.sphere.transforms.analyse(maps, lmax).reshape(*x.shape[:2], -1)
 
-    def _cut(self, level: Level, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _cut(self, level: SphereLevel, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The a_lm below the level, their map, and the cut field."""
         ell, mean = degrees(level.lmax), x.new_empty(*x.shape[:2], 1)
         alm = x.new_zeros(*x.shape[:2], len(ell), dtype=torch.complex64)
@@ -163,22 +163,24 @@ class SphereStatistics(FixedStatistics):
         normalised = x * torch.where(variance > self.floor, variance.rsqrt(), 0)
         return normalised, variance[..., 0].clamp(min=self.floor).log() / 2
 
-    def _of_maps(self, level: Level, sharp: Tensor, g: Tensor, wavelet: Tensor) -> Iterator[Term]:
+    def _of_maps(
+        self, level: SphereLevel, sharp: Tensor, g: Tensor, wavelet: Tensor
+    ) -> Iterator[Term]:
         (f, spread), (nu, g_spread) = self._normalised(sharp), self._normalised(g)
-        yield "mean of g", ONE_POINT, g.mean(-1)
-        yield "spread of g", ONE_POINT, g_spread
+        yield f"mean of {GAUSSIANISED}", ONE_POINT, g.mean(-1)
+        yield f"standard deviation of {GAUSSIANISED}", ONE_POINT, g_spread
         for name, values in quantile_levels(sort(nu), QUANTILES):
-            yield f"level of g between quantiles {name}", ONE_POINT, values
+            yield f"trimmed mean of {GAUSSIANISED} between quantiles {name}", ONE_POINT, values
         square = f * f
-        yield "spread of x", SHAPE, spread
-        yield "skewness of x", SHAPE, (square * f).mean(-1).asinh()
-        yield "kurtosis of x", SHAPE, ((square * square).mean(-1) + 0.01).log()
+        yield "standard deviation of the field", SHAPE, spread
+        yield "skewness of the field", SHAPE, (square * f).mean(-1).asinh()
+        yield "kurtosis of the field", SHAPE, ((square * square).mean(-1) + 0.01).log()
         yield from self._wavelet(wavelet, nu)
         yield from self._extrema(level, nu)
         if pairs := self._groups[Family.CHANNELS]:
             one, (i, j) = nu.new_ones(()), like(nu, np.transpose(pairs))
             r = (nu @ nu.mT / nu.shape[-1])[:, i, j]
-            yield "correlation in g", Family.CHANNELS, fisher(r, one, one, self.floor)
+            yield f"correlation in {GAUSSIANISED}", Family.CHANNELS, fisher(r, one, one, self.floor)
             moments = [(f[:, c:] * f[:, [c]]) @ f[:, c:].mT for c in range(f.shape[1])]
             third = [moments[a][:, b - a, c - a] for a, b, c in self._groups[Family.MOMENTS]]
             yield "third moment", Family.MOMENTS, (torch.stack(third, 1) / f.shape[-1]).asinh()
@@ -187,17 +189,25 @@ class SphereStatistics(FixedStatistics):
         """Its distribution, and how its amplitude follows g: scattering and phase harmonics."""
         w, spread = self._normalised(wavelet)
         square, size = w * w, w.abs()
-        yield "spread of the wavelet", SHAPE, spread
-        yield "evenness of the wavelet", SHAPE, (size.mean(-1) + 0.01).log()
+        yield "standard deviation of the wavelet", SHAPE, spread
+        yield "L1/L2 ratio of the wavelet", SHAPE, (size.mean(-1) + 0.01).log()
         yield "skewness of the wavelet", SHAPE, (square * w).mean(-1).asinh()
         yield "kurtosis of the wavelet", SHAPE, ((square * square).mean(-1) + 0.01).log()
-        yield "coupling of the wavelet to g", SHAPE, (size * nu).mean(-1)
-        yield "coupling of the wavelet to g^2", SHAPE, (size * (nu * nu - 1)).mean(-1)
+        yield (
+            "correlation of the wavelet's modulus with the local level",
+            SHAPE,
+            (size * nu).mean(-1),
+        )
+        yield (
+            "correlation of the wavelet's modulus with the squared level",
+            SHAPE,
+            (size * (nu * nu - 1)).mean(-1),
+        )
 
-    def _extrema(self, level: Level, nu: Tensor) -> Iterator[Term]:
+    def _extrema(self, level: SphereLevel, nu: Tensor) -> Iterator[Term]:
         """Counts above soft thresholds, in sigmas, under a root that evens out their noise."""
         around = torch.stack(level.around(nu))
-        yield "curvature of g", SHAPE, self._normalised(nu - around[::2].mean(0))[1]
+        yield f"curvature of {GAUSSIANISED}", SHAPE, self._normalised(nu - around[::2].mean(0))[1]
         for name, sign, rim in (("peaks", 1, around.amax(0)), ("voids", -1, around.amin(0))):
             # Soft too in being an extremum, so that ties and rounding move nothing by a step.
             found = (1 + 20 * sign * (nu - rim)).clamp(0, 1)

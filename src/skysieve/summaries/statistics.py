@@ -15,6 +15,9 @@ from skysieve.summaries.preprocessing import Preprocessing, resolution
 
 MAX_VECTOR_LEVELS = 16
 
+RAW, GAUSSIANISED = "the field", "the Gaussianised field"
+"""What statistics are of. In the code these are x, and g: x after `Preprocessing`."""
+
 Band = tuple[float, float]
 
 
