@@ -47,7 +47,7 @@ def commands(tmp_path, monkeypatch):
 
 
 def test_a_running_scheduler_gives_the_same_bytes_though_a_worker_leaves(tmp_path, monkeypatch):
-    result = dask_workers.DaskWorkers.result
+    result = dask_workers.DaskPool.result
     with LocalCluster(n_workers=2, threads_per_worker=2, processes=False, **LOOPBACK) as cluster:
 
         def interrupted(self, future):
@@ -55,7 +55,7 @@ def test_a_running_scheduler_gives_the_same_bytes_though_a_worker_leaves(tmp_pat
                 cluster.sync(cluster.workers[0].close)
             return result(self, future)
 
-        monkeypatch.setattr(dask_workers.DaskWorkers, "result", interrupted)
+        monkeypatch.setattr(dask_workers.DaskPool, "result", interrupted)
         found = simulated(
             tmp_path / "a", noise, kind="scheduler", address=cluster.scheduler_address
         )
@@ -80,7 +80,7 @@ def test_slurm_jobs_work_behind_tls_on_the_named_interface_alone(tmp_path, comma
         sbatch='cp "$1" "$HERE/job"; cd "$HERE"; bash job >/dev/null 2>&1 & echo $! | tee pid',
         scancel='kill "$1" && touch "$HERE/cancelled"',
     )
-    result, before, seen = dask_workers.DaskWorkers.result, listening(psutil.Process()), {}
+    result, before, seen = dask_workers.DaskPool.result, listening(psutil.Process()), {}
 
     def watched(self, future):
         if self.finished == 1:
@@ -97,7 +97,7 @@ def test_slurm_jobs_work_behind_tls_on_the_named_interface_alone(tmp_path, comma
                     seen["answer"] = b""
         return result(self, future)
 
-    monkeypatch.setattr(dask_workers.DaskWorkers, "result", watched)
+    monkeypatch.setattr(dask_workers.DaskPool, "result", watched)
     folder = tmp_path / "it's $(touch hacked) `touch hacked` %j"
     simulator = lambda point, rng: point["a"] + rng.standard_normal(30)  # noqa: E731
     assert simulated(folder, simulator, kind="slurm", **JOB) == simulated(tmp_path / "b", noise)
@@ -149,12 +149,12 @@ def test_jobs_that_end_are_replaced_until_that_brings_nothing(tmp_path, commands
     monkeypatch.setattr(job_queue, "time", clock)
 
     def end_a_job(finished):
-        (name,) = jobs.cluster.worker_spec
+        (name,) = jobs.submitted
         with monkeypatch.context() as patch:
             patch.setattr(type(jobs.cluster), "observed", {f"{name}-1"})
-            jobs.tend(finished)
+            jobs.replace_ended(finished)
         clock.now += 2 * job_queue.LOST_S
-        jobs.tend(finished)
+        jobs.replace_ended(finished)
 
     settings = Cluster(kind="pbs", jobs=50, **JOB | {"workers": 2})
     with job_queue.open_jobs(settings, 2, tmp_path / "logs") as jobs:

@@ -24,7 +24,7 @@ from skysieve.geometry.pixels import Pixels
 from skysieve.geometry.transforms import Tables, Transforms
 from skysieve.inference.camels_paper import Summariser
 from skysieve.io.fields import Fields, ReadAhead
-from skysieve.parallel.parcel import packed
+from skysieve.parallel.payload import pickled
 from skysieve.store.files import read_tensors
 from skysieve.streams import seeded_torch
 from skysieve.summaries import deepsphere
@@ -195,5 +195,5 @@ def test_a_batch_of_two_passes_a_gradient(rng):
 
 def test_workers_are_not_sent_a_gpus_tables():
     transforms = Transforms(Pixels(16, np.arange(1000)).rings, 47)
-    size = len(packed(transforms))
-    assert transforms._tables and len(packed(transforms)) == size
+    size = len(pickled(transforms))
+    assert transforms._tables and len(pickled(transforms)) == size

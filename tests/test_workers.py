@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 import types
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 import h5py
@@ -24,8 +24,8 @@ from skysieve.geometry.pixels import Pixels
 from skysieve.io.arrays import open_array
 from skysieve.io.fields import Fields
 from skysieve.io.skies import Layout
-from skysieve.parallel import parcel, processes, tasks
-from skysieve.parallel.parcel import Parcel
+from skysieve.parallel import payload, processes, tasks
+from skysieve.parallel.payload import Payload
 from skysieve.simulations.simulators import open_source
 from skysieve.store.run_folder import RunFolder
 from skysieve.summaries.compressor import Features
@@ -33,15 +33,12 @@ from skysieve.summaries.measuring import cache_statistics
 
 
 class Pretended:
-    """Workers that get the same parcel as real ones, and need no process."""
+    """Workers that get the same payload as real ones, and need no process."""
 
-    def __init__(self, parcel, count):
-        self.parcel, self.count, self.tasks = parcel, count, []
+    def __init__(self, payload, count):
+        self.payload, self.count, self.tasks = payload, count, []
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *error):
+    def close(self):
         self.closed = True
 
     def submit(self, task):
@@ -49,13 +46,13 @@ class Pretended:
         return task
 
     def result(self, task):
-        return self.parcel(task)
+        return self.payload(task)
 
 
 @pytest.fixture
 def pools(monkeypatch):
     made = []
-    monkeypatch.setattr(tasks, "Processes", lambda *x: made.append(Pretended(*x)) or made[-1])
+    monkeypatch.setattr(tasks, "ProcessPool", lambda *x: made.append(Pretended(*x)) or made[-1])
     return made
 
 
@@ -90,16 +87,32 @@ def test_a_killed_worker_loses_only_its_task(tmp_path, capsys):
 
 
 def test_a_task_that_kills_every_worker_stops_the_pass(tmp_path, monkeypatch):
-    process = processes.LokyProcess
-    monkeypatch.setattr(
-        processes, "LokyProcess", lambda **_: process(target=os._exit, args=(9,), env={})
-    )
+    monkeypatch.setattr(processes, "PROGRAM", "import os; os._exit(9)")
     monkeypatch.setattr(processes, "ATTEMPTS", 2)
     with (
         pytest.raises(WorkerError, match="2 workers died on one task"),
-        processes.Processes(Parcel.of(abs), 1) as pool,
+        closing(processes.ProcessPool(Payload(abs), 1)) as pool,
     ):
         pool.result(pool.submit(1))
+
+
+def test_a_worker_that_dies_halfway_through_its_answer_is_replaced(tmp_path, monkeypatch):
+    """A pool with one pipe for all its workers would wait for the rest for ever."""
+    program = """
+import os, pathlib, struct
+from multiprocessing.connection import Connection
+pipe, first = Connection({1}), pathlib.Path("first")
+pipe.recv_bytes(), pipe.recv_bytes()
+if first.exists():
+    pipe.send(("answer", None))
+else:
+    first.touch()
+    os.write({1}, struct.pack("!i", 1000) + bytes(500))
+"""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(processes, "PROGRAM", program)
+    with closing(processes.ProcessPool(Payload(abs), 1)) as pool:
+        assert pool.submit(1).result(30) == "answer"
 
 
 def test_few_tasks_are_in_flight_and_their_results_keep_their_order(tmp_path, pools):
@@ -133,7 +146,7 @@ def test_processes_start_unasked_only_for_a_long_pass_of_our_own_code(
 def test_a_task_has_one_thread_and_the_run_gets_its_own_back():
     before = torch.get_num_threads()
     torch.set_num_threads(3)
-    found = parcel.on_one_thread(lambda _: torch.get_num_threads())(0), torch.get_num_threads()
+    found = payload.on_one_thread(lambda _: torch.get_num_threads())(0), torch.get_num_threads()
     torch.set_num_threads(before)
     assert found == (1, 3)
 
@@ -176,14 +189,14 @@ def test_workers_read_the_fields_and_give_the_same_statistics(
     for workers in (1, 2):
         cache_statistics(tmp_path / f"{workers}.npy", statistics, fields, Cluster(workers=workers))
     assert (tmp_path / "1.npy").read_bytes() == (tmp_path / "2.npy").read_bytes()
-    assert x[3].tobytes()[:64] not in pools[0].parcel.content
+    assert x[3].tobytes()[:64] not in pools[0].payload.content
     assert [task.ndim == 1 for task in pools[0].tasks] == [by_name] * 3
 
 
 def test_part_of_a_mapped_array_travels_by_name_until_its_file_changes(tmp_path, rng):
     np.save(tmp_path / "x.npy", x := rng.random((500, 100)))
     part = np.asarray(np.load(tmp_path / "x.npy", mmap_mode="r"))[400:3:-2, 7:].T
-    first, second = (Parcel.of(lambda i: part[i]) for _ in range(2))
+    first, second = (Payload(lambda i: part[i]) for _ in range(2))
     assert len(first.content) < 2000 and (first(5) == x[400:3:-2, 12]).all()
     np.save(tmp_path / "x.npy", x[1:])
     with pytest.raises(InputError, match="changed while it was being read"):
@@ -197,17 +210,17 @@ def test_a_worker_that_would_give_other_results_is_refused(tmp_path, pools, monk
     def simulator(point, rng):
         return module.amplitude * rng.standard_normal(30)
 
-    def imported_afresh(self):
+    def imported_afresh(self, task):
         module.amplitude = 1.0
-        return self
+        return task
 
     module.amplitude = 1.1
-    monkeypatch.setattr(Pretended, "__enter__", imported_afresh)
+    monkeypatch.setattr(Pretended, "submit", imported_afresh)
     with pytest.raises(InputError, match="other values in a worker"):
         simulated(tmp_path / "a", simulator, workers=2)
     with pytest.raises(InputError, match="cannot be sent to workers"):
         simulated(tmp_path / "b", lambda *x: simulator(*x) + lock.locked(), workers=2)
-    sent = Parcel.of(abs)
+    sent = Payload(abs)
     sent.versions = sent.versions | {"numpy": "1.0"}
     with pytest.raises(InputError, match=r"A worker has numpy .*, and the run has 1\.0"):
         sent(1)

@@ -1,1 +1,1 @@
-"""Passes of independent tasks, on this machine or on a cluster."""
+"""Parallel maps over independent tasks, on this machine or on a cluster."""

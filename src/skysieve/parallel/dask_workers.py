@@ -3,8 +3,9 @@
 import ipaddress
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,68 +16,65 @@ from distributed.comm import CommClosedError
 
 from skysieve.config.cluster import Cluster
 from skysieve.errors import InputError, WorkerError
-from skysieve.parallel.job_queue import open_jobs
-from skysieve.parallel.parcel import Parcel
+from skysieve.parallel.job_queue import Jobs, open_jobs
+from skysieve.parallel.payload import Payload
 from skysieve.progress import console
 
-CONNECT_S, LOOK_S, REMIND_S = 10.0, 1.0, 600.0
+POLL_S = 1.0
 KEPT = "What was finished is kept."
 
 
-class _Delivery(WorkerPlugin):
-    """The scheduler hands a plugin to every worker, also to one that joins or restarts later."""
+class _PayloadPlugin(WorkerPlugin):
+    """Carries the payload to every worker, also to one that joins or restarts later."""
 
-    def __init__(self, parcel: Parcel) -> None:
-        self.parcel = parcel
-
-
-def _run(name: str, task: "_Opaque") -> Any:
-    delivery = get_worker().plugins[name]
-    assert isinstance(delivery, _Delivery)
-    return delivery.parcel(task.task)
+    def __init__(self, payload: Payload) -> None:
+        self.payload = payload
 
 
-class _Opaque:
-    """dask would search a task's lists and tuples for calls, and for names of other tasks."""
-
-    def __init__(self, task: Any) -> None:
-        self.task = task
+def _run(name: str, task: Any) -> Any:
+    plugin: Any = get_worker().plugins[name]
+    return plugin.payload(task)
 
 
-class DaskWorkers:
-    """`tend(finished)` is called about once a second, with the number of finished tasks."""
+class DaskPool:
+    """Runs tasks with the payload called `name`, and stops after `hours` with no worker."""
 
-    def __init__(self, client: Client, name: str, hours: float, tend: Callable[[int], None]):
-        self.client, self.name, self.hours, self.tend = client, name, hours, tend
-        self.count, self.finished, self.looked = 1, 0, 0.0
-        self.manned, self.reminder = time.monotonic(), time.monotonic() + 10
+    def __init__(self, client: Client, name: str, hours: float, jobs: Jobs | None) -> None:
+        self.client, self.name, self.hours, self.jobs = client, name, hours, jobs
+        self.count = 1  # of workers
+        self.finished = 0  # tasks
+        self.next_poll = self.last_worker = time.monotonic()
+        self.next_reminder = self.last_worker + 10
 
     def submit(self, task: Any) -> Future:
-        key = f"{self.name}-{uuid.uuid4().hex}"
-        future: Future = self.client.submit(_run, self.name, _Opaque(task), key=key)
+        # As an argument, the task would be searched for calls and for the keys of other tasks.
+        call = partial(_run, self.name, task)
+        future: Future = self.client.submit(call, key=f"{self.name}-{uuid.uuid4().hex}")
         return future
 
-    def _look(self) -> None:
-        workers, self.looked = len(self.client.nthreads()), time.monotonic()
+    def _poll(self, now: float) -> None:
+        workers = len(self.client.nthreads())
         self.count = max(workers, 1)
-        self.tend(self.finished)
+        if self.jobs:
+            self.jobs.replace_ended(self.finished)
         if workers:
-            self.manned, self.reminder = self.looked, self.looked + 10
-        elif self.looked - self.manned > 3600 * self.hours:
+            self.last_worker, self.next_reminder = now, now + 10
+        elif now - self.last_worker > 3600 * self.hours:
             raise WorkerError(f"No worker came in {self.hours:g} hours (`wait_hours`). {KEPT}")
-        elif self.looked > self.reminder:
+        elif now > self.next_reminder:
             console.print("Waiting for workers.")
-            self.reminder = self.looked + REMIND_S
+            self.next_reminder = now + 600
 
     def result(self, future: Future) -> Any:
         while True:
-            if time.monotonic() - self.looked >= LOOK_S:
-                self._look()
+            if (now := time.monotonic()) >= self.next_poll:
+                self._poll(now)
+                self.next_poll = now + POLL_S
             if future.done():
                 self.finished += 1
                 return future.result()
             with suppress(TimeoutError):
-                future.exception(LOOK_S)  # it waits, and fetches no result
+                future.exception(POLL_S)  # waits without fetching the result
 
 
 def _is_loopback(host: str | None) -> bool:
@@ -87,11 +85,11 @@ def _is_loopback(host: str | None) -> bool:
 
 
 def _join(address: str) -> Client:
-    """The certificates of a tls:// address come from dask's own configuration."""
+    """Connect to a running scheduler, with the certificates in dask's own configuration."""
     if address.startswith("tcp") and not _is_loopback(urlsplit(address).hostname):
         console.print(f"WARNING: whoever can reach {address} can run code as you. Use tls://.")
     try:
-        return Client(address, timeout=CONNECT_S, set_as_default=False)
+        return Client(address, timeout=10, set_as_default=False)
     except OSError as error:
         raise WorkerError(f"Cannot join the dask scheduler at {address}: {error}") from error
     except (TypeError, RuntimeError) as error:  # for want of certificates
@@ -99,19 +97,15 @@ def _join(address: str) -> Client:
 
 
 @contextmanager
-def open_dask(parcel: Parcel, cluster: Cluster, tasks: int, logs: Path) -> Iterator[DaskWorkers]:
+def open_dask(payload: Payload, cluster: Cluster, tasks: int, logs: Path) -> Iterator[DaskPool]:
     name = f"skysieve_{uuid.uuid4().hex}"
     with ExitStack() as stack:
-        if cluster.address:
-            client = stack.enter_context(_join(cluster.address))
-            workers = DaskWorkers(client, name, cluster.wait_hours, lambda finished: None)
-        else:
-            jobs = stack.enter_context(open_jobs(cluster, tasks, logs))
-            client = stack.enter_context(Client(jobs.cluster, set_as_default=False))
-            workers = DaskWorkers(client, name, cluster.wait_hours, jobs.tend)
-        client.register_plugin(_Delivery(parcel), name=name)
+        jobs = None if cluster.address else stack.enter_context(open_jobs(cluster, tasks, logs))
+        client = Client(jobs.cluster, set_as_default=False) if jobs else _join(str(cluster.address))
+        stack.enter_context(client)
+        client.register_plugin(_PayloadPlugin(payload), name=name)
         try:
-            yield workers
+            yield DaskPool(client, name, cluster.wait_hours, jobs)
         except KilledWorker as error:
             raise WorkerError(
                 f"Several workers died on one task, perhaps for want of memory. {KEPT}"

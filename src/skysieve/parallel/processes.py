@@ -1,87 +1,92 @@
-"""Workers on this machine. Each has a pipe of its own, so one's death costs no other its task."""
+"""Worker processes on this machine, each with a pipe of its own.
+
+The pools of loky and multiprocessing share one pipe, and hang if a worker dies while writing to it.
+"""
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
-from typing import Any, Self
-
-# Unlike Python's own, its processes do not run the user's script again.
-from joblib.externals.loky.backend.process import LokyProcess
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
 
 from skysieve.errors import WorkerError
-from skysieve.parallel.parcel import Parcel, packed
+from skysieve.parallel.payload import Payload, pickled
 from skysieve.progress import console
 
 ATTEMPTS = 3
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+PROGRAM = "import sys; sys.path = {}; from skysieve.parallel.processes import serve; serve({}, {})"
+"""A worker's program. Unlike multiprocessing's, it does not run the user's script again."""
 
 
-def _die_with(parent: int) -> None:
+def _exit_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)
 
 
-def _serve(pipe: Connection, parent: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the run answers Ctrl-C for all
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
-    try:
-        parcel = pipe.recv()
+def serve(descriptor: int, parent: int) -> None:
+    """Receive a payload, and then answer each task with (result, exception)."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the run handles Ctrl-C
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    os.set_inheritable(descriptor, False)  # a program that outlived us would hide our death
+    with suppress(EOFError, OSError), Connection(descriptor) as pipe:  # until the run is gone
+        payload = pipe.recv()
         while True:
             task = pipe.recv()
             try:
-                reply = parcel(task), None
+                result = payload(task)
             except Exception as error:
                 error.add_note(f"In a worker:\n{traceback.format_exc()}")
-                pipe.send_bytes(packed((None, error)))
+                pipe.send_bytes(pickled((None, error)))
             else:
-                pipe.send(reply)
-    except (EOFError, OSError):
-        return  # the run is gone
+                pipe.send((result, None))
 
 
-class Processes:
-    """Up to `count` of them, each started when its first task comes."""
+class ProcessPool:
+    """Up to `count` workers, each fed by one thread. The task of one that dies is run again."""
 
-    def __init__(self, parcel: Parcel, count: int) -> None:
-        self.parcel, self.count, self.closed = parcel, count, False
-        self._threads, self._lock = ThreadPoolExecutor(count), threading.Lock()
-        self._workers: dict[int, tuple[Any, Connection]] = {}
-        """By the thread that waits on each."""
+    def __init__(self, payload: Payload, count: int) -> None:
+        self.payload, self.count = payload, count
+        self._threads = ThreadPoolExecutor(count)
+        self._workers: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}  # by thread
+        self._lock = threading.Lock()
+        self._closed = False
 
-    def _pipe(self) -> Connection:
+    def _start(self, thread: int) -> None:
+        pipe, theirs = Pipe()
+        program = PROGRAM.format(list(map(str, sys.path)), theirs.fileno(), os.getpid())
+        command = [sys.executable, "-c", program, *sys.argv[1:]]
+        with self._lock, theirs:
+            if self._closed:
+                raise WorkerError("The workers have been stopped.")
+            process = subprocess.Popen(
+                command, env=os.environ | ONE_THREAD, pass_fds=[theirs.fileno()]
+            )
+            self._workers[thread] = process, pipe
+        with suppress(OSError):  # a death is noticed when the task is sent
+            pipe.send(self.payload)
+
+    def _run(self, task: Any) -> Any:
         thread = threading.get_ident()
-        if thread not in self._workers:
-            with self._lock:
-                if self.closed:
-                    raise WorkerError("The pass has ended.")
-                ours, theirs = Pipe()
-                process = LokyProcess(target=_serve, args=(theirs, os.getpid()), env=ONE_THREAD)
-                process.start()
-                theirs.close()
-                self._workers[thread] = process, ours
-            ours.send(self.parcel)
-        return self._workers[thread][1]
-
-    def _call(self, task: Any) -> Any:
         for _ in range(ATTEMPTS):
+            if thread not in self._workers or self._workers[thread][1].closed:
+                self._start(thread)
+            process, pipe = self._workers[thread]
             try:
-                pipe = self._pipe()
                 pipe.send(task)
                 result, error = pipe.recv()
             except (EOFError, OSError):
-                if self.closed or threading.get_ident() not in self._workers:
-                    raise
-                with self._lock:
-                    process, pipe = self._workers.pop(threading.get_ident())
-                    _end(process)
                 pipe.close()
-                console.print(f"A worker died, with status {process.exitcode}.")
+                process.kill()
+                if not self._closed:
+                    console.print(f"A worker died, with status {process.wait()}.")
                 continue
             if error is not None:
                 raise error
@@ -92,25 +97,17 @@ class Processes:
         )
 
     def submit(self, task: Any) -> Future[Any]:
-        return self._threads.submit(self._call, task)
+        return self._threads.submit(self._run, task)
 
     def result(self, future: Future[Any]) -> Any:
         return future.result()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         with self._lock:
-            self.closed = True
-            for process, _ in self._workers.values():
-                _end(process)
+            self._closed = True
+        for process, _ in self._workers.values():
+            process.kill()
         self._threads.shutdown(cancel_futures=True)
-        for _, pipe in self._workers.values():
+        for process, pipe in self._workers.values():
+            process.wait()
             pipe.close()
-
-
-def _end(process: Any) -> None:
-    if process.is_alive():
-        os.kill(process.pid, signal.SIGKILL)
-    process.join()

@@ -10,39 +10,30 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import joblib
 import numpy as np
 
 from skysieve.config.cluster import Cluster
 from skysieve.errors import InputError
-from skysieve.parallel.parcel import Parcel, Proof, Work, on_one_thread
-from skysieve.parallel.processes import Processes
+from skysieve.parallel.payload import Payload, Sample, Work, on_one_thread
+from skysieve.parallel.processes import ProcessPool
 from skysieve.progress import console, track
 from skysieve.store.files import RowWriter
 
-IN_FLIGHT = 3
-"""Tasks for each worker, finished or not, whose results have not been taken."""
+if TYPE_CHECKING:
+    from skysieve.parallel.dask_workers import DaskPool
 
-START_S = 5.0
-"""About what a new process takes to import the libraries."""
-
-LOGS = "skysieve-jobs"
-
-
-class Workers(Protocol):
-    count: int
-
-    def submit(self, task: Any) -> Any: ...
-
-    def result(self, future: Any) -> Any: ...
+IN_FLIGHT = 3  # tasks for each worker, finished or not, whose results have not been taken
+START_S = 5.0  # about what a new process takes to import the libraries
 
 
 def worth_starting(first: float, later: float, done: int, left: int, cores: int) -> int:
-    """How many processes pay for their start, given the seconds that the tasks have taken.
+    """How many processes would repay their start-up, with `done` tasks finished and `left` to do.
 
-    The `first` also fills caches, as each new process would have to. The `later` tell the pace.
+    The first task took `first` seconds, which includes filling caches as each new process would
+    have to. The others took `later` seconds in all.
     """
     if first < 20 * START_S and later < START_S / 10:
         return 0
@@ -53,44 +44,46 @@ def worth_starting(first: float, later: float, done: int, left: int, cores: int)
 
 @dataclass(frozen=True)
 class Pass:
-    """`work` is called on each task, here or on the workers of `cluster`."""
+    """A parallel map of `work` over tasks, in this process or on the workers of `cluster`.
+
+    Attributes:
+        label: The name on the progress bar.
+        folder: Where jobs write their logs, on the shared file system.
+        proof: If `work` calls the user's code, a sample call that each worker must reproduce.
+            Such code may be unsafe to run twice at once, so it gets workers only on request.
+    """
 
     label: str
     work: Work
     cluster: Cluster
     folder: Path
-    """On the shared file system, for the logs of jobs."""
-    proof: Proof | None = None
-    """For work that calls the user's code, a sample of it that each worker must reproduce.
-
-    Such code may not be safe to run twice at once, so it gets workers only when they are asked for.
-    """
+    proof: Sample | None = None
 
     def results(self, tasks: Iterable[Any], count: int) -> Generator[Any]:
-        """Of the `count` tasks, which are taken as they are needed. Close it to end the workers."""
+        """Yield the results of `count` tasks, taken lazily. Close it to stop the workers."""
         with closing(self._results(iter(tasks), count)) as results:
             for _, result in zip(track(range(count), self.label, count < 3), results, strict=True):
                 yield result
 
     def _results(self, tasks: Iterator[Any], count: int) -> Generator[Any]:
-        cluster, processes = self.cluster, min(self.cluster.workers or 1, count)
-        if not count:
+        processes = min(self.cluster.workers or 1, count)
+        if self.cluster.kind == "local" and processes == 1:
+            processes = yield from self._in_this_process(tasks, count)
+        if not processes:
             return
-        here = cluster.kind == "local" and processes == 1
-        if here and not (processes := (yield from self._here(tasks, count))):
-            return
-        with self._open(processes, count) as workers:
-            flying: deque[Any] = deque()
+        with self._open(processes, count) as pool:
+            pending: deque[Any] = deque()
             while True:
-                room = max(IN_FLIGHT * workers.count - len(flying), 0)
-                flying.extend(map(workers.submit, islice(tasks, room)))
-                if not flying:
+                room = max(IN_FLIGHT * pool.count - len(pending), 0)
+                pending.extend(map(pool.submit, islice(tasks, room)))
+                if not pending:
                     return
-                yield workers.result(flying.popleft())
+                yield pool.result(pending.popleft())
 
-    def _here(self, tasks: Iterator[Any], count: int) -> Generator[Any, None, int]:
-        """Work in this process, until the rest is worth the number of others that is returned."""
-        work, first, later = on_one_thread(self.work), 0.0, 0.0
+    def _in_this_process(self, tasks: Iterator[Any], count: int) -> Generator[Any, None, int]:
+        """Yield results until workers would pay. Returns how many to start, or 0 at the end."""
+        work = on_one_thread(self.work)
+        first = later = 0.0
         cores = 1 if self.cluster.workers else joblib.cpu_count()
         for done, task in enumerate(tasks, 1):
             start = time.monotonic()
@@ -105,20 +98,20 @@ class Pass:
                 cores = 1
         return 0
 
-    def _open(self, processes: int, count: int) -> AbstractContextManager[Workers]:
-        parcel = Parcel.of(self.work, self.proof)
+    def _open(self, processes: int, count: int) -> "AbstractContextManager[ProcessPool | DaskPool]":
+        payload = Payload(self.work, self.proof)
         if self.cluster.kind == "local":
-            return Processes(parcel, processes)
+            return closing(ProcessPool(payload, processes))
         try:
             from skysieve.parallel.dask_workers import open_dask
         except ModuleNotFoundError as error:
             raise InputError(
                 f"A cluster needs {error.name}: install skysieve with its extra, [cluster]."
             ) from error
-        return open_dask(parcel, self.cluster, count, self.folder / LOGS)
+        return open_dask(payload, self.cluster, count, self.folder / "skysieve-jobs")
 
     def fill(self, writer: RowWriter, step: int, task: Callable[[range], Any] = np.array) -> None:
-        """Write the rows that `writer` lacks. A `task` is made of each `step` of their numbers."""
+        """Write the rows that `writer` lacks, as work(task(rows)) for `step` rows at a time."""
         with writer:
             starts = range(writer.done, writer.rows, step)
             tasks = (task(range(start, min(start + step, writer.rows))) for start in starts)

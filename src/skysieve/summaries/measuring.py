@@ -1,4 +1,4 @@
-"""The pass that caches every simulated field's fixed statistics."""
+"""Measure the fixed statistics of every simulated field, and cache them in a file."""
 
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ import torch
 from skysieve.config.cluster import Cluster
 from skysieve.devices import HOST, move
 from skysieve.io.fields import Fields
-from skysieve.parallel.parcel import UnnamedFileError, packed
+from skysieve.parallel.payload import UnnamedFileError, pickled
 from skysieve.parallel.tasks import Pass
 from skysieve.store.files import BLOCK, RowWriter
 from skysieve.summaries.own import WithOwnStatistics
@@ -28,9 +28,9 @@ def _of_rows(statistics: FixedStatistics, fields: Fields, rows: np.ndarray) -> n
 
 
 def _workers_can_read(fields: Fields) -> bool:
-    """Not what is in memory, or was unpacked to a scratch file."""
+    """False for fields that are in memory, or were unpacked to a scratch file."""
     try:
-        return type(fields.array) is not np.ndarray and bool(packed(fields))
+        return type(fields.array) is not np.ndarray and bool(pickled(fields))
     except UnnamedFileError:
         return False
 
@@ -38,30 +38,28 @@ def _workers_can_read(fields: Fields) -> bool:
 def cache_statistics(
     path: Path, statistics: FixedStatistics, fields: Fields, cluster: Cluster
 ) -> None:
-    """Write them to `path`, with shape (n_fields, n_statistics). It resumes.
+    """Write the statistics to `path`, with shape (n_fields, n_statistics), resuming if it exists.
 
     A GPU does the work itself, unless `cluster` asks for workers.
     """
-    device, shape = statistics.preprocessing.unit.device, (len(fields), len(statistics.labels))
-    if device == HOST or cluster != Cluster():
-        _on_workers(path, move(statistics, HOST), fields, cluster)
-        move(statistics, device)
+    device = statistics.preprocessing.unit.device
+    shape = (len(fields), len(statistics.labels))
+    if device != HOST and cluster == Cluster():
+        with RowWriter(path, shape, "<f8", BLOCK) as writer:
+            for rows in fields.batches(LABEL, np.arange(writer.done, len(fields)), device):
+                writer.append(statistics(fields.tensor(rows, device)).numpy(force=True))
         return
-    with RowWriter(path, shape, "<f8", BLOCK) as writer:
-        for rows in fields.batches(LABEL, np.arange(writer.done, len(fields)), device):
-            writer.append(statistics(fields.tensor(rows, device)).numpy(force=True))
-
-
-def _on_workers(path: Path, statistics: FixedStatistics, fields: Fields, cluster: Cluster) -> None:
-    # Rounding follows the batches, so tasks and resumed runs keep them whole.
-    batch, shape = fields.batch_size, (len(fields), len(statistics.labels))
-    writer, proof = RowWriter(path, shape, "<f8", batch), None
-    if isinstance(statistics, WithOwnStatistics):
-        proof = partial(_of_values, statistics, fields.read(np.array([0])))
+    move(statistics, HOST)
+    batch = fields.batch_size  # rounding depends on the batches, so tasks and resumes keep them
+    writer = RowWriter(path, shape, "<f8", batch)
+    measure = partial(_of_values, statistics)
+    users_own = isinstance(statistics, WithOwnStatistics)
+    sample = partial(measure, fields.read(np.array([0]))) if users_own else None
     if _workers_can_read(fields):
         step = batch * int(np.clip(len(fields) // batch // 4096, 1, 16))
         work = partial(_of_rows, statistics, fields)
-        Pass(LABEL, work, cluster, path.parent, proof).fill(writer, step)
+        Pass(LABEL, work, cluster, path.parent, sample).fill(writer, step)
     else:
-        each = Pass(LABEL, partial(_of_values, statistics), cluster, path.parent, proof)
+        each = Pass(LABEL, measure, cluster, path.parent, sample)
         each.fill(writer, batch, lambda rows: fields.read(np.array(rows)))
+    move(statistics, device)
