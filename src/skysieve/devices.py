@@ -1,7 +1,7 @@
-"""Where tensors live.
+"""Choice of the device, and operations that depend on it.
 
-Fields, the geometry and every network are on the run's device. What is small (cuts, summaries,
-parameters) is on the host, and so are the draws behind samples, which follow their seed anywhere.
+Fields, the geometry and every network are on the run's device. Cuts, summaries and parameters are
+on the host. So are the samplers' random numbers, so that a seed gives the same draws on any device.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ HOST = torch.device("cpu")
 
 
 def _disable_tf32() -> None:
-    """With TF32's ten bits of mantissa, a run would not carry over from a GPU to a CPU."""
+    """Turn off TF32, whose ten-bit mantissa would make a GPU's results differ from a CPU's."""
     torch.set_float32_matmul_precision("highest")
     # Reading allow_tf32 raises unless it agrees with fp32_precision, so both are set.
     cudnn: Any = torch.backends.cudnn
@@ -28,7 +28,7 @@ def _disable_tf32() -> None:
 
 
 def choose(name: str = "auto") -> torch.device:
-    """A CUDA GPU if there is one, for "auto"."""
+    """The device called `name`. "auto" is a CUDA GPU if there is one, and otherwise the CPU."""
     if name not in ("auto", "cpu", "cuda"):
         raise InputError(f'The device must be "auto", "cpu" or "cuda", not {name!r}.')
     if name == "cuda" and not torch.cuda.is_available():
@@ -43,7 +43,11 @@ def choose(name: str = "auto") -> torch.device:
 
 
 def move(thing: T, device: torch.device) -> T:
-    """`thing` on `device`, in place, with the tensors in its lists, dicts and attributes."""
+    """Move the tensors and modules within `thing` to `device`.
+
+    It searches lists, tuples and dicts, which it rebuilds, and the attributes of instances of
+    skysieve's classes and their subclasses, which it changes in place.
+    """
     seen: set[int] = set()
 
     def moved(x: Any) -> Any:
@@ -55,7 +59,8 @@ def move(thing: T, device: torch.device) -> T:
             return type(x)(map(moved, x))
         if isinstance(x, dict):
             return {key: moved(value) for key, value in x.items()}
-        if type(x).__module__.startswith("skysieve.") and id(x) not in seen:
+        ours = any(base.__module__.startswith("skysieve.") for base in type(x).__mro__)
+        if ours and id(x) not in seen:
             seen.add(id(x))
             vars(x).update(moved(vars(x)))
         return x
@@ -71,30 +76,30 @@ def beside(module: nn.Module, *values: Tensor) -> list[Tensor]:
 
 
 def like(x: Tensor, values: np.ndarray) -> Tensor:
-    """`values`, in their own type, on the device of `x`."""
+    """`values` as a tensor of their own dtype, on the device of `x`."""
     return torch.from_numpy(values).to(x.device)
 
 
 def sort(x: Tensor) -> Tensor:
-    """Along the last axis. On the host, NumPy has ten times torch's speed."""
+    """Sort along the last axis. On the host this uses NumPy, which is ten times as fast."""
     return torch.from_numpy(np.sort(x.numpy())) if x.is_cpu else x.sort().values
 
 
 def take(x: Tensor, index: Tensor) -> Tensor:
-    """x[..., index], likewise."""
+    """x[..., index]. On the host this uses NumPy, which is faster."""
     if x.is_cpu:
         return torch.from_numpy(x.numpy().take(index.numpy(), -1))
     return x.index_select(-1, index)
 
 
 def normal(x: Tensor, seed: int) -> Tensor:
-    """White noise shaped as `x`, for where the host's would be too slow. It follows the device."""
+    """Unit white noise shaped as `x`, drawn on its device. A GPU's differs from a CPU's."""
     generator = torch.Generator(x.device).manual_seed(seed)
     return x.new_empty(x.shape).normal_(generator=generator)
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether its hardware multiplies in that type. Emulation is slower than float32."""
+    """Whether `device` has bfloat16 in hardware. Emulating it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device == HOST and torch.cpu.get_capabilities().get("avx512_bf16", False)

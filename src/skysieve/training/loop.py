@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -11,10 +10,11 @@ from typing import TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from skysieve.progress import track
 from skysieve.store.files import read_tensors, write_tensors
-from skysieve.streams import stream
+from skysieve.streams import stream, torch_seed
 from skysieve.training.team import ALONE, Team
 
 M = TypeVar("M", bound=nn.Module)
@@ -24,8 +24,9 @@ M = TypeVar("M", bound=nn.Module)
 class Schedule:
     """At most `steps` steps, validated every `interval`.
 
-    Training stops when the validation loss has not fallen by `gain` for `patience` validations,
-    nor for half as many as came before.
+    Training stops early when the validation loss has not fallen by `gain` for `patience`
+    validations, nor for half as many as came before. Gradients are clipped to the norm
+    `max_gradient`. With `averaging`, the result is an exponential moving average of the weights.
     """
 
     steps: int
@@ -40,6 +41,7 @@ class Schedule:
     decay_biases: bool = False
 
     def exhausted(self, losses: list[float]) -> bool:
+        """Whether to stop early, given the validation losses so far."""
         last = 0
         for i, loss in enumerate(losses):
             if loss < losses[last] - self.gain:
@@ -54,7 +56,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Epochs(Schedule):
-    """AdamW as PyTorch gives it, run to the end. The rate falls to 1e-6, once each `interval`."""
+    """PyTorch's default AdamW with no early stopping, cosine-annealed to 1e-6 epoch by epoch."""
 
     betas: tuple[float, float] = (0.9, 0.999)
     max_gradient: float = math.inf
@@ -65,7 +67,8 @@ class Epochs(Schedule):
         return False
 
     def rate(self, step: int) -> float:
-        floor, progress = 1e-6 / self.learning_rate, (step - step % self.interval) / self.steps
+        floor = 1e-6 / self.learning_rate
+        progress = (step - step % self.interval) / self.steps  # an epoch is `interval` steps
         return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
 
 
@@ -83,16 +86,23 @@ def fit(
 ) -> np.ndarray:
     """Minimise `loss`, and leave in `model` the averaged weights that validated best.
 
-    Step i calls loss(model, stream(seed, stage, i), i), so the step count in `checkpoint` is all
-    the random state there is. It may yield the loss in parts, which then share their memory.
-    `rate_of` scales the learning rate of a parameter, by its name. In a `team`, `loss` is the mean
-    over a process's share, and `validate` must give all of them the same number.
-    Returns the history (checks, 3): step, training loss, validation loss.
+    Args:
+        loss: Called at step i as loss(model, stream(seed, stage, i), i), so the step count is the
+            only random state. It may yield the loss in parts, to hold one graph at a time.
+        validate: The validation loss of a model. It must agree between the processes of `team`.
+        checkpoint: Written at each validation. If it exists, training resumes from it exactly.
+        rate_of: The factor on a parameter's learning rate, given its name.
+        team: The processes whose gradients are averaged. `loss` is the mean over one's share.
+
+    Returns:
+        The step, training loss and validation loss at each validation, with shape (n, 3).
     """
-    average, best = copy.deepcopy(model).eval(), copy.deepcopy(model)
+    average = copy.deepcopy(model).eval()
+    best = copy.deepcopy(model)
     modules = nn.ModuleDict({"model": model, "average": average, "best": best})
     optimiser = _optimiser(model, schedule, rate_of)
-    weights, averaged = list[Tensor](model.parameters()), list[Tensor](average.parameters())
+    weights = list[Tensor](model.parameters())
+    averaged = list[Tensor](average.parameters())
     if checkpoint is not None and checkpoint.exists():
         history = _restore(checkpoint, modules, optimiser)
     else:
@@ -109,7 +119,8 @@ def fit(
             group["lr"] = group["peak"] * schedule.rate(step)
         optimiser.zero_grad()
         rng = stream(seed, stage, step)
-        with _dropout_seeded(int(rng.spawn(1)[0].integers(2**62)) + team.rank, weights[0].device):
+        dropout_seed = int(rng.spawn(1)[0].integers(2**62)) + team.rank
+        with torch_seed(dropout_seed, weights[0].device):
             value = _backward(loss(model, rng, step))
         team.average([value, *(w.grad for w in weights if w.grad is not None)])
         if nn.utils.clip_grad_norm_(weights, schedule.max_gradient, foreach=True).isfinite():
@@ -117,17 +128,17 @@ def fit(
             losses.append(value.item())
         with torch.no_grad():
             memory = min(interval, 1 + step / 8) if schedule.averaging else 1
-            torch._foreach_lerp_(averaged, weights, 1 / memory)
+            get_ema_multi_avg_fn(1 - 1 / memory)(averaged, weights, None)
             if (step + 1) % interval and step + 1 < schedule.steps:
                 continue
             if not losses:
                 raise FloatingPointError(f"{stage}: no finite gradient up to step {step + 1}")
-            team.average(_running(model) + _running(average))
+            team.average(_running_statistics(model) + _running_statistics(average))
             for theirs, ours in zip(average.buffers(), model.buffers(), strict=True):
                 theirs.copy_(ours)
             history.append([step + 1, float(np.mean(losses)), validate(average)])
         losses = []
-        if _best_check(history) == len(history) - 1:
+        if np.nanargmin([row[2] for row in history]) == len(history) - 1:
             best.load_state_dict(average.state_dict())
         if checkpoint is not None and team.leads:
             _store(checkpoint, modules, optimiser, history)
@@ -135,20 +146,8 @@ def fit(
     return np.array(history)
 
 
-@contextmanager
-def _dropout_seeded(seed: int, device: torch.device) -> Iterator[None]:
-    on_gpu = device.type == "cuda"
-    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-    before = generator.get_state()
-    generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        generator.set_state(before)
-
-
 def _backward(parts: Tensor | Iterator[Tensor]) -> Tensor:
-    """The whole loss, after each part has added to the gradients."""
+    """Accumulate the gradients of each part of the loss, and return the total loss."""
     values = []
     for part in [parts] if isinstance(parts, Tensor) else parts:
         part.backward()
@@ -156,14 +155,10 @@ def _backward(parts: Tensor | Iterator[Tensor]) -> Tensor:
     return torch.stack(values).sum()
 
 
-def _running(model: nn.Module) -> list[Tensor]:
-    """The normalisations' running means, which each process takes from its own share."""
+def _running_statistics(model: nn.Module) -> list[Tensor]:
+    """The normalisation layers' running moments, which differ between the processes."""
     frozen = (weight for weight in model.parameters() if not weight.requires_grad)
     return [x for x in (*model.buffers(), *frozen) if x.dtype == torch.float32]
-
-
-def _best_check(history: list[list[float]]) -> int:
-    return int(np.nanargmin([row[2] for row in history]))
 
 
 def _optimiser(

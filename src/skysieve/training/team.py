@@ -1,4 +1,4 @@
-"""The processes that train one network together, as torchrun or srun starts them."""
+"""Data-parallel training, by the processes that torchrun or srun starts together."""
 
 import os
 import zlib
@@ -20,22 +20,17 @@ if TYPE_CHECKING:
     from lightning_fabric.strategies import DDPStrategy
 
 T = TypeVar("T")
-LEAST_SHARE = 16
-JOIN_TIMEOUT = timedelta(minutes=5)
-"""For every process to start."""
-
-WORK_TIMEOUT = timedelta(days=20)
-"""The others wait while the leader simulates, measures and reports."""
+MIN_LOCAL_BATCH = 16
+JOIN_TIMEOUT = timedelta(minutes=5)  # for every process to start
+WORK_TIMEOUT = timedelta(days=20)  # the others wait while rank 0 simulates, measures and reports
 
 
 class Team:
-    """Each process takes a share of every batch. The first leads: it alone writes files.
-
-    Without `fabric`, it is one process.
-    """
+    """A process group: each takes a share of every batch, and only rank 0 writes files."""
 
     def __init__(self, device: torch.device = HOST, fabric: "Fabric | None" = None) -> None:
-        self.device, self.fabric = device, fabric
+        self.device = device
+        self.fabric = fabric  # None for a single process
         self.rank, self.size = (fabric.global_rank, fabric.world_size) if fabric else (0, 1)
         self.leads = self.rank == 0
 
@@ -43,19 +38,19 @@ class Team:
         return Team(self.device)
 
     def batch(self, wanted: int) -> int:
-        """Each process normalises its own share, and a small one would pass on little gradient."""
-        return max(wanted, LEAST_SHARE * self.size) if self.fabric else wanted
+        """The global batch size, raised if a process's share would be too small to normalise."""
+        return max(wanted, MIN_LOCAL_BATCH * self.size) if self.fabric else wanted
 
     def share(self, values: np.ndarray) -> np.ndarray:
         """This process's rows. If there are too few to go round, some are used twice."""
         return values[self.rank % len(values) :: self.size]
 
     def own(self, rng: np.random.Generator) -> np.random.Generator:
-        """A stream that differs between the processes, from one that does not."""
+        """This process's independent child of a generator that all the processes share."""
         return rng.spawn(self.size)[self.rank] if self.fabric else rng
 
     def average(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each of these, which share a type, by its mean over the processes."""
+        """Replace tensors of one dtype by their means over the processes, in one all-reduce."""
         if self.fabric and tensors:
             total = self.fabric.all_reduce(torch.cat([x.reshape(-1) for x in tensors]))
             assert isinstance(total, Tensor)
@@ -72,7 +67,7 @@ class Team:
             self.fabric.barrier()
 
     def decide(self, subject: str, question: Callable[[], bool]) -> bool:
-        """The leader's answer. Every process must have the same `subject`."""
+        """Broadcast rank 0's answer to `question`, after checking that all have one `subject`."""
         check = float(zlib.crc32(subject.encode()))
         answer, theirs = self.mean([self.leads and question(), check])
         if abs(theirs - check) > 1e-3:
@@ -83,7 +78,7 @@ class Team:
         return answer > 0
 
     def in_turn(self, work: Callable[[], T]) -> T:
-        """One process after another, from the leader on."""
+        """Call `work` in one process after another, in order of rank."""
         for rank in range(self.size):
             if rank == self.rank:
                 result = work()
@@ -95,7 +90,7 @@ ALONE = Team()
 
 
 def _in_interactive_shell() -> bool:
-    """In `srun -n 4 --pty bash`, SLURM's variables say four tasks, but a command runs once.
+    """Whether this command was typed in `srun -n 4 --pty bash`, and so runs once, not four times.
 
     A further srun from that shell inherits SLURM_PTY_PORT. Each of its tasks is either this
     process, or a wrapper around it whose input is srun's pipe and not a terminal.
@@ -109,7 +104,7 @@ def _in_interactive_shell() -> bool:
 
 
 def _launched(device: torch.device) -> "Fabric | None":
-    """An allocation of many tasks is not enough: it is a step of srun that starts them."""
+    """A Fabric if torchrun or an srun step (not a mere allocation) started several processes."""
     by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
     size = int(os.environ.get("WORLD_SIZE" if by_torchrun else "SLURM_STEP_NUM_TASKS", 1))
     if size == 1 or (not by_torchrun and _in_interactive_shell()):
@@ -134,7 +129,7 @@ def _launched(device: torch.device) -> "Fabric | None":
 
 
 def _connect(fabric: "Fabric") -> None:
-    """Fabric has one timeout for starting and for working, so take a roll call first."""
+    """Launch `fabric` once all processes have started, since its only timeout is WORK_TIMEOUT."""
     launcher = cast("DDPStrategy", fabric.strategy).cluster_environment
     assert launcher is not None
     rank, size = launcher.global_rank(), launcher.world_size()
@@ -154,7 +149,7 @@ def _connect(fabric: "Fabric") -> None:
 
 
 def joined(device: str) -> Team:
-    """The team that this process was started in, on the `device` that the user chose."""
+    """Join the process group that this process was started in, on "auto", "cpu" or "cuda"."""
     chosen = choose(device)
     if (fabric := _launched(chosen)) is None:
         return Team(chosen)
