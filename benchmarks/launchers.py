@@ -1,4 +1,4 @@
-"""`skysieve run` as two processes on this machine's loopback."""
+"""A Python program as two processes on this machine's loopback."""
 
 import os
 import socket
@@ -13,29 +13,25 @@ def free_port():
         return str(server.getsockname()[1])
 
 
-def torchrun(config, out):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    command = [*launcher, "-m", "skysieve", "run", config, "--out", out]
+def torchrun(*program):
+    """`program` is a script or "-m MODULE", and then its arguments."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", *program]
     return subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True)
 
 
-def srun(config, *outs):
-    """With the variables that srun gives each task of a step. Returns the finished processes."""
+def srun_variables(rank, port):
+    """What srun gives task `rank`, "0" or "1", of a step."""
     step = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1"}
-    step |= {"SLURM_NODEID": "0", "MASTER_PORT": free_port()}
+    task = {"SLURM_NODEID": "0", "SLURM_PROCID": rank, "SLURM_LOCALID": rank}
+    return LOOPBACK | step | task | {"MASTER_PORT": port}
+
+
+def srun(*program):
+    """Run `program` as the two tasks of a step. Returns their exit statuses."""
+    command, port = [sys.executable, *program], free_port()
     tasks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "skysieve", "run", config, "--out", out],
-            env=os.environ | LOOPBACK | step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for rank, out in zip("01", outs, strict=True)
+        subprocess.Popen(command, env=os.environ | srun_variables(i, port), stdout=sys.stderr)
+        for i in "01"
     ]
-    outputs = [task.communicate()[0] for task in tasks]
-    return [
-        subprocess.CompletedProcess(t.args, t.returncode, text)
-        for t, text in zip(tasks, outputs, strict=True)
-    ]
+    return [task.wait() for task in tasks]

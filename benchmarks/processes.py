@@ -32,9 +32,10 @@ def main(folder):
         )
         for seed in range(4)
     ]
-    first, second, out = folder / "0/analysis.toml", folder / "1/analysis.toml", folder / "srun"
-    for task in (launchers.torchrun(first, folder / "torchrun"), *launchers.srun(second, out, out)):
-        task.check_returncode()
+    run = ("-m", "skysieve", "run")
+    first = launchers.torchrun(*run, folder / "0/analysis.toml", "--out", folder / "torchrun")
+    first.check_returncode()
+    assert launchers.srun(*run, folder / "1/analysis.toml", "--out", folder / "srun") == [0, 0]
     two = [error(skysieve.load(folder / name)) for name in ("torchrun", "srun")]
     finish(ratio=np.abs(np.subtract(two, one[:2])).max() / np.std(one, ddof=1), one=one, two=two)
 

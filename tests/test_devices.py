@@ -16,7 +16,7 @@ from toys import small_analysis
 
 import skysieve
 from skysieve import InputError
-from skysieve.devices import HOST, choose
+from skysieve.devices import HOST, choose, move
 from skysieve.errors import WorkerError
 from skysieve.geometry import Cuts, SmoothedBox
 from skysieve.geometry.graph import laplacian
@@ -69,6 +69,15 @@ def test_a_missing_gpu_is_named():
         choose("cuda")
 
 
+def test_tensors_are_moved_within_a_users_subclass():
+    class Mine(Team):
+        def __init__(self):
+            self.parts = {"a": [torch.ones(2)], "b": torch.nn.Linear(1, 1)}
+
+    move([mine := Mine()], torch.device("meta"))
+    assert mine.parts["a"][0].is_meta and mine.parts["b"].weight.is_meta
+
+
 def test_bfloat16_moves_the_summaries_little(rng):
     with seeded_torch(0, "test"):
         model = Summariser(Cuts(SmoothedBox(32, 25.0), 1), 2, True)
@@ -92,10 +101,8 @@ def test_an_allocation_of_many_tasks_is_no_team(monkeypatch):
 @pytest.fixture
 def step(monkeypatch):
     """The variables of the first task of `srun -n 2`, on this machine's loopback."""
-    variables = launchers.LOOPBACK | {"MASTER_PORT": launchers.free_port()}
-    variables |= dict.fromkeys(["SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"], "2")
-    variables |= dict.fromkeys(["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"], "0")
-    monkeypatch.setattr(os, "environ", os.environ | variables | {"SLURM_STEP_NUM_NODES": "1"})
+    variables = launchers.srun_variables("0", launchers.free_port())
+    monkeypatch.setattr(os, "environ", os.environ | variables)
     monkeypatch.setattr(team_module, "JOIN_TIMEOUT", timedelta(seconds=0.5))
     return os.environ
 
@@ -163,23 +170,62 @@ assert not matmul.allow_tf32 and not backends.cudnn.allow_tf32
     assert done.returncode == 0, done.stderr
 
 
-def test_two_processes_train_the_weights_that_one_does(tmp_path):
-    config = small_analysis(tmp_path)
-    done = launchers.torchrun(config, tmp_path / "two")
+TWO_RUNS = """
+import os, sys
+from contextlib import redirect_stderr
+from unittest.mock import patch
+from torch import distributed
+from skysieve.cli import main
+config, folder, port, benchmarks = sys.argv[1:]
+sys.path.append(benchmarks)
+from launchers import srun_variables
+
+rank = os.environ["RANK"]
+plain = {name: value for name, value in os.environ.items() if "TORCHELASTIC" not in name}
+del plain["RANK"], plain["LOCAL_RANK"], plain["WORLD_SIZE"]
+sys.argv[1:] = "run", config, "--out", f"{folder}/rank{rank}"
+with patch.dict(os.environ, plain | srun_variables(rank, port), clear=True):
+    with open(f"{folder}/refusal{rank}", "w") as file, redirect_stderr(file):
+        try:
+            main()
+        except SystemExit as stop:
+            print("Status", stop.code, file=file)
+distributed.destroy_process_group()
+
+sys.argv[-1] = f"{folder}/two"
+main()
+"""
+"""First as srun's tasks with different folders, and then as torchrun's with the same one."""
+
+
+@pytest.fixture(scope="module")
+def two_processes(tmp_path_factory):
+    """One launch serves both tests, since the imports take most of its time."""
+    folder = tmp_path_factory.mktemp("team")
+    config = small_analysis(folder)
+    (folder / "task.py").write_text(TWO_RUNS)
+    arguments = config, folder, launchers.free_port(), Path(launchers.__file__).parent
+    done = launchers.torchrun(folder / "task.py", *arguments)
     assert done.returncode == 0 and done.stdout.count("Report:") == 1, done.stderr
-    skysieve.run(config, tmp_path / "one")
+    return config
+
+
+def test_two_processes_train_the_weights_that_one_does(two_processes):
+    folder = two_processes.parent
+    skysieve.run(two_processes, folder / "one")
     one, two = (
-        read_tensors(next(tmp_path.glob(f"{run}/stages/compressor-*/weights.safetensors")))
+        read_tensors(next(folder.glob(f"{run}/stages/compressor-*/weights.safetensors")))
         for run in ("one", "two")
     )
     torch.testing.assert_close(one, two, atol=2e-3, rtol=0)
     assert one["compressor.head.3.bias"].abs().max() > 5e-3  # it started at zero
 
 
-def test_processes_with_different_analyses_do_not_train_together(tmp_path):
-    for task in launchers.srun(small_analysis(tmp_path), tmp_path / "a", tmp_path / "b"):
-        assert task.returncode == 2 and "the same analysis and folder" in task.stdout
-    assert not (tmp_path / "a").exists() and not (tmp_path / "b").exists()
+def test_processes_with_different_analyses_do_not_train_together(two_processes):
+    for rank in "01":
+        output = two_processes.with_name(f"refusal{rank}").read_text()
+        assert "the same analysis and folder" in output and output.endswith("Status 2\n")
+        assert not two_processes.with_name(f"rank{rank}").exists()
 
 
 def test_many_processes_get_shares_that_are_large_and_distinct():
