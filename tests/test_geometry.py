@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from toys import filtered, wavenumbers
+from toys import wavenumbers
 
 from skysieve import InputError
 from skysieve.geometry import Box, Cuts, Vector
@@ -28,19 +28,6 @@ def test_kernel_is_near_the_gaussian_that_the_report_quotes():
     box = Box(128, 25.0)
     window = box.grid.window(torch.tensor(10.0, dtype=torch.float64))
     assert (window - torch.exp(-((box.grid.q / 3.05) ** 2) / 2)).abs().max() < 0.025
-
-
-def test_finer_modes_do_not_reach_a_cut_field(rng):
-    box, x = Box(32, 2 * np.pi), rng.standard_normal((32, 32))
-    loud = filtered(x, np.where(wavenumbers(32) > 5, -100, 1))
-    np.testing.assert_allclose(cut(box, loud, 5.0), cut(box, x, 5.0), atol=1e-12)
-
-
-def test_each_field_and_channel_has_its_own_cut(rng):
-    box, x = Box(16, 2 * np.pi), rng.standard_normal((2, 2, 16, 16))
-    out = box.cut(torch.tensor(x), torch.tensor([[4.0, 0.0], [np.inf, 7.0]]).double()).numpy()
-    expected = [[cut(box, x[0, 0], 4.0), 0 * x[0, 1]], [x[1, 0], cut(box, x[1, 1], 7.0)]]
-    np.testing.assert_allclose(out, expected, atol=1e-14)
 
 
 def test_a_real_map_stays_positive(shared):

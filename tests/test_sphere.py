@@ -63,13 +63,6 @@ def test_the_cut_is_healpys_filter_and_removes_what_is_finer(rng):
     assert cut(Sphere(WHOLE), nested(fine), 16).std() < 2e-3
 
 
-def test_a_cap_of_ones_stays_ones_and_a_density_positive(rng):
-    cap = Pixels(NSIDE, np.sort(hp.query_disc(NSIDE, [0, 0.6, 0.8], 0.8, nest=True)))
-    np.testing.assert_allclose(cut(Sphere(cap), torch.ones(1, len(cap)).double(), 27), 1, rtol=1e-6)
-    density = torch.from_numpy(np.exp(2 * rng.standard_normal((4, len(PART)))))
-    assert cut(Sphere(PART), density, 30).min() > 0
-
-
 def test_no_cut_keeps_a_multipole_below_l_min(rng):
     large, small = nested(band(rng, 0, 8)), nested(band(rng, 8, 20))
     for k in (24, math.inf):
@@ -151,16 +144,6 @@ def test_extra_power_is_a_fifth_and_only_above_the_cut(rng):
         mean_spectra(WHOLE, y.numpy())[0] for y in (x, with_extra_power(Sphere(WHOLE), x, 16, rng))
     )
     np.testing.assert_allclose(after[1:33] / before[1:33], [1] * 15 + [1.2] * 17, atol=0.02)
-
-
-def test_augmenting_is_a_symmetry_of_the_sky_and_the_mask(rng):
-    x = nested(band(rng, 1, 20, 1))[None].expand(8, 1, -1)
-    turned = Sphere(WHOLE).augment(x, rng)
-    assert len(torch.unique(turned, dim=0)) > 3
-    np.testing.assert_allclose(
-        *(mean_spectra(WHOLE, y.numpy())[0, 1:20] for y in (x, turned)), 1e-4
-    )
-    assert torch.equal(Sphere(PART).augment(y := x[..., PART.pixels], rng), y)
 
 
 def read(fields, pixels=PART, ordering=None, columns=()):

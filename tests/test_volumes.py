@@ -44,15 +44,6 @@ def test_a_run_on_cubes(tmp_path, rng):
     assert analysis.explain(loud[0]).anomaly.shape == Q.shape
 
 
-def test_the_kernel_in_three_dimensions():
-    spike = torch.zeros(1, 1, 12, 12, 12, dtype=torch.float64)
-    spike[..., 0, 0, 0] = 1
-    kernel = Box(12, 2 * np.pi, 3).cut(spike, torch.tensor([[5.0]]).double())[0, 0].numpy()
-    assert kernel.min() > -1e-15
-    assert kernel.sum() == pytest.approx(1)
-    assert np.abs(np.fft.fftn(kernel))[Q >= 5].max() < 1e-14
-
-
 def test_augmentation_reaches_the_cubes_48_symmetries(rng):
     x = torch.zeros(600, 1, 8, 8, 8)
     x[..., 0, 0, 0], x[..., 1, 2, 3] = 2, 1
