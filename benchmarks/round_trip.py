@@ -17,7 +17,7 @@ from survey_theory import write_survey
 
 import skysieve
 from skysieve.survey.catalogues import to_maps
-from skysieve.survey.mocks import Expectation, cut_out, observed_maps
+from skysieve.survey.mocks import ExpectedMaps, cut_out, observed_maps
 
 MASK = SHARED / "des/footprint/desy3_coverage_nside128_digitised.fits.gz"
 
@@ -29,7 +29,7 @@ def main():
     survey, start = model.survey, time.perf_counter()
     found = to_maps(model.galaxies(), survey)
     seconds, (mock, other) = time.perf_counter() - start, (m.maps for m in model.mocks(2, draws=2))
-    expected = Expectation.of(cut_out(model.sky(), survey, 1.0)[0], survey, model.fiducial)
+    expected = ExpectedMaps.of(cut_out(model.sky(), survey, 0.84)[0], survey, model.fiducial)
     signal = observed_maps(survey, expected.shear, expected.lenses)[:4]
     ratios = (found.maps - mock)[:4].std(1) / (other - mock)[:4].std(1)
     finish(

@@ -109,11 +109,11 @@ def write_metainfo(root):
                 file[f"shell_info/CosmoGrid/raw/{path}"] = table[list(table.dtype.names[1:])]
 
 
-def write_cosmogrid(root, form="npz", nside=32, runs=3):
+def write_cosmogrid(root, form="npz", nside=32, runs=3, cosmologies=GRID | FIDUCIAL | BENCHMARKS):
     """Baryons lower every contrast by a tenth in version 1.1, and by a fifth in version 1.0."""
     tree, factor = ("processed/v11/CosmoGrid/bary", 0.9) if form == "v11" else ("raw", 0.8)
     write_metainfo(root)
-    for path, (_, Omega_m, _, w) in (GRID | FIDUCIAL | BENCHMARKS).items():
+    for path, (_, Omega_m, _, w) in cosmologies.items():
         table, chi = shell_info(Omega_m, w), distances(SHELL_Z, Omega_m, w)
         for run in range(runs):
             (folder := root / tree / path / f"run_{run}").mkdir(parents=True)

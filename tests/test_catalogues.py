@@ -17,11 +17,11 @@ from toys import edit
 
 import skysieve
 from skysieve import InputError
+from skysieve.geometry.pixels import coordinates, directions
 from skysieve.io import catalogues as readers
 from skysieve.survey import buzzard, des_catalogue, des_y3
-from skysieve.survey.catalogues import Galaxies, to_maps
-from skysieve.survey.files import read_shapes
-from skysieve.survey.footprint import coordinates, directions
+from skysieve.survey.catalogues import GalaxyChunk, to_maps
+from skysieve.survey.map_files import read_shapes
 from skysieve.survey.redshifts import Z
 
 SETTINGS = DES + QUICK + SPARSE
@@ -354,7 +354,7 @@ def test_holes_and_lens_weights_are_the_same_in_mocks_and_catalogues(tmp_path, r
     assert density.std() < 0.025 * density.mean()
     galaxies = list(model.galaxies({"b_g1": 0.0}))
     holes = np.setdiff1d(disc, Table.read(tmp_path / "mask.fits")["HPIX"])
-    strays = Galaxies(0, *hp.pix2ang(128, holes, lonlat=True), np.ones(len(holes)))
+    strays = GalaxyChunk(0, *hp.pix2ang(128, holes, lonlat=True), np.ones(len(holes)))
     np.testing.assert_array_equal(
         to_maps([*galaxies, strays], model.survey, model._mask).maps, mock
     )

@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 from surveys import (
     DES,
+    GRID,
     SHELL_Z,
     configure,
     contrasts,
@@ -21,7 +22,7 @@ from skysieve import InputError
 from skysieve.config.analysis import read_config
 from skysieve.geometry.harmonics import symmetric
 from skysieve.simulations.simulators import open_source
-from skysieve.survey.cosmogrid import SYMMETRIES, CosmoGridShells
+from skysieve.survey.cosmogrid import SYMMETRIES, CosmoGridShellSkies
 from skysieve.survey.gower_street import GowerStreet
 from skysieve.survey.skies import Request
 from skysieve.survey.systematics import CLEAN, Systematics
@@ -42,9 +43,9 @@ def streamed(shells):
 @pytest.mark.parametrize("form", ["npz", "shuffled", "v11"])
 @pytest.mark.parametrize("baryons", [True, False])
 def test_each_box_length_is_another_run_under_another_symmetry(tmp_path, form, baryons, rng):
-    write_cosmogrid(tmp_path, form)
+    write_cosmogrid(tmp_path, form, cosmologies={(one := "grid/cosmo_000007"): GRID[one]})
     version, factor = ("1.1", 0.9) if form == "v11" else ("1.0", 0.8)
-    skies = CosmoGridShells(tmp_path, True, version)
+    skies = CosmoGridShellSkies(tmp_path, True, version)
     assert skies.grid[7]["w"] == -1.3 and skies.fiducial["log10_Mc"] == pytest.approx(
         13.82, abs=0.01
     )
@@ -96,7 +97,7 @@ def test_the_older_baryon_model_is_read_only_on_request(tmp_path, rng, capsys):
         model_of(tmp_path, V11, 16).sky()
     old = model_of(tmp_path, COSMOGRID, 16).simulate(tmp_path / "out", workers=1).signal(0)[0]
     write_cosmogrid(root, "v11", 16, runs=1)
-    found = [spread(CosmoGridShells(root, True, v), CLEAN, rng) for v in ("1.0", "1.1")]
+    found = [spread(CosmoGridShellSkies(root, True, v), CLEAN, rng) for v in ("1.0", "1.1")]
     np.testing.assert_allclose(found, [0.8, 0.9], rtol=0.01)
     new = model_of(tmp_path, V11, 16).simulate(tmp_path / "out", workers=1).signal(0)[0]
     assert "To be made again" in capsys.readouterr().err
@@ -111,7 +112,9 @@ def test_benchmarks_have_baryons_if_the_simulations_do(tmp_path, rng, benchmark)
     for form in ("npz", "v11"):
         write_cosmogrid(tmp_path, form, 16, runs=1)
     faults = Systematics(benchmark=benchmark)
-    found = [spread(CosmoGridShells(tmp_path, baryons), faults, rng) for baryons in (True, False)]
+    found = [
+        spread(CosmoGridShellSkies(tmp_path, baryons), faults, rng) for baryons in (True, False)
+    ]
     np.testing.assert_allclose(found, [0.9, 1], rtol=0.01)
 
 
@@ -212,9 +215,8 @@ def test_each_gower_street_run_has_its_own_neutrino_mass(tmp_path, monkeypatch, 
     column = [*source.inferred, *source.marginalised].index("m_nu")
     assert source.theta[:, column].tolist() == [0.06, 0.12]
     (table := tmp_path / "gs/runs.csv").write_text(table.read_text().replace("0.12", "0.13"))
-    assert (
-        model_of(tmp_path, GOWER + "fiducial = 2", 16).mock_signature(1, CLEAN)[1]
-        != (model.mock_signature(1, CLEAN)[1])
+    assert model_of(tmp_path, GOWER + "fiducial = 2", 16).signature(1, CLEAN).signal != (
+        model.signature(1, CLEAN).signal
     )
     with pytest.raises(InputError, match="choose another folder"):
         model_of(tmp_path, GOWER, 16).plan(tmp_path / "out")
@@ -239,7 +241,7 @@ def test_gower_streets_parquet_files_are_its_arrays_but_for_the_farthest(tmp_pat
     np.testing.assert_array_equal(streamed(tables), streamed(arrays)[:-1])
     (root / "sim00001/particles_12_16.parquet").unlink()
     with pytest.raises(InputError, match="lacks particles_12_"):
-        skies.check(1, 1, Systematics())
+        skies.fingerprints(1, 1, Systematics())
 
 
 def test_a_light_cone_too_shallow_for_the_survey_is_refused(tmp_path):

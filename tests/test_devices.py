@@ -21,7 +21,7 @@ from skysieve.errors import WorkerError
 from skysieve.geometry import Cuts, SmoothedBox
 from skysieve.geometry.graph import laplacian
 from skysieve.geometry.pixels import Pixels
-from skysieve.geometry.transforms import Tables, Transforms
+from skysieve.geometry.transforms import DenseTransforms, Transforms
 from skysieve.inference.camels_paper import Summariser
 from skysieve.io.fields import Fields, ReadAhead
 from skysieve.parallel.parcel import packed
@@ -37,7 +37,10 @@ from skysieve.training.team import Team, joined
 @pytest.mark.parametrize("share", [1.0, 0.2])
 def test_the_gpus_transforms_are_duccs(nside, lmax, share, rng):
     rings = Pixels(nside, np.arange(int(12 * nside**2 * share))).rings
-    x, tables = rng.standard_normal((3, len(rings.places)), "f4"), Tables(rings, lmax, HOST)
+    x, tables = (
+        rng.standard_normal((3, len(rings.places)), "f4"),
+        DenseTransforms(rings, lmax, HOST),
+    )
     alm = rings.analyse_each(x, lmax)
     np.testing.assert_allclose(tables.analyse(torch.tensor(x), lmax), alm, atol=1e-5 * alm.std())
     maps = tables.synthesise(torch.tensor(alm), lmax)

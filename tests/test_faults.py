@@ -192,14 +192,14 @@ def test_a_surveys_listed_mocks_are_drawn_once(tmp_path, monkeypatch):
     assert count == 3 and (first[1:, 1] == [mock.maps for mock in list(pairs)[1]]).all()
     again, count, _ = opened({})
     assert count == 0 and (again == first).all()
-    (path := next(tmp_path.glob("run/mocks/*.npy"))).write_bytes(
+    (path := next(tmp_path.glob("run/mocks/*/maps.npy"))).write_bytes(
         path.read_bytes()[:-8] + b"12345678"
     )
     assert (opened({})[0] == first).all()
     moved, count, _ = opened({"b_g1": 2.5})
     assert count == 1 and (moved[0] != first[0]).any() and (moved[1:] == first[1:]).all()
     edit(config, "n = 2", "n = 2\n[simulations.lenses]\nper_arcmin2 = [1, 1, 1, 1]")
-    assert opened({"b_g1": 2.5})[1] == 3 and len(list(tmp_path.glob("run/mocks/*.npy"))) == 2
+    assert opened({"b_g1": 2.5})[1] == 3 and len(list(tmp_path.glob("run/mocks/*/maps.npy"))) == 2
 
 
 def test_parameters_that_constraints_add_come_in_the_papers_order(tmp_path):

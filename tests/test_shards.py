@@ -8,14 +8,18 @@ import healpy as hp
 import numpy as np
 import pytest
 from astropy.io import fits
-from surveys import DES, QUICK, configure, model_of
+from matplotlib.figure import Figure
+from surveys import DES, QUICK, SPARSE, configure, model_of
 from test_faults import cut_short, full_disk
 from toys import edit
 
 import skysieve
 from skysieve import InputError, RunError, figures
+from skysieve.config.analysis import read_config
 from skysieve.report.sky_files import write_mocks
-from skysieve.survey import files
+from skysieve.simulations.simulators import open_source
+from skysieve.store.files import key_of
+from skysieve.survey.shards import write_shard
 
 SETTINGS = DES + "skies = 2\n" + QUICK
 
@@ -52,15 +56,14 @@ def test_two_workers_give_the_same_bytes_and_the_size_that_was_announced(
 def test_an_interrupted_run_makes_only_what_is_missing(original, tmp_path, monkeypatch):
     model, out, written = skysieve.ForwardModel(original / "survey.toml"), tmp_path / "out", []
 
-    def failing(recipe):
+    def failing(path, *contents):
         if len(written) == 3:
             raise OSError("No space left on device")
-        written.append(recipe)
-        return to_json(recipe)
+        written.append(path)
+        write_shard(path, *contents)
 
-    to_json = files.to_json
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(files, "to_json", failing)
+        patch.setattr("skysieve.survey.shards.write_shard", failing)
         model.simulate(out, workers=1)
     with pytest.raises(InputError, match="not finished"):
         skysieve.Shards(out)
@@ -89,6 +92,14 @@ def test_other_simulations_are_neither_reused_nor_replaced(folder, old, new, wha
     with pytest.raises(InputError, match=f"with another {what}"):
         skysieve.ForwardModel(folder / "survey.toml").simulate(folder / "out")
     assert contents(folder / "out") == before and len(skysieve.Shards(folder / "out")) == 24
+
+
+def test_shards_and_simulated_fields_keep_their_released_names(tmp_path):
+    """A run finds them by these hashes. With others, it would simulate everything again."""
+    config = configure(tmp_path, DES + SPARSE + QUICK, 16)
+    source = open_source(read_config(config), tmp_path)
+    assert key_of([source.model.signature().signal]) == "2c1480f066c2b2b4"
+    assert key_of([source.verify()]) == "1d8755d203cf31a5"
 
 
 def test_more_cosmologies_and_other_noise_keep_the_shards(folder, rng):
@@ -165,7 +176,8 @@ def test_healpy_reads_a_mock(tmp_path, command):
     assert not (maps[4:, inside] % 1).any() and (tmp_path / "mock.png").stat().st_size > 20000
 
 
-def test_an_ensemble_comes_with_its_clean_twins_and_overwrites_nothing(tmp_path):
+def test_an_ensemble_comes_with_its_clean_twins_and_overwrites_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("skysieve.report.sky_files.sky_maps", lambda *maps: Figure())
     model, out = model_of(tmp_path), tmp_path / "c.fits"
     paths = write_mocks(model, out, {}, 3, 10, 2, ("additive_shear", 1e-3))
     assert [path.name for path in paths] == ["c.fits", "c_clean.fits", "c.png"]

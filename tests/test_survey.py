@@ -14,14 +14,14 @@ from surveys import DES, QUICK, model_of
 from skysieve import InputError
 from skysieve.geometry import Sphere
 from skysieve.geometry.harmonics import Rings
-from skysieve.geometry.pixels import Pixels
+from skysieve.geometry.pixels import Pixels, coordinates, directions, rotation_matrix
 from skysieve.io.healpix import Sparse
 from skysieve.survey import des_y3
 from skysieve.survey.counts import expected_counts, fit_bias, poisson
-from skysieve.survey.footprint import Footprint, coordinates, directions, rotation_matrix
+from skysieve.survey.footprint import Footprint
 from skysieve.survey.mass_mapping import L_MIN, mass_map, shear_of
-from skysieve.survey.mocks import Expectation, cut_out
-from skysieve.survey.redshifts import mean_evolution, mean_redshift, overlap
+from skysieve.survey.mocks import ExpectedMaps, cut_out
+from skysieve.survey.redshifts import Z, mean_evolution, mean_redshift
 from skysieve.survey.shapes import Shapes
 from skysieve.survey.systematics import CONTAMINATIONS
 
@@ -81,7 +81,7 @@ def test_the_real_files_replace_the_built_in_ones(shared, tmp_path, model):
     assert np.isin(real.footprint.pixels // 64, padding).all()
     assert np.isin(model.survey.footprint.pixels // 16, padding).all()
     for ours, theirs in ((model.survey.sources, real.sources), (model.survey.lenses, real.lenses)):
-        assert overlap(ours.nz, theirs.nz).min() > 0.94
+        assert np.trapezoid(np.minimum(ours.nz, theirs.nz), Z).min() > 0.94
         np.testing.assert_allclose(mean_redshift(ours.nz), mean_redshift(theirs.nz), atol=0.003)
     for trim, published in (
         (0, [0.762, 0.922, 1.120, 1.319]),
@@ -111,7 +111,7 @@ def test_a_point_mass_shears_tangentially_in_every_cutout(model, sky):
     east = np.cross([0, 0, 1], v)
     towards = (east @ v[at]) + 1j * (np.cross(v, east) @ v[at])
     ring = np.abs(np.arccos((v @ v[at]).clip(-1, 1)) - 0.08) < 0.02
-    for signal in cut_out(replace(sky, lensing=kappa), model.survey, 1.0):
+    for signal in cut_out(replace(sky, lensing=kappa), model.survey, 0.84):
         gamma = (signal.lensing[0, 0] + 1j * signal.lensing[0, 1])[ring]
         tangential = -gamma * np.exp(-2j * np.angle(towards[ring]))
         assert (tangential.real > 10 * np.abs(tangential.imag)).all()
@@ -217,10 +217,10 @@ def test_the_source_bias_is_recovered_from_a_histogram(bias, mean, rng):
 
 
 def test_each_parameter_acts_as_its_equation_says(model, sky):
-    signal, point = cut_out(sky, model.survey, 1.0)[0], model.fiducial
+    signal, point = cut_out(sky, model.survey, 0.84)[0], model.fiducial
 
     def shear(**changes):
-        return Expectation.of(signal, model.survey, point | {"m_2": 0.0} | changes).shear[1]
+        return ExpectedMaps.of(signal, model.survey, point | {"m_2": 0.0} | changes).shear[1]
 
     np.testing.assert_array_equal(shear(A_IA=0), signal.lensing[1])
     np.testing.assert_allclose(shear(m_2=0.1), 1.1 * shear(), rtol=1e-5)
@@ -275,7 +275,7 @@ def test_fine_holes_and_an_even_share_leave_the_coverage_even(rng):
 
 def test_a_generators_state_is_all_the_randomness(model, sky):
     point = model.fiducial
-    expected = Expectation.of(cut_out(sky, model.survey, 1.0)[0], model.survey, point)
+    expected = ExpectedMaps.of(cut_out(sky, model.survey, 0.84)[0], model.survey, point)
     a, b, c = (np.random.Generator(np.random.PCG64(0).advance(k * 10**9)) for k in (1, 2, 0))
     c.bit_generator.state = a.bit_generator.state
     first, other, again = map(expected.draw, (a, b, c))

@@ -20,7 +20,8 @@ REACH = 3.7
 """A beam is below 1e-3 beyond l = REACH / sigma."""
 
 NARROW = (0.7, 2.5)
-"""In pixels. Below, a sampled Gaussian is too narrow. Above, transforms are quicker."""
+"""Beams of these widths, in pixels, are applied in real space. Narrower ones would be badly
+sampled there, and wider ones are quicker in harmonic space."""
 
 
 def last_multipole(sigma: float, threshold: float = 0.01) -> int:
@@ -60,7 +61,7 @@ class SmoothedSphere(Sphere):
 
     @property
     def leaks(self) -> bool:
-        return False  # it makes no promise to measure against
+        return False  # finer modes survive by design, so there is no leak to measure
 
     @property
     def scale_range(self) -> None:
@@ -81,7 +82,7 @@ class SmoothedSphere(Sphere):
         return dict(zip(chosen.tolist(), zip(kernels, repeats.tolist(), strict=True), strict=True))
 
     def smoothed(self, x: Tensor) -> Tensor:
-        """Fields (n, channels, n_pixels), in single precision. Outside the mask is the mean."""
+        """Fields (n, channels, n_pixels) under the beams, with their mean outside the mask."""
         out = x.new_zeros(x.shape, dtype=torch.float32)
         for c in self.on:
             mean = x[:, c].mean(1, keepdim=True)
@@ -107,11 +108,10 @@ class SmoothedSphere(Sphere):
         return out
 
     def cut(self, x: Tensor, k: Tensor) -> Tensor:
-        """Each map's own values seed its noise, so that results repeat."""
+        """Smooth and add noise, whatever `k`. A map's values seed its noise, so results repeat."""
         values, noise = x.float().numpy(force=True), np.zeros(x.shape, np.float32)
         for i, c in product(range(len(x)), self.on):
             seed = int(hashlib.sha256(values[i, c].astype("<f4").data).hexdigest(), 16)
-            noise[i, c] = self.noise[c] * np.random.default_rng(seed).standard_normal(
-                self.shape, "f4"
-            )
+            rng = np.random.default_rng(seed)
+            noise[i, c] = self.noise[c] * rng.standard_normal(self.shape, "f4")
         return (self.smoothed(x) + self.tensor(noise)).double()

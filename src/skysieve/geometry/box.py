@@ -30,9 +30,8 @@ class Box(Flat):
         """A periodic shift and one of the box's symmetries, shared by the channels."""
         n, d, size = len(x), len(self.shape), self.shape[0]
         strides = rng.permuted(np.tile(size ** np.arange(d), (n, 1)), axis=1)[..., None]
-        steps = rng.choice([-1, 1], (n, d, 1)) * np.arange(size) + rng.integers(
-            size, size=(n, d, 1)
-        )
+        signs = rng.choice([-1, 1], (n, d, 1))
+        steps = signs * np.arange(size) + rng.integers(size, size=(n, d, 1))
         places, *others = self.tensor(strides * (steps % size)).unbind(1)
         for along in others:
             places = (places[..., None] + along[:, None]).flatten(1)

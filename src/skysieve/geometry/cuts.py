@@ -14,7 +14,11 @@ Scale = float | str | Mapping[str, float | str]
 """A cut as users state it: one scale for all probes, or a scale or "off" for each by name."""
 
 SHARE_UNCUT, SHARE_RUNGS = 0.3, 0.3
+"""The shares of training scales that are inf, and that are rungs of the ladder."""
+
 SHARE_COMMON, SHARE_OFF = 0.4, 0.6
+"""The share of training cuts with one scale for all probes; in the rest, of probes turned off."""
+
 MAX_RUNGS = 32
 
 

@@ -73,7 +73,7 @@ class Grid:
         return self if tuple(shape) == self.shape else Grid(shape, self.sides)
 
     def crop(self, modes: Tensor) -> Tensor:
-        """Of the modes of a finer grid on the same lengths, those that this grid holds."""
+        """Keep the modes that this grid holds, out of those of a finer grid of the same size."""
         modes = modes[..., : len(self.integers[-1])]
         for axis, kept in zip(self.axes[:-1], self.integers, strict=False):
             modes = modes.index_select(axis, kept.long() % modes.shape[axis])

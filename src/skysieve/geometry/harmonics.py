@@ -38,15 +38,19 @@ def spectra(alm: np.ndarray) -> np.ndarray:
 
 
 class Rings:
-    """Transforms, in single precision, of maps that are zero outside the RING `pixels`.
+    """Spherical harmonic transforms, in single precision, of maps on the RING `pixels`.
 
-    Only the rings that hold those pixels are transformed. Maps are (1, n_pixels), or (2, n_pixels)
-    for spin 2, whose a_lm are then the E modes alone. Without `pixels` they are the whole sky.
+    Maps are zero elsewhere, so only the rings that hold those pixels are transformed. Without
+    `pixels` they cover the whole sky. `threaded` uses as many threads as torch has.
+
+    Scalar maps are (n, n_pixels). Spin-2 maps are (n, 2, n_pixels), and their a_lm are the E modes.
     """
 
-    def __init__(self, nside: int, pixels: np.ndarray | None = None) -> None:
+    def __init__(self, nside: int, pixels: np.ndarray | None = None, threaded: bool = True) -> None:
         self.nside, self.lmax = nside, 3 * nside - 1
-        self.geometry, self.places = healpix(nside).sht_info(), None
+        self.threaded = threaded
+        self.geometry = healpix(nside).sht_info()
+        self.places = None  # of the pixels, within the rings that are kept
         if pixels is not None:
             starts = self.geometry["ringstart"].astype(np.int64)
             ring = np.searchsorted(starts, pixels, "right") - 1
@@ -56,40 +60,35 @@ class Rings:
             self.places = pixels - starts[ring] + self.geometry["ringstart"].astype(np.int64)[place]
         self.size = int(self.geometry["nphi"].sum())
 
-    def _arguments(self, spin: int, lmax: int | None) -> dict[str, object]:
-        mode, lmax = "GRAD_ONLY" if spin else "STANDARD", self.lmax if lmax is None else lmax
-        return {"spin": spin, "lmax": lmax, "mode": mode, **self.geometry}
+    def _arguments(self, lmax: int | None, spin: int) -> dict[str, object]:
+        return self.geometry | {
+            "lmax": self.lmax if lmax is None else lmax,
+            "spin": spin,
+            "mode": "GRAD_ONLY" if spin else "STANDARD",
+            "nthreads": torch.get_num_threads() if self.threaded else 1,
+        }
 
-    def analyse(self, maps: np.ndarray, lmax: int | None = None) -> np.ndarray:
-        """a_lm = sum of pixel area x map x Y*_lm, as healpy's map2alm gives with iter=0."""
-        whole = np.ascontiguousarray(maps, np.float32)
-        if self.places is not None:
-            whole, values = np.zeros((len(maps), self.size), np.float32), whole
-            for row, x in zip(whole, values, strict=True):
-                row[self.places] = x
-        alm = ducc0.sht.adjoint_synthesis(map=whole, **self._arguments(2 * (len(maps) - 1), lmax))
-        return np.asarray(alm[0] * np.float32(pixel_area(self.nside)))
-
-    def synthesise(self, alm: np.ndarray, spin: int = 0, lmax: int | None = None) -> np.ndarray:
-        maps: np.ndarray = ducc0.sht.synthesis(alm=alm[None], **self._arguments(spin, lmax))
-        return maps if self.places is None else maps.take(self.places, 1)
-
-    def analyse_each(self, maps: np.ndarray, lmax: int | None = None) -> np.ndarray:
-        """As `analyse`, for scalar maps (n, n_pixels), on as many threads as torch has."""
-        whole = np.zeros((len(maps), 1, self.size), np.float32)
-        for row, x in zip(whole, maps, strict=True):
-            row[0, slice(None) if self.places is None else self.places] = x
-        arguments = {"nthreads": torch.get_num_threads(), **self._arguments(0, lmax)}
-        alm = ducc0.sht.adjoint_synthesis(map=whole, **arguments)[:, 0]
+    def analyse_each(self, maps: np.ndarray, lmax: int | None = None, spin: int = 0) -> np.ndarray:
+        """a_lm (n, n_alm) = sum of pixel area x map x Y*_lm, as healpy's map2alm with iter=0."""
+        whole = np.zeros((len(maps), 2 if spin else 1, self.size), np.float32)
+        for row, x in zip(
+            whole.reshape(-1, self.size), maps.reshape(-1, maps.shape[-1]), strict=True
+        ):
+            row[slice(None) if self.places is None else self.places] = x
+        alm = ducc0.sht.adjoint_synthesis(map=whole, **self._arguments(lmax, spin))[:, 0]
         return np.asarray(alm * np.float32(pixel_area(self.nside)))
 
-    def synthesise_each(self, alm: np.ndarray, lmax: int) -> np.ndarray:
-        arguments = {"nthreads": torch.get_num_threads(), **self._arguments(0, lmax)}
-        maps: np.ndarray = ducc0.sht.synthesis(alm=alm.astype("c8")[:, None], **arguments)[:, 0]
-        return maps if self.places is None else maps.take(self.places, 1)
+    def synthesise_each(
+        self, alm: np.ndarray, lmax: int | None = None, spin: int = 0
+    ) -> np.ndarray:
+        maps = ducc0.sht.synthesis(
+            alm=np.asarray(alm, "c8")[:, None], **self._arguments(lmax, spin)
+        )
+        maps = maps if spin else maps[:, 0]
+        return np.asarray(maps if self.places is None else maps.take(self.places, -1))
 
     def filtered(self, maps: np.ndarray, transfer: np.ndarray) -> np.ndarray:
-        """Maps (n, n_pixels) with each multipole times its `transfer`, and none beyond."""
+        """Maps (n, n_pixels) with each multipole times its `transfer`, and none beyond it."""
         lmax = len(transfer) - 1
         return self.synthesise_each(self.analyse_each(maps, lmax) * transfer[degrees(lmax)], lmax)
 
@@ -107,7 +106,7 @@ def symmetric(
 def pixel_window(nside: int) -> np.ndarray:
     """w_l up to 3 nside - 1: w_l^2 is the mean of P_l between two points of one pixel.
 
-    healpy would download its table.
+    It is computed here because healpy's `pixwin` downloads its table.
     """
     fine, pixels = 8, np.linspace(0, 12 * nside**2, 384, endpoint=False) + nside**2 / 64
     pixels = pixels.astype(int) + np.arange(384) * 7919 % max(nside**2 // 64, 1)

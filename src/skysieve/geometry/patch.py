@@ -14,7 +14,8 @@ from skysieve.geometry.flat import GAUSSIAN_EQUIVALENT, MIN_PIXELS, Flat
 from skysieve.geometry.grid import Grid
 
 ARCMIN = math.pi / 10800
-MAX_AREA, MIN_OBSERVED = 4096**2, 64
+MAX_AREA = 4096**2
+MIN_OBSERVED = 64
 TAPER = 1.5
 """Edges are apodised by a Gaussian TAPER / k wide."""
 
@@ -70,10 +71,10 @@ class Patch(Flat):
         return kernel, self.grid.field(self._mask_modes * kernel)
 
     def embed(self, x: Tensor, k: Tensor) -> Tensor:
-        """Apodised towards the mean for a cut; with no cut, continued smoothly into the mask.
+        """Apodise fields towards their mean for a cut; with no cut, inpaint the masked pixels.
 
         Both are averages with positive weights, so a constant stays constant and a density
-        positive. Continuing keeps every pixel, but spreads fine detail over coarse scales.
+        positive. Inpainting keeps every pixel, but spreads fine detail over coarse scales.
         """
         grid, x = self.grid, torch.where(self._inside, self._padded(x), 0)
         if k.isinf().all():
@@ -95,7 +96,7 @@ class Patch(Flat):
         return super().kept(k) & self.extract(self._inside)
 
     def augment(self, x: Tensor, rng: np.random.Generator) -> Tensor:
-        """Flips, which take the mask along."""
+        """Random flips of each field, which move its masked pixels too."""
         return torch.stack([f.flip([a for a in (-2, -1) if rng.random() < 0.5]) for f in x])
 
     def picture(self, x: np.ndarray, k: float) -> np.ndarray:

@@ -9,6 +9,18 @@ from scipy.spatial.transform import Rotation
 from skysieve.geometry.harmonics import Rings, healpix
 
 
+def directions(ra: np.ndarray, dec: np.ndarray) -> np.ndarray:
+    """Unit vectors (..., 3), from degrees."""
+    ra, dec = np.radians(ra, dtype=float), np.radians(dec, dtype=float)
+    return np.stack([np.cos(dec) * np.cos(ra), np.cos(dec) * np.sin(ra), np.sin(dec)], -1)
+
+
+def coordinates(v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """RA, from 0 to 360, and Dec, in degrees."""
+    x, y, z = np.moveaxis(v, -1, 0)
+    return np.degrees(np.arctan2(y, x)) % 360, np.degrees(np.arctan2(z, np.hypot(x, y)))
+
+
 def rotation_matrix(angles: Sequence[float] | np.ndarray) -> np.ndarray:
     """From equatorial vectors to the maps', whose axes are turned about y and then z [radians]."""
     return np.asarray(Rotation.from_euler("yz", -np.asarray(angles, float)).as_matrix())
@@ -33,13 +45,13 @@ class Pixels:
         return np.asarray(self.base.pix2vec(self.pixels))
 
     def places(self, pixels: np.ndarray) -> np.ndarray:
-        """Where NEST `pixels` stand among these, or -1."""
+        """The index of each of the NEST `pixels` among these, or -1."""
         places = np.searchsorted(self.pixels, pixels).clip(max=len(self) - 1)
         return np.where(self.pixels[places] == pixels, places, -1)
 
     @cached_property
     def neighbours(self) -> np.ndarray:
-        """Places (8, n_pixels), of which the even ones share a side. A missing one is the pixel."""
+        """Indices (8, n_pixels); even rows share a side. A pixel stands in for a missing one."""
         places = self.places(self.base.neighbors(self.pixels).T)
         return np.where(places < 0, np.arange(len(self)), places)
 
@@ -53,27 +65,24 @@ class Pixels:
         return Pixels(nside, (self.pixels[:, None] * count + np.arange(count)).ravel())
 
     def plane(self, rotation: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray, list[float]]:
-        """An equal-area picture: its places (rows, columns), equatorial directions, and extent.
+        """An equal-area image: its pixels' indices or -1, their equatorial directions, its extent.
 
         North is up and east is left. It is Lambert's about the middle, or for much sky Hammer's.
         """
-        v, wide = self.vectors @ rotation, self.share > 0.4
-        middle = np.array([1.0, 0, 0]) if wide else v.mean(0) + np.array([1e-6, 0, 0])
-        middle /= np.linalg.norm(middle)
-        west = np.cross(middle, [0, 0, 1]) / np.hypot(*middle[:2])
-        axes = np.array([west, np.cross(west, middle)])
-        xy = v @ axes.T * np.sqrt(2 / (1 + v @ middle).clip(1e-9))[:, None]
-        low, high = xy.min(0) - 1.5 / self.nside, xy.max(0) + 1.5 / self.nside
-        if wide:
-            low, high = np.sqrt([8, 2]) * [[-1], [1]]
+        from astropy.wcs import WCS  # slow to import
+
+        wcs = WCS({"CDELT1": -np.degrees(1), "CDELT2": np.degrees(1), "CRPIX1": 1, "CRPIX2": 1})
+        if self.share > 0.4:
+            wcs.wcs.ctype = "RA---AIT", "DEC--AIT"
+            low, high = -np.sqrt([8, 2]), np.sqrt([8, 2])
+        else:
+            v = self.vectors @ rotation
+            wcs.wcs.ctype = "RA---ZEA", "DEC--ZEA"
+            wcs.wcs.crval = coordinates(v.mean(0) + np.array([1e-6, 0, 0]))
+            xy = np.transpose(wcs.wcs_world2pix(*coordinates(v), 0))
+            low, high = xy.min(0) - 1.5 / self.nside, xy.max(0) + 1.5 / self.nside
         step = (high - low).max() / width
-        grid = np.stack(np.meshgrid(*map(np.arange, low, high, [step] * 2)), -1) / [1 + wide, 1]
-        r2 = (grid**2).sum(-1, keepdims=True)
-        directions = grid @ axes * np.sqrt((1 - r2 / 4).clip(0)) + middle * (1 - r2 / 2)
-        if wide:  # a hemisphere, with its longitudes doubled
-            z = directions[..., 0] + 1j * directions[..., 1]
-            directions[..., :2] = (z * z / (np.abs(z) + 1e-300))[..., None].view(float)
-        on_sky = r2 < (2 if wide else 4)
-        places = self.places(self.base.vec2pix(directions @ rotation.T))
-        extent = [low[0], high[0], low[1], high[1]]
-        return np.where(on_sky[..., 0], places, -1), np.where(on_sky, directions, np.nan), extent
+        grid = np.meshgrid(np.arange(low[0], high[0], step), np.arange(low[1], high[1], step))
+        v = directions(*wcs.wcs_pix2world(*grid, 0))  # NaN beyond the sky's edge
+        places = self.places(self.base.vec2pix(np.nan_to_num(v, nan=1) @ rotation.T))
+        return np.where(np.isnan(v[..., 0]), -1, places), v, [low[0], high[0], low[1], high[1]]

@@ -18,9 +18,10 @@ from skysieve.geometry.patch import MIN_OBSERVED, TAPER
 from skysieve.geometry.pixels import Pixels, rotation_matrix
 from skysieve.geometry.transforms import Transforms
 
-MIN_NSIDE, MAX_NSIDE, PICTURE = 4, 2048, 360
+MIN_NSIDE, MAX_NSIDE = 4, 2048
+PICTURE_WIDTH = 360
 FWHM = math.sqrt(8 * math.log(2))
-"""Of a Gaussian, in standard deviations."""
+"""A Gaussian's full width at half maximum, in standard deviations."""
 
 
 @cache
@@ -42,7 +43,7 @@ def beam(sigma: float, lmax: int) -> np.ndarray:
 
 
 class Sphere(Geometry):
-    """Fields hold the observed `pixels` alone. No cut keeps a multipole below `lmin`.
+    """HEALPix maps, stored as their observed `pixels`. No cut keeps a multipole below `lmin`.
 
     Scales are multipoles. With each channel's comoving `distances` [Mpc/h] they are wavenumbers k,
     and a channel is cut at l = k x distance. `angles` turn equatorial axes into the maps'.
@@ -65,11 +66,8 @@ class Sphere(Geometry):
             )
         if lmin > self.nside:
             raise InputError(f"l_min = {lmin} leaves too little at nside {self.nside}. Lower it.")
-        self.lmin, self.lmax, self.rotation = (
-            lmin,
-            3 * self.nside - 1,
-            rotation_matrix(list(angles)),
-        )
+        self.lmin, self.lmax = lmin, 3 * self.nside - 1
+        self.rotation = rotation_matrix(angles)
         self.is_comoving, self.distances = bool(distances), np.array(distances or [1.0])
         self.symbol, self.unit = ("k", "h/Mpc") if distances else ("l", "")
         self.fundamental = math.sqrt(math.pi / pixels.share)
@@ -95,21 +93,19 @@ class Sphere(Geometry):
         return [*self.octaves(), math.inf]
 
     def of_length(self, length: float) -> float:
-        """The kernel's full width at half maximum is then `length`: the DES paper's eq. 10."""
+        """The scale at which the kernel's FWHM is `length` (DES paper, eq. 10)."""
         if not self.is_comoving:
             return super().of_length(length)
         return float(f"{FWHM / (GAUSSIAN_EQUIVALENT * length):.4g}")
 
     def span(self, low: float, high: float) -> str:
-        lengths = (
-            f" ({self.of_length(low):.4g} to {self.of_length(high):.4g} Mpc/h)"
-            if self.is_comoving
-            else ""
-        )
-        return super().span(low, high) + lengths
+        span = super().span(low, high)
+        if self.is_comoving:
+            span += f" ({self.of_length(low):.4g} to {self.of_length(high):.4g} Mpc/h)"
+        return span
 
     def multipoles(self, k: np.ndarray | float) -> np.ndarray:
-        """The first that a cut at `k` (..., channels) removes from each channel."""
+        """The lowest multipole that a cut at `k` (..., channels) removes from each channel."""
         return np.minimum(k * self.distances + 1e-9, self.lmax + 1).astype(int)
 
     def _fit_taper(self, sigma: float) -> np.ndarray:
@@ -161,12 +157,13 @@ class Sphere(Geometry):
 
     @cached_property
     def _symmetries(self) -> Tensor:
-        """The places (m, n_pixels) under each of the grid's 16 symmetries that keeps the mask."""
+        """Pixel permutations (m, n_pixels): those of HEALPix's 16 symmetries that keep the mask."""
         base, found = self.pixels.base, []
         ring = base.nest2ring(self.pixels.pixels)
         for turns, left, up in np.ndindex(4, 2, 2):
             image = base.ring2nest(symmetric(self.nside, ring, turns, bool(left), bool(up)))
-            found += [places] if (places := self.pixels.places(image)).min() >= 0 else []
+            if (places := self.pixels.places(image)).min() >= 0:
+                found.append(places)
         return self.tensor(np.array(found))
 
     def augment(self, x: Tensor, rng: np.random.Generator) -> Tensor:
@@ -177,7 +174,7 @@ class Sphere(Geometry):
 
     @cached_property
     def _picture(self) -> np.ndarray:
-        return self.pixels.plane(self.rotation, PICTURE)[0]
+        return self.pixels.plane(self.rotation, PICTURE_WIDTH)[0]
 
     def picture(self, x: np.ndarray, k: float) -> np.ndarray:
         return np.where(self._picture >= 0, x[self._picture], np.nan)

@@ -31,7 +31,7 @@ def legendre(theta: Tensor, lmax: int) -> Tensor:
     return table
 
 
-class Tables:
+class DenseTransforms:
     """The transforms of `rings`, as one batch of FFTs and one of matrix products.
 
     Rings differ in length, so their Fourier sums use Bluestein's mj = (m^2 + j^2 - (m - j)^2) / 2,
@@ -85,20 +85,20 @@ class Tables:
 
 
 class Transforms:
-    """Of maps (n, n_pixels) and a_lm (n, ...) in healpy's order, up to `lmax`. All are single."""
+    """Between maps (n, n_pixels) and a_lm (n, n_alm) in healpy's order, in single precision."""
 
     def __init__(self, rings: Rings, lmax: int) -> None:
         self.rings, self.lmax, self.device = rings, lmax, HOST
 
     def __getstate__(self) -> dict[str, object]:
-        """Workers have no use for a GPU's tables."""
+        """Leave the GPU's tables out of what is sent to workers."""
         return {key: value for key, value in vars(self).items() if key != "_tables"}
 
     @cached_property
-    def _tables(self) -> Tables | None:
+    def _tables(self) -> DenseTransforms | None:
         size = (self.lmax + 1) ** 2 * len(self.rings.geometry["theta"])
         fits = self.lmax <= MAX_DEGREE and size <= MAX_TABLE
-        return Tables(self.rings, self.lmax, self.device) if fits else None
+        return DenseTransforms(self.rings, self.lmax, self.device) if fits else None
 
     def analyse(self, maps: Tensor, lmax: int) -> Tensor:
         if not maps.is_cpu and self._tables:
@@ -111,7 +111,7 @@ class Transforms:
         return like(alm, self.rings.synthesise_each(alm.numpy(force=True), lmax))
 
     def filtered(self, maps: Tensor, transfer: np.ndarray) -> Tensor:
-        """With each multipole times its `transfer`, and none beyond."""
+        """Maps with each multipole times its `transfer`, and those beyond its end removed."""
         lmax = len(transfer) - 1
         weights = like(maps, transfer.astype("f4")[degrees(lmax)])
         return self.synthesise(self.analyse(maps, lmax) * weights, lmax)

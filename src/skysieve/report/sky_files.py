@@ -11,11 +11,11 @@ from astropy.io import fits
 from skysieve.errors import InputError
 from skysieve.progress import track
 from skysieve.report.sky_figures import sky_maps
-from skysieve.store.files import atomic, refuse_existing
-from skysieve.survey.catalogues import CatalogueMaps, Properties
-from skysieve.survey.files import append_table, catalogue_tables, map_table
-from skysieve.survey.forward_model import ForwardModel, check_disk
-from skysieve.survey.shards import Mock
+from skysieve.store.files import atomic, check_disk, refuse_existing
+from skysieve.survey.catalogues import BinProperties, CatalogueMaps
+from skysieve.survey.forward_model import ForwardModel
+from skysieve.survey.map_files import append_table, catalogue_tables, map_table
+from skysieve.survey.mocks import Mock
 from skysieve.survey.survey import Survey
 
 MISMATCH = 0.02
@@ -42,14 +42,15 @@ def write_mocks(
     draws: int,
     contamination: tuple[str, float | None] | None,
 ) -> list[Path]:
-    """An extension for each mock. Clean twins go in a second file. Returns the files written."""
-    survey, paths = model.survey, [out]
+    """Write a FITS extension for each mock, with clean twins in a second file. Return the paths."""
+    survey, footprint = model.survey, model.survey.footprint
+    paths = [out]
     if contamination:
         paths.append(out.with_stem(f"{out.stem}_clean"))
         each: Iterator[Sequence[Mock]] = model.twins(*contamination, n, changes, seed, draws)
     else:
         each = zip(model.mocks(n, changes, seed, draws))
-    picture, footprint = _picture_beside(out, *paths[1:]), survey.footprint
+    picture = _picture_beside(out, *paths[1:])
     pixels = n * len(footprint) if n > 1 else 12 * footprint.nside**2
     check_disk(out, len(paths) * 4 * (len(survey.columns) + 1) * pixels)
     labels = ["=".join(str(x) for x in contamination if x is not None) if contamination else "", ""]
@@ -72,14 +73,15 @@ def write_mocks(
 
 
 def write_catalogue_maps(model: ForwardModel, out: Path) -> tuple[CatalogueMaps, list[Path]]:
-    picture, found = _picture_beside(out), model.catalogue_maps()
+    picture = _picture_beside(out)
+    found = model.catalogue_maps()
     with atomic(out) as scratch:
         fits.HDUList([*catalogue_tables(model.survey, found)]).writeto(scratch)
     _draw(picture, model.survey, found.maps)
     return found, [out, picture]
 
 
-def _row(name: str, row: Properties, columns: Mapping[str, str]) -> str:
+def _row(name: str, row: BinProperties, columns: Mapping[str, str]) -> str:
     values = ((getattr(row, key), form) for key, form in columns.items())
     return name.ljust(8) + "".join(
         ("-" if math.isnan(x) else format(x, f)).rjust(13) for x, f in values
@@ -98,7 +100,7 @@ def properties_table(survey: Survey, found: CatalogueMaps) -> str:
         if rows:
             lines += [kind.ljust(8) + "".join(key.rjust(13) for key in columns)]
             lines += [_row(str(i), row, columns) for i, row in enumerate(rows, 1)]
-            lines += [_row("all", Properties.joined(rows), columns), ""]
+            lines += [_row("all", BinProperties.joined(rows), columns), ""]
     sources = zip(found.sources, survey.sources.shapes, survey.sources.per_arcmin2, strict=False)
     noise = [r.sigma_e**2 / r.n_eff * n * s.efficiency / s.sigma_e**2 for r, s, n in sources]
     density = [

@@ -115,7 +115,8 @@ class Lognormal:
 
     def __call__(self, point: Mapping[str, float], rng: np.random.Generator) -> np.ndarray:
         """One map (pixels, pixels): exp(y - var(y) / 2), where xi_y = log(1 + xi)."""
-        shape, area = self.box.shape, (self.box.side / self.box.pixels) ** 2
+        shape = self.box.shape
+        area = (self.box.side / self.box.pixels) ** 2
         xi = np.fft.irfft2(self.slab_power(**point) / area, shape, axes=(0, 1))
         gaussian = np.maximum(np.fft.rfft2(np.log1p(np.maximum(xi, -0.99))).real, 0)
         white = np.fft.rfft2(rng.standard_normal(shape))

@@ -1,4 +1,4 @@
-"""DES-like samples from Buzzard's galaxies (DES paper, V.2). It has met only stand-ins."""
+"""DES-like samples from Buzzard's galaxies (DES paper, V.2). Tested on imitation files only."""
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,13 +9,14 @@ from scipy.optimize import brentq
 from scipy.spatial import KDTree
 
 from skysieve.errors import InputError
+from skysieve.geometry.pixels import directions
 from skysieve.io.catalogues import Columns
 from skysieve.io.hdf5 import dataset, open_hdf5
 from skysieve.io.healpix import Sparse, seen
 from skysieve.survey.catalogues import (
     SLICES,
     CatalogueMaps,
-    Galaxies,
+    GalaxyChunk,
     check_covered,
     ellipticity,
     places_of,
@@ -23,7 +24,6 @@ from skysieve.survey.catalogues import (
     slice_shares,
 )
 from skysieve.survey.des_y3 import LENS_EDGES
-from skysieve.survey.footprint import directions
 from skysieve.survey.mocks import observed_maps
 from skysieve.survey.survey import Survey
 
@@ -37,14 +37,9 @@ def is_metacal(wide: Columns) -> np.ndarray:
     snr, T, r, i, z = (wide[name] for name in ("snr", "T", "mag_r", "mag_i", "mag_z"))
     with np.errstate(invalid="ignore", divide="ignore"):
         binary = (np.log10(T) < (22.25 - r) / 3.5) & (np.hypot(wide["e_1"], wide["e_2"]) > 0.8)
-    ranges = (
-        (snr, 10, 1000),
-        (i, 18, 23.5),
-        (r, 15, 26),
-        (z, 15, 26),
-        (r - i, -1.5, 4),
-        (z - i, -1.5, 4),
-    )
+    ranges: list[tuple[np.ndarray, float, float]]
+    ranges = [(snr, 10, 1000), (i, 18, 23.5), (r, 15, 26), (z, 15, 26)]
+    ranges += [(colour, -1.5, 4) for colour in (r - i, z - i)]
     good = (wide["flags"] == 0) & (wide["size_ratio"] > 0.5) & (T < 10) & ~((T > 2) & (snr < 30))
     return np.asarray(good & ~binary & np.all([(a < x) & (x < b) for x, a, b in ranges], axis=0))
 
@@ -63,7 +58,8 @@ class Injections:
         deep, ids, self.counts = np.unique(
             magnitudes, axis=0, return_inverse=True, return_counts=True
         )
-        self.tree, self.first = KDTree(deep), self.counts.cumsum() - self.counts
+        self.tree = KDTree(deep)
+        self.first = self.counts.cumsum() - self.counts
         self.bins = np.where(is_metacal(table), table["bin"], -1)[ids.argsort(kind="stable")]
 
     def draw(self, magnitudes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -83,14 +79,14 @@ class PhotoZ:
         self.z, self.errors = z_true[known][order], (z_photo - z_true)[known][order]
 
     def draw(self, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Each takes the error of one within 0.005 in true redshift, or else of the nearest."""
+        """Add to each `z` the photo-z error of a known galaxy within 0.005, or else of the next."""
         low, high = np.searchsorted(self.z, [z - 0.005, z + 0.005])
         rows = rng.integers(low, np.maximum(high, low + 1)).clip(max=len(self.z) - 1)
         return np.asarray(z + self.errors[rows])
 
 
-def chances(have: np.ndarray, shares: np.ndarray, total: float) -> np.ndarray:
-    """The chance to keep a galaxy of each slice, for `total` in all, as near `shares` as may be."""
+def keep_probabilities(have: np.ndarray, shares: np.ndarray, total: float) -> np.ndarray:
+    """The probability of keeping each redshift slice's galaxies, to get `total` in `shares`."""
 
     def kept(log_scale: float) -> np.ndarray:
         return np.asarray(np.minimum(have, np.exp(log_scale) * total * (shares + 1e-12)))
@@ -108,7 +104,7 @@ def buzzard_galaxies(
     survey: Survey,
     mask: Sparse | None,
     rng: np.random.Generator,
-) -> Iterator[Galaxies]:
+) -> Iterator[GalaxyChunk]:
     """Select, tune to the survey's n(z) and densities, and add its shape noise.
 
     The tuning needs every galaxy counted first, so the selected ones wait in a scratch file.
@@ -116,7 +112,8 @@ def buzzard_galaxies(
     sources, lenses, footprint = survey.sources, survey.lenses, survey.footprint
     shares = slice_shares(np.vstack([sources.nz, lenses.nz]))
     totals = np.append(sources.per_arcmin2, lenses.per_arcmin2) * footprint.arcmin2.sum(dtype=float)
-    have, waiting = np.zeros((len(totals), len(SLICES) - 1)), []
+    have = np.zeros((len(totals), len(SLICES) - 1))
+    waiting = []  # the bin of each array in the scratch file
     with tempfile.TemporaryFile() as scratch:
         for chunk in chunks:
             if bad := [name for name, x in chunk.items() if not np.isfinite(x).all()]:
@@ -139,16 +136,16 @@ def buzzard_galaxies(
                     "that the tables cover the footprint, as a DES cut-out does and the whole "
                     "light cone does not, and that the magnitudes are DES's griz."
                 )
-        keep = [chances(*each) for each in zip(have, shares, totals, strict=True)]
+        keep = [keep_probabilities(*each) for each in zip(have, shares, totals, strict=True)]
         scratch.seek(0)
         for k in waiting:
             rows = np.load(scratch)
             ra, dec, z, g1, g2 = rows[:, rng.random(rows.shape[1]) < keep[k][slice_of(rows[2])]]
             if k < len(sources):
                 e, w = sources.shapes[k].galaxies(len(z), rng)
-                yield Galaxies(k, ra, dec, w, e + ellipticity(g1, g2, convention), z=z)
+                yield GalaxyChunk(k, ra, dec, w, e + ellipticity(g1, g2, convention), z=z)
             else:
-                yield Galaxies(k - len(sources), ra, dec, np.ones(len(z)), z=z)
+                yield GalaxyChunk(k - len(sources), ra, dec, np.ones(len(z)), z=z)
 
 
 def _file_with(name: str, paths: Sequence[Path]) -> Path:
@@ -185,10 +182,8 @@ def buzzard_maps(paths: Sequence[Path], survey: Survey) -> CatalogueMaps:
         np.array([read(f"metacal/raw_gamma{c}_bin{i}") for c in (1, 2)])
         for i in survey.sources.numbers
     ]
-    counts = np.reshape(
-        [read(f"maglim/galaxy_counts_bin{i}") for i in survey.lenses.numbers],
-        (-1, len(footprint)),
-    )
+    lenses = [read(f"maglim/galaxy_counts_bin{i}") for i in survey.lenses.numbers]
+    counts = np.reshape(lenses, (-1, len(footprint)))
     for x in counts:
         check_covered(x, "galaxy of the Buzzard mock")
     for gamma in shears:

@@ -1,4 +1,4 @@
-"""Galaxies to maps, through the mocks' mask and mass mapping; and back again."""
+"""Maps from galaxy catalogues, with the mocks' mask and mass mapping; and mock catalogues."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
@@ -9,9 +9,10 @@ from scipy.integrate import cumulative_trapezoid
 
 from skysieve.errors import InputError
 from skysieve.geometry.harmonics import healpix
+from skysieve.geometry.pixels import coordinates, directions
 from skysieve.io.healpix import Sparse
-from skysieve.survey.footprint import Footprint, coordinates, directions, spin_phase
-from skysieve.survey.mocks import Expectation, observed_maps
+from skysieve.survey.footprint import Footprint, spin_phase
+from skysieve.survey.mocks import ExpectedMaps, observed_maps
 from skysieve.survey.redshifts import Z
 from skysieve.survey.shapes import Shapes, ShapeTally
 from skysieve.survey.survey import Survey
@@ -22,7 +23,10 @@ CONVENTIONS = {"des": (1, -1), "buzzard": (1, 1), "iau": (-1, 1)}
 SLICES = Z[::4]
 """The edges of thin slices of redshift."""
 
-MAX_EMPTY, DRAWN = 0.02, 2**20
+MAX_EMPTY = 0.02
+"""The share of pixels that may be empty, beyond what chance and clustering give."""
+
+DRAWN_AT_ONCE = 2**20
 
 
 def ellipticity(e1: np.ndarray, e2: np.ndarray, convention: str) -> np.ndarray:
@@ -34,31 +38,31 @@ def slice_of(z: np.ndarray) -> np.ndarray:
 
 
 def slice_shares(nz: np.ndarray) -> np.ndarray:
-    """(bins, len(SLICES) - 1)."""
+    """The share of each n(z) in each slice, shape (bins, len(SLICES) - 1)."""
     return np.diff(cumulative_trapezoid(nz, Z, initial=0)[:, ::4])
 
 
 @dataclass(frozen=True)
-class Galaxies:
-    """Some of one bin, which counts from 0, at equatorial positions in degrees."""
+class GalaxyChunk:
+    """Some galaxies of one tomographic `bin`, counted from 0. RA and Dec are in degrees."""
 
     bin: int
     ra: np.ndarray
     dec: np.ndarray
     weight: np.ndarray
     e: np.ndarray | None = None
-    """As `ellipticity` gives it. Lenses have none."""
+    """The complex ellipticity, in the convention of `mass_mapping`. Lenses have none."""
     response: np.ndarray | None = None
     z: np.ndarray | None = None
 
-    def take(self, rows: np.ndarray) -> "Galaxies":
+    def take(self, rows: np.ndarray) -> "GalaxyChunk":
         arrays: dict[str, Any] = {
             k: x[rows] for k, x in vars(self).items() if isinstance(x, np.ndarray)
         }
         return replace(self, **arrays)
 
     def check(self) -> None:
-        """Of the values that need no position."""
+        """Refuse values that are not finite, or are out of range."""
         for name, x in vars(self).items():
             if isinstance(x, np.ndarray) and not np.isfinite(x).all():
                 raise InputError(f"A galaxy of bin {self.bin + 1} has a {name} that is not finite.")
@@ -72,7 +76,7 @@ class Galaxies:
 
 
 def places_of(v: np.ndarray, footprint: Footprint, mask: Sparse | None) -> np.ndarray:
-    """As `Footprint.locate`, and -1 also in the holes of the mask that it was made from."""
+    """The footprint's pixel for each direction `v`; -1 outside it or in a hole of `mask`."""
     places = footprint.locate(v)
     if mask is not None:
         inside = np.flatnonzero(places >= 0)
@@ -81,7 +85,7 @@ def places_of(v: np.ndarray, footprint: Footprint, mask: Sparse | None) -> np.nd
 
 
 @dataclass(frozen=True)
-class Properties:
+class BinProperties:
     """A row of the DES paper's Table 4 or 5. What does not apply, or is not known, is NaN."""
 
     galaxies: int
@@ -93,8 +97,8 @@ class Properties:
     response: float = np.nan
 
     @classmethod
-    def joined(cls, rows: Sequence["Properties"]) -> "Properties":
-        """Of all the bins, with the noise power of their best combination."""
+    def joined(cls, rows: Sequence["BinProperties"]) -> "BinProperties":
+        """The row for all bins together, with the noise power of their optimal combination."""
         n, density, z, _, n_eff, sigma_e, _ = np.array([astuple(row) for row in rows]).T
         sigma = np.sqrt(n_eff.sum() / (n_eff / sigma_e**2).sum())
         return cls(int(n.sum()), density.sum(), n @ z / n.sum(), np.nan, n_eff.sum(), sigma)
@@ -102,23 +106,26 @@ class Properties:
 
 @dataclass(frozen=True)
 class CatalogueMaps:
+    """A catalogue's maps, laid out as `Mock.maps`, and what was measured of each bin."""
+
     maps: np.ndarray
-    """Laid out as a mock is."""
     source_counts: np.ndarray | None
     shapes: list[Shapes]
-    sources: list[Properties]
-    lenses: list[Properties]
+    sources: list[BinProperties]
+    lenses: list[BinProperties]
 
 
 class _Tally:
-    """The sums of one bin."""
+    """Running sums over the galaxies of one bin."""
 
     def __init__(self, footprint: Footprint, mask: Sparse | None) -> None:
-        self.footprint, self.mask, self.shapes = footprint, mask, ShapeTally()
+        self.footprint, self.mask = footprint, mask
+        self.shapes = ShapeTally()
         self.count, self.weight, self.g1, self.g2 = np.zeros((4, len(footprint)))
-        self.slices, self.z, self.response = np.zeros(len(SLICES) - 1), 0.0, 0.0
+        self.slices = np.zeros(len(SLICES) - 1)
+        self.z = self.response = 0.0
 
-    def add(self, galaxies: Galaxies) -> None:
+    def add(self, galaxies: GalaxyChunk) -> None:
         galaxies = galaxies.take(galaxies.weight != 0)
         galaxies.check()
         v = directions(galaxies.ra, galaxies.dec)
@@ -137,13 +144,14 @@ class _Tally:
             self.shapes.add(np.abs(g.e), w)
             self.response += w.sum() if g.response is None else w @ g.response
 
-    def properties(self, nz: np.ndarray) -> Properties:
-        total, mean_z, overlap = self.weight.sum(), np.nan, np.nan
+    def properties(self, nz: np.ndarray) -> BinProperties:
+        total = self.weight.sum()
+        mean_z = overlap = np.nan
         if self.slices.any():
             mean_z = self.z / total
             overlap = np.minimum(self.slices / total, slice_shares(nz[None])).sum()
         density = self.count.sum() / self.footprint.arcmin2.sum(dtype=float)
-        return Properties(int(self.count.sum()), density, mean_z, overlap)
+        return BinProperties(int(self.count.sum()), density, mean_z, overlap)
 
 
 def check_covered(counts: np.ndarray, what: str) -> None:
@@ -156,7 +164,7 @@ def check_covered(counts: np.ndarray, what: str) -> None:
 
 
 def to_maps(
-    chunks: Iterable[Galaxies],
+    chunks: Iterable[GalaxyChunk],
     survey: Survey,
     mask: Sparse | None = None,
     more_response: Sequence[float] | None = None,
@@ -196,7 +204,9 @@ def _positions(
     places: np.ndarray, footprint: Footprint, mask: Sparse | None, rng: np.random.Generator
 ) -> np.ndarray:
     """Equatorial directions (n, 3), uniform over the observed part of each pixel."""
-    v, left, fine = np.empty((len(places), 3)), np.arange(len(places)), 2**10
+    fine = 2**10  # positions are the centres of pixels this many times smaller
+    v = np.empty((len(places), 3))
+    left = np.arange(len(places))
     while len(left):
         children = footprint.pixels[places[left]] * fine**2 + rng.integers(fine**2, size=len(left))
         v[left] = healpix(footprint.nside * fine, "NEST").pix2vec(children) @ footprint.rotation
@@ -205,18 +215,20 @@ def _positions(
 
 
 def draw_galaxies(
-    expected: Expectation, rng: np.random.Generator, mask: Sparse | None = None
-) -> Iterator[Galaxies]:
+    expected: ExpectedMaps, rng: np.random.Generator, mask: Sparse | None = None
+) -> Iterator[GalaxyChunk]:
     """A catalogue with new shapes, and the counts that `expected.draw` gets from `rng`."""
-    footprint, (sources, lenses) = expected.survey.footprint, expected.counts(rng)
-    for is_source, i, counts in [
-        (k == 0, i, n) for k, x in enumerate((sources, lenses)) for i, n in enumerate(x)
-    ]:
-        for part in np.array_split(np.arange(len(counts)), 1 + int(counts.sum()) // DRAWN):
+    footprint = expected.survey.footprint
+    sources, lenses = expected.counts(rng)
+    for k, counts in enumerate([*sources, *lenses]):
+        is_source = k < len(sources)
+        i = k if is_source else k - len(sources)
+        for part in np.array_split(np.arange(len(counts)), 1 + int(counts.sum()) // DRAWN_AT_ONCE):
             places = part.repeat(counts[part].astype(int))
-            v, e, w = _positions(places, footprint, mask, rng), None, np.ones(len(places))
+            v = _positions(places, footprint, mask, rng)
+            e, w = None, np.ones(len(places))
             if is_source:
                 e, w = expected.survey.sources.shapes[i].galaxies(len(places), rng)
                 g1, g2 = expected.shear[i][:, places]
                 e = (e + g1 + 1j * g2) / spin_phase(footprint.rotation, v)
-            yield Galaxies(i, *coordinates(v), w, e)
+            yield GalaxyChunk(i, *coordinates(v), w, e)

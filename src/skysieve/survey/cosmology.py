@@ -12,8 +12,8 @@ from skysieve.errors import InputError
 Point = Mapping[str, float]
 """Parameters by name."""
 
-
-HUBBLE_LENGTH, M_NU = 2997.92458, 0.06
+HUBBLE_LENGTH = 2997.92458
+M_NU = 0.06
 COSMOLOGY = ("Omega_m", "sigma_8", "w", "n_s", "Omega_b", "H0")
 BARYONS = ("log10_Mc", "nu")
 MATTER = (*COSMOLOGY, "m_nu", *BARYONS)
@@ -26,7 +26,7 @@ def per_bin(point: Point, name: str, bins: int) -> np.ndarray:
 
 
 class Cosmology:
-    """Omega_m includes three equal neutrinos, of `m_nu` eV in all."""
+    """The model at `point`. Omega_m includes three equal neutrinos, of `m_nu` eV in all."""
 
     def __init__(self, point: Point, spectrum: Spectrum = "camb") -> None:
         self.point, self.spectrum = dict(point), spectrum
@@ -55,7 +55,7 @@ class Cosmology:
         )
 
     def distance(self, z: np.ndarray) -> np.ndarray:
-        """Comoving."""
+        """The comoving distance."""
         return np.asarray(self.ccl.comoving_radial_distance(1 / (1 + z)) * self.h)
 
     def growth(self, z: np.ndarray) -> np.ndarray:

@@ -7,7 +7,8 @@ from scipy.special import ndtri, pdtr
 FEW = 12.0
 """Below this mean, the Poisson distribution is summed term by term."""
 
-MAX_BIAS, FITTED_PIXELS = 10.0, 50000
+MAX_BIAS = 10.0
+FITTED_PIXELS = 50000
 
 
 def expected_counts(
@@ -27,6 +28,7 @@ def expected_counts(
 
 
 def _summed(mean: np.ndarray, u: np.ndarray) -> np.ndarray:
+    """The Poisson quantile at levels `u`, by summing the distribution's terms."""
     term, counts = np.exp(-mean), np.zeros(len(u), np.uint8)
     left = u - term
     for k in range(1, 16):
@@ -40,7 +42,7 @@ def _summed(mean: np.ndarray, u: np.ndarray) -> np.ndarray:
 
 
 def _expanded(mean: np.ndarray, u: np.ndarray) -> np.ndarray:
-    """Temme's expansion of the quantile, with its error bound, as in Giles 2016."""
+    """The Poisson quantile by Temme's expansion, with its error bound, as in Giles 2016."""
     w, root = ndtri(u), np.sqrt(mean)
     w2 = w * w
     excess = root * w + (1 / 3 + w2 / 6) - w * (1 / 36 + w2 / 72) / root
@@ -56,9 +58,9 @@ def _expanded(mean: np.ndarray, u: np.ndarray) -> np.ndarray:
 
 
 def poisson(mean: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Counts (n,) as float32, from one uniform number each, so that twins share their noise."""
-    mean, u = mean.astype(np.float32, copy=False), rng.random(len(mean), np.float32)
-    u = u.clip(2**-25)
+    """Poisson counts (n,) by inverse transform, so that mocks with one seed share their noise."""
+    mean = mean.astype(np.float32, copy=False)
+    u = rng.random(len(mean), np.float32).clip(2**-25)
     if np.count_nonzero(few := mean < FEW) > len(mean) / 2:
         counts, rest = _summed(mean.clip(max=FEW), u).astype(np.float32), np.flatnonzero(~few)
         counts[rest] = _expanded(mean[rest], u[rest])

@@ -1,4 +1,4 @@
-"""The DES Y3 catalogues, through their index file. This reader has met only stand-ins."""
+"""The DES Y3 catalogues, read through their index file. Tested on imitation files only."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,10 +9,11 @@ import numpy as np
 from skysieve.errors import InputError
 from skysieve.io.catalogues import CHUNK
 from skysieve.io.hdf5 import dataset, open_hdf5
-from skysieve.survey.catalogues import Galaxies, ellipticity
+from skysieve.survey.catalogues import GalaxyChunk, ellipticity
 from skysieve.survey.des_y3 import LENS_EDGES
 
-METACAL, SHEAR_STEP = "catalog/metacal/unsheared", 0.02
+METACAL = "catalog/metacal/unsheared"
+SHEAR_STEP = 0.02
 SOURCE_COLUMNS = (
     *("catalog/gold/ra", "catalog/gold/dec"),
     *(f"{METACAL}/{name}" for name in ("weight", "e_1", "e_2", "R11", "R22")),
@@ -100,17 +101,17 @@ def selection_response(index: Path, numbers: np.ndarray, binning: str | None = N
         ]
 
 
-def des_sources(index: Path, numbers: np.ndarray, binning: str | None) -> Iterator[Galaxies]:
-    """The bins of Metacalibration that have these `numbers`."""
+def des_sources(index: Path, numbers: np.ndarray, binning: str | None) -> Iterator[GalaxyChunk]:
+    """The Metacalibration sources in the bins `numbers`."""
     with open_hdf5(index) as file:
         for i, number in enumerate(numbers):
             rows = _source_rows(file, number, binning)
             for ra, dec, w, e1, e2, r1, r2 in _read(file, rows, SOURCE_COLUMNS):
-                yield Galaxies(i, ra, dec, w, ellipticity(e1, e2, "des"), (r1 + r2) / 2)
+                yield GalaxyChunk(i, ra, dec, w, ellipticity(e1, e2, "des"), (r1 + r2) / 2)
 
 
-def des_lenses(index: Path, numbers: np.ndarray, weighted: bool) -> Iterator[Galaxies]:
-    """The bins of Maglim that have these `numbers`, with its own weights if `weighted`."""
+def des_lenses(index: Path, numbers: np.ndarray, weighted: bool) -> Iterator[GalaxyChunk]:
+    """The Maglim lenses in the bins `numbers`, with the catalogue's weights if `weighted`."""
     if not len(numbers):
         return
     with open_hdf5(index) as file:
@@ -125,4 +126,4 @@ def des_lenses(index: Path, numbers: np.ndarray, weighted: bool) -> Iterator[Gal
             w = weight[0] if weighted else np.ones(len(z))
             bins = np.searchsorted(LENS_EDGES, z, "right")
             for i, number in enumerate(numbers):
-                yield Galaxies(i, ra, dec, w).take(bins == number)
+                yield GalaxyChunk(i, ra, dec, w).take(bins == number)

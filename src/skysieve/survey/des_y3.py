@@ -6,15 +6,18 @@ from scipy import stats
 from skysieve.errors import InputError
 from skysieve.survey.redshifts import Z, mean_redshift, normalised
 
-AREA, ANGLES = 4143.0, (-0.125, -1.22)
+AREA = 4143.0  # square degrees
+ANGLES = (-0.125, -1.22)
 SOURCES_PER_ARCMIN2 = np.array([24940465, 25280405, 24891859, 25091297]) / (3600 * AREA)
 LENSES_PER_ARCMIN2 = np.array([0.150, 0.107, 0.109, 0.146])
-N_EFF, SIGMA_E = (1.476, 1.479, 1.484, 1.461), (0.244, 0.262, 0.259, 0.310)
+N_EFF = (1.476, 1.479, 1.484, 1.461)
+SIGMA_E = (0.244, 0.262, 0.259, 0.310)
 SOURCE_BIAS = ((1.125, 1.066, 1.169, 1.252), (1.0, 0.96, 1.0, 1.0), (1.2, 1.2, 1.3, 1.5))
-LENS_BIAS, LENS_EDGES = (1.34, 1.42, 1.50, 1.57), (0.2, 0.4, 0.55, 0.7, 0.85, 0.95, 1.05)
+LENS_BIAS = (1.34, 1.42, 1.50, 1.57)
+LENS_EDGES = (0.2, 0.4, 0.55, 0.7, 0.85, 0.95, 1.05)
 
 FWHM = {8.0: (29.51, 20.13, 14.99, 12.57), 32.0: (130.20, 88.90, 68.12, 57.04)}
-"""In arcminutes, of the paper's beams at R [Mpc/h]: for the source bins, and for the lens bins."""
+"""The paper's beams in arcminutes, by R in Mpc/h: 8 for the source bins, 32 for the lens bins."""
 
 NUISANCES = {
     "m_": ((-0.006, 0.009), (-0.020, 0.008), (-0.024, 0.008), (-0.037, 0.008)),
@@ -55,7 +58,7 @@ BLOCKS = (
     (-52, 91, -57, -41),
     (-52, 58, -63.4, -57),
 )
-"""(RA, RA, Dec, Dec) in degrees. They lie inside the survey, and have its area."""
+"""The built-in footprint: boxes (RA, RA, Dec, Dec) in degrees, inside DES Y3 and of its area."""
 
 
 def redshifts(kind: str) -> np.ndarray:
@@ -66,7 +69,7 @@ def redshifts(kind: str) -> np.ndarray:
 
 
 def check_bins(kind: str, nz: np.ndarray, numbers: np.ndarray, file: object) -> None:
-    """A `file` that holds DES's bins is read by their `numbers`, which must suit the n(z)."""
+    """Refuse n(z) whose means are not those of DES Y3's bins `numbers`, which `file` holds."""
     edges = np.array(LENS_EDGES)
     means = mean_redshift(redshifts(kind)) if kind == "source" else (edges[1:] + edges[:-1]) / 2
     for number, mean in zip(numbers, mean_redshift(nz), strict=True):

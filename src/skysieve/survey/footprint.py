@@ -8,29 +8,18 @@ import numpy as np
 
 from skysieve.errors import InputError
 from skysieve.geometry.harmonics import Rings, healpix, pixel_area, symmetric
-from skysieve.geometry.pixels import Pixels, rotation_matrix
+from skysieve.geometry.pixels import Pixels, coordinates, rotation_matrix
 from skysieve.io.healpix import Sparse
 
 SYMMETRIES = ((0, False), (2, False), (0, True), (2, True))
 """Each cut-out's quarter turns, and whether it is mirrored in the equator."""
 
-MAX_SHARED, MIN_PIXELS = 0.02, 100
-"""Pixels that two cut-outs would share are dropped. Past this share, the cut-out is."""
+MAX_SHARED = 0.02
+"""Pixels that two cut-outs would share are dropped. Past this share, fewer cut-outs are made."""
 
+MIN_PIXELS = 100
 WELL_COVERED = 0.95
 SQUARE_DEGREES = (180 / np.pi) ** 2
-
-
-def directions(ra: np.ndarray, dec: np.ndarray) -> np.ndarray:
-    """Unit vectors (..., 3), from degrees."""
-    ra, dec = np.radians(ra, dtype=float), np.radians(dec, dtype=float)
-    return np.stack([np.cos(dec) * np.cos(ra), np.cos(dec) * np.sin(ra), np.sin(dec)], -1)
-
-
-def coordinates(v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """RA, from 0 to 360, and Dec, in degrees."""
-    x, y, z = np.moveaxis(v, -1, 0)
-    return np.degrees(np.arctan2(y, x)) % 360, np.degrees(np.arctan2(z, np.hypot(x, y)))
 
 
 def spin_phase(rotation: np.ndarray, v: np.ndarray) -> np.ndarray:
@@ -51,14 +40,14 @@ def _subpixels(nside: int, pixels: np.ndarray, factor: int) -> Iterator[np.ndarr
         yield healpix(nside * factor, "NEST").pix2vec(children)
 
 
-def _factor(nside: int, mask: Sparse) -> int:
-    """As fine as the mask: noise in the coverage would be power that the data do not have."""
+def _oversampling(nside: int, mask: Sparse) -> int:
+    """Subpixels along a pixel's side. Fewer than the mask's would add noise to the coverage."""
     return max(mask.nside // nside, 256 // nside, 4)
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Maps on it are arrays (..., n_pixels), in the turned frame."""
+    """The observed pixels, in the rotated frame. Maps on them are arrays (..., n_pixels)."""
 
     nside: int
     angles: np.ndarray
@@ -74,11 +63,11 @@ class Footprint:
     def of(
         cls, nside: int, angles: Sequence[float], pixels: np.ndarray, coverage: np.ndarray
     ) -> "Footprint":
-        """With as many cut-outs as fit."""
-        ring, chosen = healpix(nside).nest2ring(pixels), [0]
+        """The footprint of `pixels`, with as many cut-outs as fit on the sky."""
+        ring = healpix(nside).nest2ring(pixels)
         images = [symmetric(nside, ring, turns, flip_ud=flip) for turns, flip in SYMMETRIES]
         shared = [np.isin(image, ring) for image in images]
-        kept = np.ones(len(ring), bool)
+        chosen, kept = [0], np.ones(len(ring), bool)
         for group in ([0, 1, 2, 3], [0, 1], [0, 2], [0, 3]):
             if (lost := np.any([shared[i] for i in group[1:]], 0)).sum() <= MAX_SHARED * len(ring):
                 chosen, kept = group, ~lost
@@ -114,7 +103,7 @@ class Footprint:
             near = np.union1d(near, base.neighbors(near))
             near = near[near >= 0]
         pixels = Pixels(coarse, near).children(nside).pixels
-        parts = _subpixels(nside, pixels, _factor(nside, mask))
+        parts = _subpixels(nside, pixels, _oversampling(nside, mask))
         coverage = np.concatenate([mask.at(v @ rotation).mean(1) for v in parts])
         best = np.argsort(-coverage, kind="stable")[: max(1, round(coverage.sum(dtype=float)))]
         best = np.union1d(best, np.flatnonzero(coverage > WELL_COVERED * np.median(coverage[best])))
@@ -140,19 +129,18 @@ class Footprint:
     @cached_property
     def cutouts(self) -> np.ndarray:
         """RING pixels (n_cutouts, n_pixels). The first are the footprint's own."""
-        ring, kinds = healpix(self.nside).nest2ring(self.pixels), self.symmetries
-        return np.array(
-            [symmetric(self.nside, ring, SYMMETRIES[i][0], flip_ud=SYMMETRIES[i][1]) for i in kinds]
-        )
+        ring = healpix(self.nside).nest2ring(self.pixels)
+        moves = (SYMMETRIES[i] for i in self.symmetries)
+        return np.array([symmetric(self.nside, ring, turns, flip_ud=flip) for turns, flip in moves])
 
     @property
     def mirrored(self) -> np.ndarray:
-        """(n_cutouts,) a mirror changes the sign of gamma_2."""
+        """Whether each cut-out is mirrored, which changes the sign of gamma_2."""
         return np.array([SYMMETRIES[i][1] for i in self.symmetries])
 
     @cached_property
     def rings(self) -> Rings:
-        return Rings(self.nside, self.cutouts[0])
+        return Rings(self.nside, self.cutouts[0], threaded=False)
 
     @cached_property
     def _places(self) -> np.ndarray:
@@ -161,20 +149,20 @@ class Footprint:
         return places
 
     def locate(self, v: np.ndarray) -> np.ndarray:
-        """The place of each equatorial direction (n, 3), or -1 outside."""
+        """The index in `pixels` of each equatorial direction (n, 3), or -1 outside."""
         return np.asarray(self._places[healpix(self.nside, "NEST").vec2pix(v @ self.rotation.T)])
 
     def mean_weight(self, weights: Sparse, mask: Sparse | None) -> np.ndarray:
         """Each pixel's harmonic mean of a weight that multiplies counts, and is 1 where unset."""
         means = []
-        for v in _subpixels(self.nside, self.pixels, _factor(self.nside, mask or weights)):
+        for v in _subpixels(self.nside, self.pixels, _oversampling(self.nside, mask or weights)):
             v = v @ self.rotation
             seen = np.ones(v.shape[:2]) if mask is None else mask.at(v)
             means.append(seen.sum(1) / (seen / weights.at(v, 1.0)).sum(1))
         return np.concatenate(means).astype(np.float32)
 
     def full_sky(self, maps: np.ndarray, outside: float) -> np.ndarray:
-        """RING maps (..., 12 nside^2)."""
+        """`maps` as RING maps (..., 12 nside^2), with the value `outside` elsewhere."""
         sky = np.full((*maps.shape[:-1], 12 * self.nside**2), outside, np.float32)
         sky[..., self.cutouts[0]] = maps
         return sky

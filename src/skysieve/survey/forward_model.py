@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import joblib
 import numpy as np
@@ -17,40 +17,73 @@ from skysieve.config.analysis import Config, read_config
 from skysieve.config.cluster import MAX_WORKERS, Cluster
 from skysieve.errors import InputError
 from skysieve.simulations.sources import resolve
-from skysieve.store.files import check_disk as check_disk
 from skysieve.streams import stream
 from skysieve.survey import systematics
-from skysieve.survey.catalogues import CatalogueMaps, Galaxies, draw_galaxies
-from skysieve.survey.cosmogrid import CosmoGridMaps, CosmoGridShells
+from skysieve.survey.catalogues import CatalogueMaps, GalaxyChunk, draw_galaxies
+from skysieve.survey.cosmogrid import CosmoGridMapSkies, CosmoGridShellSkies
 from skysieve.survey.cosmology import BARYONS, COSMOLOGY, MATTER, Cosmology, Point
 from skysieve.survey.gower_street import GowerStreet
 from skysieve.survey.inputs import catalogue_maps, open_survey, read_mask
-from skysieve.survey.mocks import Expectation
+from skysieve.survey.lognormal import LognormalSkies
+from skysieve.survey.mocks import ExpectedMaps, Mock, cut_out
 from skysieve.survey.priors import PHOTO_Z, TABLE_1, Parameters
 from skysieve.survey.redshifts import shifted
-from skysieve.survey.shard_making import ShardMaker, flattened, in_signal, signals_of
-from skysieve.survey.shards import Mock, ShardFolder, Shards
+from skysieve.survey.shards import (
+    Provenance,
+    ShardFolder,
+    ShardMaker,
+    Shards,
+    hashable,
+    signal_inputs,
+)
 from skysieve.survey.shells import Projected, boundaries, kernels
-from skysieve.survey.skies import LognormalSkies, Request, Skies
+from skysieve.survey.skies import Request, Skies
 from skysieve.survey.systematics import CLEAN, Systematics
 
 MAX_MOCKS, MAX_SKIES = 10**5, 10**6
 STANDARD = {name: TABLE_1[name][0] for name in COSMOLOGY}
 
 
+class Signature(NamedTuple):
+    """All that stored maps depend on. They are found by its hash, so its layout must not change."""
+
+    signal: list[Any]
+    """The settings behind the noise-free maps."""
+    noise: list[Any]
+    """The survey and the fiducial point, which turn those into mocks."""
+    files: list[str]
+    """The fingerprints of the shells' files."""
+
+
 class ForwardModel:
-    """The survey of the TOML file `config`, whose simulations have kind = "survey"."""
+    """A survey's simulator, from matter shells to noisy maps of lensing and clustering.
+
+    It follows section III of Thomsen et al. 2025. Shells are projected to full skies in the Born
+    approximation (eqs. 1 to 4). Up to four copies of the footprint are cut out of each sky, and
+    get intrinsic alignment, galaxy bias, shear bias and noise (eqs. 7 to 9).
+
+    Args:
+        config: A TOML file whose `[simulations]` has `kind = "survey"`, or its parsed form.
+        base: The folder that a parsed configuration's paths are relative to.
+
+    Example:
+        ```python
+        model = skysieve.ForwardModel("survey.toml")
+        mock = next(model.mocks(changes={"sigma_8": 0.9}))
+        shards = model.simulate("sims")
+        ```
+    """
 
     def __init__(self, config: str | Path | Config, base: Path = Path()) -> None:
-        if isinstance(config, Config):
-            self._config, self._base = config, base
-        else:
-            self._config, self._base = read_config(Path(config)), Path(config).parent
+        self._config = config if isinstance(config, Config) else read_config(Path(config))
+        self._base = base if isinstance(config, Config) else Path(config).parent
         settings = self._config.simulations
         if not isinstance(settings, survey_config.SurveySimulations):
             raise InputError(f'This needs simulations of kind = "survey", and {config} has none.')
-        self._settings, self._mask = settings, read_mask(settings, self._base)
-        self.seed, self.survey = self._config.seed, open_survey(settings, self._mask, self._base)
+        self._settings = settings
+        self._mask = read_mask(settings, self._base)
+        self.seed = self._config.seed
+        self.survey = open_survey(settings, self._mask, self._base)
         stored = self._stored_skies()
         absent = (() if settings.baryons else BARYONS) + (stored.built_in if stored else ())
         neutrinos = stored is not None and any(
@@ -70,17 +103,18 @@ class ForwardModel:
             return None
         root = resolve(self._base, shells.folder)
         if isinstance(shells, survey_config.CosmoGridShells):
-            return CosmoGridShells(root, baryons, shells.version)
+            return CosmoGridShellSkies(root, baryons, shells.version)
         if isinstance(shells, survey_config.CosmoGridMaps):
-            return CosmoGridMaps(root, root / shells.maps, baryons, (shells.sources, shells.lenses))
+            return CosmoGridMapSkies(
+                root, root / shells.maps, baryons, (shells.sources, shells.lenses)
+            )
         return GowerStreet(root, resolve(self._base, shells.parameters), shells.fiducial)
 
     def _lognormal_skies(self) -> Skies:
         shells, survey = self._settings.shells, self.survey
         assert isinstance(shells, survey_config.LognormalShells)
-        narrowed = shifted(
-            survey.lenses.nz, np.zeros(len(survey.lenses)), 0.85
-        )  # by photo-z errors
+        # The shells must resolve the lenses' n(z) even where photo-z errors narrow it.
+        narrowed = shifted(survey.lenses.nz, np.zeros(len(survey.lenses)), 0.85)
         w = kernels(Cosmology(STANDARD, "eisenstein_hu"), survey.sources.nz, narrowed)
         grid = self.parameters.design(self._config, shells.n, shells.narrow)
         return LognormalSkies(grid, boundaries(w), shells.spectrum, self._settings.baryons)
@@ -92,16 +126,17 @@ class ForwardModel:
 
     @property
     def fiducial(self) -> dict[str, float]:
+        """The parameters at which mocks are made, by name."""
         return self.parameters.shown(self.parameters.fiducial | dict(self._skies.fiducial))
 
     @property
     def design(self) -> dict[int, Point]:
-        """The parameters that vary between the cosmologies, by number."""
+        """The training cosmologies by number, each with the parameters that vary between them."""
         return dict(self._skies.grid)
 
     def _request(self, changes: Point | None, faults: Systematics, skies: int) -> Request:
         self._check_free(changes or {})
-        self._skies.check(None, skies, faults)
+        self._skies.fingerprints(None, skies, faults)
         point = {**self.parameters.fiducial, **self._skies.fiducial, **(changes or {})}
         return Request(None, 0, point, faults)
 
@@ -115,7 +150,11 @@ class ForwardModel:
     def sky(
         self, index: int = 0, changes: Point | None = None, seed: int | None = None
     ) -> Projected:
-        """The noise-free maps of the full sky that mocks are cut from."""
+        """The noise-free RING maps, each (bins, 12 nside^2), that mocks are cut from.
+
+        Args:
+            index: Which realisation of the sky, from 0. The rest are as for `mocks`.
+        """
         return self._project(replace(self._request(changes, CLEAN, index + 1), index=index), seed)
 
     def _noise(self, seed: int | None, sky: int, cutout: int, draw: int) -> np.random.Generator:
@@ -130,11 +169,16 @@ class ForwardModel:
         index: int = 0,
         faults: Systematics = CLEAN,
     ) -> Iterator[Mock]:
-        """Each cut-out of `sky(index, changes)`, with `draws` of its noise, on every core."""
-        point, cores = self._request(changes, faults, index + 1).point, joblib.cpu_count()
+        """Turn a full sky into mocks, on every core: `draws` of them for each cut-out.
+
+        Args:
+            sky: The output of `self.sky(index, changes, seed)`. The rest are as for `mocks`.
+        """
+        point = self._request(changes, faults, index + 1).point
+        cores = joblib.cpu_count()
         with ThreadPoolExecutor(cores) as pool, threadpool_limits(1):
-            signals = signals_of(sky, self.survey, point, pool.map)
-            expect = partial(Expectation.of, survey=self.survey, point=point, systematics=faults)
+            signals = cut_out(sky, self.survey, point["sigma_8"], pool.map)
+            expect = partial(ExpectedMaps.of, survey=self.survey, point=point, systematics=faults)
             expected = list(pool.map(expect, signals))
 
             def draw(job: tuple[int, int]) -> Mock:
@@ -156,9 +200,14 @@ class ForwardModel:
         draws: int = 1,
         faults: Systematics = CLEAN,
     ) -> Iterator[Mock]:
-        """At the fiducial point with `changes`. No training simulation shares their skies.
+        """Mock observations, from skies that no training simulation uses.
 
-        They run through the `draws` of noise, then the cut-outs, and then the skies.
+        Args:
+            n: How many. They run through the draws of noise, then the cut-outs, then the skies.
+            changes: Parameters that differ from the fiducial point, such as `{"w": -0.9}`.
+            seed: Replaces the configuration's seed.
+            draws: The number of noise realisations of each cut-out.
+            faults: Systematics to apply. `twins` chooses them by name.
         """
         if not (1 <= n <= MAX_MOCKS and draws >= 1):
             raise InputError(f"Ask for 1 to {MAX_MOCKS} mocks, with 1 or more draws of noise.")
@@ -181,39 +230,47 @@ class ForwardModel:
         seed: int | None = None,
         draws: int = 1,
     ) -> Iterator[tuple[Mock, Mock]]:
-        """Contaminated mocks, each with the clean one that shares its random numbers."""
+        """Pairs of a contaminated and a clean mock, which share their sky and their noise.
+
+        Args:
+            contamination: Its name, such as "no_baryons", "varying_depth" or "additive_shear".
+            strength: Replaces the default of a contamination that has one.
+            n: The number of pairs. The rest are as for `mocks`.
+        """
         pair = systematics.twins(contamination, strength)
         sample = "lenses" if pair[0].quadratic_bias else "sources"
-        needs = pair[0].baryons and not (pair[0].depth or pair[0].benchmark)
-        if pair[0] == pair[1] or (needs and not len(getattr(self.survey, sample))):
+        acts_on_one_sample = pair[0].baryons and not (pair[0].depth or pair[0].benchmark)
+        if pair[0] == pair[1] or (acts_on_one_sample and not len(getattr(self.survey, sample))):
             raise InputError(f"{contamination} would change nothing in these mocks.")
         if not pair[0].baryons and BARYONS[0] in self.parameters.hidden:
             raise InputError("These simulations have no baryons to leave out.")
         contaminated, clean = (self.mocks(n, changes, seed, draws, faults) for faults in pair)
         return zip(contaminated, clean, strict=True)
 
-    def galaxies(self, changes: Point | None = None, seed: int | None = None) -> Iterator[Galaxies]:
-        """The first mock as a catalogue: the same counts and signal, with new shape noise."""
+    def galaxies(
+        self, changes: Point | None = None, seed: int | None = None
+    ) -> Iterator[GalaxyChunk]:
+        """The first mock as a catalogue, in chunks: its counts and shear, with new shape noise."""
         request = self._request(changes, CLEAN, 1)
-        signal = signals_of(self._project(request, seed), self.survey, request.point)[0]
-        expected = Expectation.of(signal, self.survey, request.point)
+        signal = cut_out(self._project(request, seed), self.survey, request.point["sigma_8"])[0]
+        expected = ExpectedMaps.of(signal, self.survey, request.point)
         return draw_galaxies(expected, self._noise(seed, 0, 0, 0), self._mask)
 
     def catalogue_maps(self) -> CatalogueMaps:
-        """The maps of the configuration's [catalogue]."""
+        """Map the galaxies of `[catalogue]`, with the same mask and mass mapping as mocks."""
         if self._config.catalogue is None:
             raise InputError("The configuration has no [catalogue].")
         rng = stream(self._config.seed, "catalogue")
         return catalogue_maps(self._config.catalogue, self.survey, self._mask, self._base, rng)
 
-    def _recipe(self, number: int, sky: int) -> dict[str, Any]:
-        """All that a shard depends on, but for the survey and the shells' files."""
-        parameters, settings, seed = self.parameters, self._settings, self._config.seed
-        photo_z = parameters.draw(PHOTO_Z, stream(seed, f"photo-z {sky}", number))
+    def _provenance(self, number: int, sky: int) -> Provenance:
+        """What the settings put in a shard, apart from the survey and the shells' files."""
+        parameters, settings = self.parameters, self._settings
+        photo_z = parameters.draw(PHOTO_Z, stream(self.seed, f"photo-z {sky}", number))
         point = {**parameters.fiducial, **self._skies.grid[number], **photo_z}
         kinds = {"kind", "spectrum", "maps", "sources", "lenses"}
         return {
-            "seed": seed,
+            "seed": self.seed,
             "number": number,
             "sky": sky,
             "shells": settings.shells.model_dump(include=kinds) | {"baryons": settings.baryons},
@@ -223,40 +280,40 @@ class ForwardModel:
     def points(self) -> list[dict[str, float]]:
         """The parameters that each shard has built in, by cosmology and then by sky."""
         skies = range(self._settings.skies)
-        return [self._recipe(number, i)["point"] for number in self._skies.grid for i in skies]
+        return [self._provenance(number, i)["point"] for number in self._skies.grid for i in skies]
 
-    def signature(self) -> list[Any]:
-        """It changes if the shards would, but not if there are only to be more of them."""
-        first = [self._recipe(number, 0) for number in list(self._skies.grid)[:2]]
-        # A shard notes its files, and is made again if `version` chooses others.
-        shells = self._settings.shells.model_dump(exclude={"n", "folder", "parameters", "version"})
-        return flattened([in_signal(self.survey), first, shells, self._config.constraints])
-
-    def noise_signature(self) -> list[Any]:
-        return flattened([self.survey, self.parameters.fiducial])
-
-    def file_signature(self) -> list[str]:
-        """It changes with the files that the shards are made from. Empty if there are none."""
-        skies = self._skies
-        return [mark for n in skies.grid for mark in skies.marks(n, self._settings.skies, CLEAN)]
-
-    def mock_signature(self, n: int, *faults: Systematics) -> list[Any]:
-        """All that `n` mocks with each of `faults` depend on, but for their changes and seed."""
-        shells = self._settings.shells.model_dump(exclude={"n", "narrow", "folder", "parameters"})
-        files = [self._skies.marks(None, self._skies_for(n), one) for one in faults]
-        model = [self.fiducial, shells, self._settings.baryons, [*map(repr, faults)], files]
-        return [self.noise_signature(), model]
+    def signature(self, n_mocks: int = 0, *faults: Systematics) -> Signature:
+        """The signature of the training simulations, or of `n_mocks` with each of `faults`."""
+        settings, skies = self._settings, self._skies
+        if n_mocks:
+            shells = settings.shells.model_dump(exclude={"n", "narrow", "folder", "parameters"})
+            signal = [self.fiducial, shells, settings.baryons, [*map(repr, faults)]]
+            files = [skies.fingerprints(None, self._skies_for(n_mocks), one) for one in faults]
+        else:
+            # Without `n`, so that a larger design keeps its shards. `files` covers `version`.
+            shells = settings.shells.model_dump(exclude={"n", "folder", "parameters", "version"})
+            first = [self._provenance(number, 0) for number in list(skies.grid)[:2]]
+            signal = hashable([signal_inputs(self.survey), first, shells, self._config.constraints])
+            files = [skies.fingerprints(number, settings.skies, CLEAN) for number in skies.grid]
+        return Signature(
+            signal, hashable([self.survey, self.parameters.fiducial]), [*chain(*files)]
+        )
 
     def _maker(self, out: str | Path) -> ShardMaker:
         folder = ShardFolder(Path(out))
-        return ShardMaker(folder, self._skies, self.survey, self._settings.skies, self._recipe)
+        return ShardMaker(folder, self._skies, self.survey, self._settings.skies, self._provenance)
 
     def plan(self, out: str | Path) -> int:
-        """The bytes that `simulate` would add to `out`. It says so too, and writes nothing."""
+        """Print and return the bytes that `simulate` would add to `out`, without writing any."""
         return self._maker(out).plan()
 
     def simulate(self, out: str | Path, workers: int | None = None) -> Shards:
-        """Make the shards that `out` lacks: as [cluster] says, or on `workers` of this machine."""
+        """Simulate the design, and store its noise-free cut-outs. An interrupted call resumes.
+
+        Args:
+            out: A new folder, or one made with the same settings, whose shards are kept.
+            workers: The number of processes on this machine. By default `[cluster]` decides.
+        """
         if workers is not None and not 1 <= workers <= MAX_WORKERS:
             raise InputError(f"Ask for 1 to {MAX_WORKERS} workers, not {workers}.")
         maker, parameters = self._maker(out), self.parameters

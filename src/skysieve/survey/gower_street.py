@@ -1,4 +1,4 @@
-"""Skies from the Gower Street simulations (Jeffrey et al. 2025). It has met only stand-ins."""
+"""Skies from the Gower Street simulations (Jeffrey et al. 2025). Tested on imitation files only."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ from skysieve.io.cells import read_matrix, read_text
 from skysieve.io.tables import read_table
 from skysieve.survey.cosmology import BARYONS, Cosmology, Point
 from skysieve.survey.shells import Shells
-from skysieve.survey.skies import Request, ShellSkies, contrasts, mark
+from skysieve.survey.skies import Request, ShellSkies, contrasts, fingerprint
 from skysieve.survey.systematics import Systematics
 
 COLUMNS = ("simulation", "Omega_m", "sigma_8", "w", "n_s", "Omega_b", "h")
@@ -47,12 +47,13 @@ def _counts(path: Path) -> np.ndarray:
 
 
 class GowerStreet(ShellSkies):
-    """Unpacked folders simNNNNN, with a table of their cosmologies. `withheld` makes the mocks."""
+    """Unpacked folders simNNNNN, and a table of their cosmologies. Mocks use the `withheld` one."""
 
     built_in = BARYONS
 
     def __init__(self, root: Path, table: Path, withheld: int | None) -> None:
-        self.root, self.withheld, self.grid = root, withheld, {}
+        self.root, self.withheld = root, withheld
+        self.grid = {}
         # The shells hold the neutrinos' effect. Their mass is a label, and barely moves distances.
         neutrinos = re.search(r"\bm[_ ]?nu\b", read_text(table), re.I)
         names = (*COLUMNS, "m_nu") if neutrinos else COLUMNS
@@ -93,16 +94,14 @@ class GowerStreet(ShellSkies):
             raise InputError(f"{folder} lacks {name}.")
         return [files[step] for step in steps], np.array([z[step] for step in steps]).clip(0)
 
-    def check(self, number: int | None, skies: int, systematics: Systematics) -> None:
-        super().check(number, skies, systematics)
+    def fingerprints(self, number: int | None, skies: int, systematics: Systematics) -> list[str]:
+        super().fingerprints(number, skies, systematics)
         if skies > 1:
             raise InputError(f"A Gower Street simulation is one sky, and this needs {skies}.")
-        self._steps(self._folder(number))
-
-    def marks(self, number: int | None, skies: int, systematics: Systematics) -> list[str]:
-        self.check(number, skies, systematics)
         folder = self._folder(number)
-        return [mark([*self._steps(folder)[0], folder / "z_values.txt", folder / "control.par"])]
+        return [
+            fingerprint([*self._steps(folder)[0], folder / "z_values.txt", folder / "control.par"])
+        ]
 
     def shells(self, request: Request, nside: int, rng: np.random.Generator) -> Shells:
         folder, cosmology = self._folder(request.number), Cosmology(request.point)

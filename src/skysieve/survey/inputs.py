@@ -15,16 +15,18 @@ from skysieve.io.healpix import FITS, Sparse, read_sparse
 from skysieve.io.redshifts import read_redshifts
 from skysieve.simulations.sources import resolve
 from skysieve.survey import buzzard, des_y3
-from skysieve.survey.catalogues import CatalogueMaps, Galaxies, ellipticity, to_maps
+from skysieve.survey.catalogues import CatalogueMaps, GalaxyChunk, ellipticity, to_maps
 from skysieve.survey.des_catalogue import des_lenses, des_sources, selection_response
-from skysieve.survey.files import read_shapes, read_source_counts
 from skysieve.survey.footprint import Footprint
+from skysieve.survey.map_files import read_shapes, read_source_counts
 from skysieve.survey.redshifts import Z, mean_redshift, on_grid
 from skysieve.survey.shapes import Shapes
 from skysieve.survey.survey import Lenses, Sources, Survey
 
-SOURCE_BIAS = (1.0, 0.85, 1.15)
+SOURCE_BIAS = (1.0, 0.85, 1.15)  # the factors of the usual, low and high source bias
 MAX_PER_ARCMIN2 = 200.0
+
+Numbers = Sequence[float] | np.ndarray | None
 
 
 def _map(entry: config.MapFile, path: Path) -> Sparse:
@@ -60,7 +62,7 @@ def _redshifts(sample: config.Sample, kind: str, des: bool, base: Path) -> np.nd
             f"des-y3 has four {kind} bins, and these n(z) have {len(nz)}. Choose them, as in "
             "bins = [1, 2, 3, 4], or remove `survey` and describe your own."
         )
-    # Its densities and priors go by the bins' order.
+    # DES Y3's densities and priors are assigned in the order of the bins.
     if des and np.abs(mean_redshift(nz) - mean_redshift(des_y3.redshifts(kind))).max() > 0.1:
         raise InputError(
             f"The {kind} n(z) have the means {mean_redshift(nz).round(2).tolist()}, which are not "
@@ -75,12 +77,7 @@ def _numbers(sample: config.Sample, nz: np.ndarray) -> np.ndarray:
     return np.array(sample.bins or range(1, len(nz) + 1))
 
 
-def _per_bin(
-    name: str,
-    stated: Sequence[float] | None,
-    default: Sequence[float] | np.ndarray | None,
-    bins: int,
-) -> np.ndarray:
+def _per_bin(name: str, stated: Numbers, default: Numbers, bins: int) -> np.ndarray:
     values = default if stated is None else stated
     if values is None or len(values) != bins:
         raise InputError(f"{name} must list a number for each of the {bins} bins.")
@@ -92,7 +89,7 @@ def _per_bin(
 def _sources(sample: config.SourceSample, des: bool, footprint: Footprint, base: Path) -> Sources:
     nz = _redshifts(sample, "source", des, base)
 
-    def per_bin(name: str, default: Sequence[float] | np.ndarray | None) -> np.ndarray:
+    def per_bin(name: str, default: Numbers) -> np.ndarray:
         return _per_bin(f"sources.{name}", getattr(sample, name), default, len(nz))
 
     n = per_bin("per_arcmin2", des_y3.SOURCES_PER_ARCMIN2 if des else None)
@@ -117,7 +114,8 @@ def _sources(sample: config.SourceSample, des: bool, footprint: Footprint, base:
 def _lenses(
     sample: config.LensSample, des: bool, footprint: Footprint, mask: Sparse | None, base: Path
 ) -> Lenses:
-    nz, default = _redshifts(sample, "lens", des, base), des_y3.LENSES_PER_ARCMIN2 if des else None
+    nz = _redshifts(sample, "lens", des, base)
+    default = des_y3.LENSES_PER_ARCMIN2 if des else None
     n = _per_bin("lenses.per_arcmin2", sample.per_arcmin2, default, len(nz))
     if sample.weights is None:
         return Lenses(nz, n, None, _numbers(sample, nz))
@@ -131,14 +129,15 @@ def _lenses(
 
 
 def open_survey(settings: config.SurveySimulations, mask: Sparse | None, base: Path) -> Survey:
-    des, nside, none = settings.survey is not None, settings.nside, np.empty((0, len(Z)))
+    des = settings.survey is not None
     angles = settings.rotation_rad or (des_y3.ANGLES if des else (0.0, 0.0))
     if mask is None:
-        footprint = Footprint.from_rule(nside, angles, des_y3.inside)
+        footprint = Footprint.from_rule(settings.nside, angles, des_y3.inside)
     else:
-        footprint = Footprint.from_mask(nside, angles, mask)
-    sources = Sources(none, np.empty(0), [], np.empty((3, 0)), None, 0.0, np.empty(0, int))
-    lenses = Lenses(none, np.empty(0), None, np.empty(0, int))
+        footprint = Footprint.from_mask(settings.nside, angles, mask)
+    no_bins = np.empty((0, len(Z)))
+    sources = Sources(no_bins, np.empty(0), [], np.empty((3, 0)), None, 0.0, np.empty(0, int))
+    lenses = Lenses(no_bins, np.empty(0), None, np.empty(0, int))
     if des or settings.sources:
         sources = _sources(settings.sources or config.SourceSample(), des, footprint, base)
     if des or settings.lenses:
@@ -146,36 +145,34 @@ def open_survey(settings: config.SurveySimulations, mask: Sparse | None, base: P
     return Survey(footprint, sources, lenses)
 
 
-def _table(entry: config.Galaxies | None, kind: str, bins: int, base: Path) -> Iterator[Galaxies]:
+def _table(
+    entry: config.Galaxies | None, kind: str, bins: int, base: Path
+) -> Iterator[GalaxyChunk]:
     listed = 0 if entry is None else len(entry.labels or (entry.edges or [])[1:])
     if listed != bins:
         raise InputError(f"catalogue.{kind} has {listed} bins, and the survey has {bins}.")
     return iter(()) if entry is None else _rows(entry, bins, base)
 
 
-def _rows(entry: config.Galaxies, bins: int, base: Path) -> Iterator[Galaxies]:
+def _rows(entry: config.Galaxies, bins: int, base: Path) -> Iterator[GalaxyChunk]:
     keys = {"ra", "dec", "weight", "z", "bin", "e1", "e2"}
-    columns, shear = entry.model_dump(include=keys, exclude_none=True), None
-    if isinstance(entry, config.ShearGalaxies):
-        shear, responses = entry, {f"R{i}": n for i, n in enumerate(entry.response_columns or ())}
+    columns = entry.model_dump(include=keys, exclude_none=True)
+    shear = entry if isinstance(entry, config.ShearGalaxies) else None
+    if shear:
+        responses = {f"R{i}": name for i, name in enumerate(shear.response_columns or ())}
         columns |= responses
-        stated = entry.response or [1.0]
+        stated = shear.response or [1.0]
         R = _per_bin("response", stated * (bins if len(stated) == 1 else 1), None, bins)
     for x in read_chunks(resolve(base, entry.file), **columns):
         ones = np.ones(len(x["ra"]))
-        every = Galaxies(0, x["ra"], x["dec"], x.get("weight", ones), z=x.get("z"))
+        every = GalaxyChunk(0, x["ra"], x["dec"], x.get("weight", ones), z=x.get("z"))
         if shear:
             response = np.mean([x[name] for name in responses] or [ones], axis=0)
-            every = replace(
-                every, e=ellipticity(x["e1"], x["e2"], shear.convention), response=response
-            )
-        for i in range(bins):
-            rows = (
-                x["bin"] == entry.labels[i]
-                if entry.labels
-                else np.digitize(x["bin"], entry.edges or []) == i + 1
-            )
-            one = replace(every.take(rows), bin=i)
+            e = ellipticity(x["e1"], x["e2"], shear.convention)
+            every = replace(every, e=e, response=response)
+        labels = x["bin"] if entry.labels else np.digitize(x["bin"], entry.edges or [])
+        for i, label in enumerate(entry.labels or range(1, bins + 1)):
+            one = replace(every.take(labels == label), bin=i)
             yield one if one.response is None else replace(one, response=one.response * R[i])
 
 
@@ -186,7 +183,8 @@ def catalogue_maps(
     base: Path,
     rng: np.random.Generator,
 ) -> CatalogueMaps:
-    sources, lenses, more = len(survey.sources), len(survey.lenses), None
+    sources, lenses = len(survey.sources), len(survey.lenses)
+    more = None  # the selection response
     if not isinstance(entry, config.Tables):
         for kind, sample in (("source", survey.sources), ("lens", survey.lenses)):
             des_y3.check_bins(kind, sample.nz, sample.numbers, f'kind = "{entry.kind}"')
@@ -201,11 +199,10 @@ def catalogue_maps(
                 "The lenses would be weighted twice. Remove catalogue.lenses.weight, and keep "
                 "simulations.lenses.weights, which the mocks have too."
             )
-        parts = (
+        galaxies: Iterator[GalaxyChunk] = chain(
             _table(entry.lenses, "lenses", lenses, base),
             _table(entry.sources, "sources", sources, base),
         )
-        galaxies: Iterator[Galaxies] = chain(*parts)
     elif isinstance(entry, config.DesCatalogue):
         has_maps = survey.lenses.weights is not None  # which then weight the counts instead
         if entry.unweighted_lenses and has_maps:

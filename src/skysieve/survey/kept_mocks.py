@@ -1,5 +1,6 @@
-"""A survey's mock observations and twins, which a run draws once and keeps."""
+"""A survey's mock observations, which a run draws once and keeps."""
 
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -9,10 +10,11 @@ import numpy as np
 
 from skysieve.io.fields import Fields
 from skysieve.io.views import View
-from skysieve.progress import console, track
+from skysieve.progress import track
 from skysieve.simulations.copies import DistinctFields
-from skysieve.store.files import RowWriter, checksum, is_whole, key_of, read_json, write_json
-from skysieve.survey.shards import Mock
+from skysieve.store.files import RowWriter, key_of
+from skysieve.store.run_folder import RunFolder
+from skysieve.survey.mocks import Mock
 
 MOCKS = "mocks"
 
@@ -20,39 +22,35 @@ Draw = Callable[[], Iterable[Sequence[Mock]]]
 
 
 class KeptMocks:
-    """Mocks (n, sets, channels, pixels), which `draw` gives. `key` is all that they depend on."""
+    """Mocks (n, sets, channels, pixels) from `draw`, cached under `key` as a run's stages are."""
 
     def __init__(self, name: str, shape: tuple[int, ...], draw: Draw, key: Any) -> None:
         self.name, self.shape, self.draw = name, shape, draw
-        self.file = f"{key_of([shape, key])}.npy"
+        self.key = key_of([shape, key])
         self._maps: np.ndarray | None = None
 
-    def keep(self, folder: Path) -> np.ndarray:
-        """Take them from `folder`, or put them there."""
-        path, n = folder / self.file, self.shape[0]
-        record = path.with_suffix(".json")
-        if is_whole(path) and is_whole(record) and read_json(record) != checksum(path):
-            console.print(f"{path} is damaged, and is made again.", soft_wrap=True)
-            path.unlink()
-        if not is_whole(path):
-            record.unlink(missing_ok=True)
+    def keep(self, folder: RunFolder) -> np.ndarray:
+        """Load the mocks from `folder`, after storing them if they are missing or damaged."""
+        path = folder.path / MOCKS / self.key / "maps.npy"
+        n = self.shape[0]
+        if folder.needs_work(path.parent, []):
             drawn = (np.array([mock.maps for mock in mocks]) for mocks in self.draw())
             each = drawn if self._maps is None else self._maps
+            shutil.rmtree(path.parent, ignore_errors=True)  # `draw` cannot resume half-way
             with RowWriter(path, self.shape, "<f4", n) as writer:
                 for _, x in zip(track(range(n), f"drawing {self.name}", n < 9), each, strict=True):
                     writer.append(x[None])
-        if not is_whole(record):
-            write_json(record, checksum(path))
+            folder.finish(path.parent, 1)
         self._maps = maps = np.load(path, mmap_mode="r")
         return np.asarray(maps)
 
     @property
     def maps(self) -> np.ndarray:
-        """If no folder has been given, from a scratch file: they may be larger than memory."""
+        """The mocks, mapped from disk. Before `keep` is called, a scratch file holds them."""
         if self._maps is not None:
             return self._maps
         with tempfile.TemporaryDirectory() as scratch:
-            return self.keep(Path(scratch))
+            return self.keep(RunFolder(Path(scratch)))
 
     def fields(self, which: int) -> Fields:
         n, _, *shape = self.shape
@@ -60,10 +58,12 @@ class KeptMocks:
         return DistinctFields(view, n, tuple(shape), f"The mocks of {self.name}")
 
 
-def keep_all(wanted: Sequence[KeptMocks], run: Path) -> None:
-    """And delete those that an edit outdated."""
+def keep_all(wanted: Sequence[KeptMocks], folder: RunFolder) -> None:
+    """Store the `wanted` mocks in a run, and delete those that an edit outdated."""
     for mocks in wanted:
-        mocks.keep(run / MOCKS)
-    for path in (run / MOCKS).glob("[0-9a-f]" * 16 + ".*"):
-        if path.with_suffix(".npy").name not in {mocks.file for mocks in wanted}:
+        mocks.keep(folder)
+    for path in (folder.path / MOCKS).glob("[0-9a-f]" * 16 + "*"):
+        if path.is_file():
             path.unlink()
+        elif path.name not in {mocks.key for mocks in wanted}:
+            shutil.rmtree(path)

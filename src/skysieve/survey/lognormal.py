@@ -1,9 +1,11 @@
 """Correlated lognormal shells, 1 + delta = exp(g - var(g) / 2), after Tessore et al. 2023."""
 
+import atexit
 import warnings
 from collections import deque
 from collections.abc import Iterator
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 
 import ducc0
 import numpy as np
@@ -12,15 +14,23 @@ from scipy.interpolate import CubicSpline
 
 from skysieve.errors import InputError
 from skysieve.geometry.harmonics import Rings, degrees, pixel_window
-from skysieve.survey.cosmology import Cosmology, baryon_suppression
+from skysieve.survey.cosmology import (
+    BARYONS,
+    COSMOLOGY,
+    Cosmology,
+    Point,
+    Spectrum,
+    baryon_suppression,
+)
 from skysieve.survey.shells import Shells
+from skysieve.survey.skies import Request, ShellSkies
 
 K = np.geomspace(1e-4, 1e3, 600)
 NEIGHBOURS = 6
 """A shell is correlated with this many before it."""
 
 MAX_REPAIR = 0.01
-"""The share of a shell's variance by which its correlations may be impossible."""
+"""A covariance that is not positive is mended if it needs under this share more variance."""
 
 LOGNORMAL = grf.Lognormal()
 
@@ -74,7 +84,7 @@ def shell_spectra(chi: np.ndarray, log_p: np.ndarray, lmax: int) -> np.ndarray:
 
 
 def _band(n: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each shell (n, 1), and it and those before it (n, NEIGHBOURS + 1), with -1 for none."""
+    """Indices of a banded matrix: rows (n, 1), and columns (n, NEIGHBOURS + 1), or -1 for none."""
     own = np.arange(n)[:, None]
     return own, np.maximum(own - np.arange(NEIGHBOURS + 1), -1)
 
@@ -87,14 +97,8 @@ def _legendre(lmax: int) -> tuple[np.ndarray, np.ndarray]:
     return p * (2 * ell + 1) / (4 * np.pi), p.T * ducc0.misc.GL_weights(n, 1)
 
 
-def realised_spectra(gl: np.ndarray) -> np.ndarray:
-    """The C_l (lmax + 1, n) of the lognormal fields whose g have the spectra `gl`."""
-    to_xi, to_cl = _legendre(len(gl) - 1)
-    return np.asarray(to_cl @ grf.corr(LOGNORMAL, LOGNORMAL, to_xi @ gl))
-
-
 def gaussian_spectra(cl: np.ndarray) -> np.ndarray:
-    """The inverse of `realised_spectra` for auto-spectra, by Newton's method, and never negative.
+    """The non-negative auto-spectra of g that give the lognormal ones `cl`, by Newton's method.
 
     GLASS's solver does the same for one spectrum at a time, which takes longer than the sky does.
     """
@@ -110,30 +114,31 @@ def gaussian_spectra(cl: np.ndarray) -> np.ndarray:
 def tapered(cl: np.ndarray) -> np.ndarray:
     """Spectra (n_l, n_shells, NEIGHBOURS + 1) with the farther correlations lowered where needed.
 
-    Where shells are strongly correlated, leaving out the far ones makes the near ones impossible.
-    Under Bartlett's triangle they never are, so just enough of that is mixed in.
+    Truncating a covariance to a band can give it negative eigenvalues. Bartlett's triangular
+    taper never does, so just enough of it is mixed in.
     """
     own, before = _band(cl.shape[1])
     r = cl / np.sqrt(cl[:, own, 0] * cl[:, before, 0] + 1e-300) * (before >= 0)
-    strong, triangle = (
-        np.abs(r[..., 1:]).sum(2).max(1) > 0.5,
-        np.linspace(1, 0, NEIGHBOURS + 2)[:-1],
-    )
+    strong = np.abs(r[..., 1:]).sum(2).max(1) > 0.5
+    triangle = np.linspace(1, 0, NEIGHBOURS + 2)[:-1]
 
-    def least(band: np.ndarray) -> np.ndarray:
+    def least_eigenvalue(band: np.ndarray) -> np.ndarray:
         matrix = np.zeros((len(band), len(own), len(own) + 1))
         matrix[:, own, before] = band
         return np.asarray(np.linalg.eigvalsh(matrix[..., :-1])[:, 0])
 
-    whole, out = least(r[strong]), cl.copy()
+    whole = least_eigenvalue(r[strong])
     rows, whole = np.flatnonzero(strong)[whole < 0], whole[whole < 0]
-    share = (1.1 * whole / (whole - least(r[rows] * triangle).clip(0))).clip(max=1)[:, None, None]
+    share = (1.1 * whole / (whole - least_eigenvalue(r[rows] * triangle).clip(0))).clip(max=1)[
+        :, None, None
+    ]
+    out = cl.copy()
     out[rows] *= 1 + share * (triangle - 1)
     return out
 
 
 def cholesky(cl: np.ndarray) -> np.ndarray:
-    """The banded root of spectra (n_l, n_shells, NEIGHBOURS + 1), laid out as they are."""
+    """The Cholesky factor of banded spectra (n_l, n_shells, NEIGHBOURS + 1), in that layout."""
     root, width = np.zeros_like(cl), cl.shape[2]
     for i in range(cl.shape[1]):
         row, variance = root[:, i], cl[:, i, 0]
@@ -155,7 +160,9 @@ def cholesky(cl: np.ndarray) -> np.ndarray:
 
 def gaussian_maps(root: np.ndarray, nside: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
     """One RING map for each shell of the `cholesky` root."""
-    lmax, rings, noise = len(root) - 1, Rings(nside), deque[np.ndarray](maxlen=root.shape[2])
+    lmax = len(root) - 1
+    rings = Rings(nside, threaded=False)
+    noise = deque[np.ndarray](maxlen=root.shape[2])
     ell = degrees(lmax)
     for weights in (root / np.sqrt(2)).astype(np.float32).transpose(1, 2, 0):
         noise.appendleft(rng.standard_normal(2 * len(ell), np.float32).view(np.complex64))
@@ -163,10 +170,10 @@ def gaussian_maps(root: np.ndarray, nside: int, rng: np.random.Generator) -> Ite
         for z, weight in zip(noise, weights, strict=False):
             alm += z * weight.take(ell)
         alm[: lmax + 1] = alm[: lmax + 1].real * np.sqrt(2)  # m = 0
-        yield rings.synthesise(alm, lmax=lmax)[0]
+        yield rings.synthesise_each(alm[None], lmax)[0]
 
 
-class Lognormal:
+class LognormalLightCone:
     """Light cones with shells between the redshifts `z` (n_shells, 2), averaged over pixels.
 
     `baryons` is (log10_Mc, nu), or None for none.
@@ -191,3 +198,39 @@ class Lognormal:
     def shells(self, rng: np.random.Generator) -> Shells:
         pairs = zip(gaussian_maps(self.root, self.nside, rng), self.variances.tolist(), strict=True)
         return Shells(self.cosmology, self.z, enumerate(LOGNORMAL(g, var) for g, var in pairs))
+
+
+@lru_cache(1)
+def _cosmology(values: tuple[float, ...], spectrum: Spectrum) -> Cosmology:
+    return Cosmology(dict(zip(COSMOLOGY, values, strict=True)), spectrum)
+
+
+@lru_cache(2)
+def _light_cone(
+    cosmology: Cosmology, z: bytes, nside: int, baryons: tuple[float, float] | None
+) -> LognormalLightCone:
+    return LognormalLightCone(cosmology, np.frombuffer(z).reshape(-1, 2), nside, baryons)
+
+
+# pyccl's objects complain if they outlive its module.
+atexit.register(_cosmology.cache_clear)
+atexit.register(_light_cone.cache_clear)
+
+
+@dataclass
+class LognormalSkies(ShellSkies):
+    """The built-in skies. All cosmologies share the shells `z`, so a seed fixes the structures."""
+
+    grid: dict[int, Point]
+    z: np.ndarray
+    spectrum: Spectrum
+    baryons: bool
+    fiducial: Point = field(default_factory=dict)
+
+    def shells(self, request: Request, nside: int, rng: np.random.Generator) -> Shells:
+        point = request.point
+        baryons = None
+        if self.baryons and request.systematics.baryons:
+            baryons = point[BARYONS[0]], point[BARYONS[1]]
+        cosmology = _cosmology(tuple(point[name] for name in COSMOLOGY), self.spectrum)
+        return _light_cone(cosmology, self.z.tobytes(), nside, baryons).shells(rng)

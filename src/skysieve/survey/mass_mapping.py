@@ -23,10 +23,13 @@ def _factors(lmax: int, power: int) -> np.ndarray:
 
 def shear_of(kappa: np.ndarray, sky: Rings, onto: Rings) -> np.ndarray:
     """The shear on `onto`, from the convergence on the whole `sky`."""
-    return onto.synthesise(sky.analyse(kappa[None]) * _factors(sky.lmax, 1), spin=2)
+    return np.asarray(
+        onto.synthesise_each(sky.analyse_each(kappa[None]) * _factors(sky.lmax, 1), spin=2)[0]
+    )
 
 
 def mass_map(gamma: np.ndarray, rings: Rings) -> np.ndarray:
     """The convergence of the E modes of a shear that is zero elsewhere, less its mean."""
-    kappa: np.ndarray = rings.synthesise(rings.analyse(gamma) * _factors(rings.lmax, -1))[0]
+    alm = rings.analyse_each(gamma[None], spin=2) * _factors(rings.lmax, -1)
+    kappa: np.ndarray = rings.synthesise_each(alm)[0]
     return kappa - np.float32(kappa.mean(dtype=float))

@@ -10,6 +10,7 @@ from skysieve.geometry.harmonics import Rings
 from skysieve.survey.cosmology import Point, per_bin
 from skysieve.survey.counts import expected_counts, fit_bias, poisson
 from skysieve.survey.mass_mapping import mass_map, shear_of
+from skysieve.survey.priors import TABLE_1
 from skysieve.survey.redshifts import mean_evolution
 from skysieve.survey.shells import Projected
 from skysieve.survey.survey import Survey
@@ -20,29 +21,45 @@ Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 @dataclass(frozen=True)
+class Mock:
+    """One noisy observation of the survey.
+
+    Attributes:
+        maps: Shape (n_sources + n_lenses, n_pixels), on the footprint's ascending NEST pixels:
+            each source bin's convergence, and then each lens bin's galaxies per pixel.
+        parameters: The values that it was made with, by name.
+        origin: The index of its sky, and of its cut-out of that sky.
+    """
+
+    maps: np.ndarray
+    parameters: dict[str, float]
+    origin: tuple[int, int]
+
+
+@dataclass(frozen=True)
 class Signal:
     """One cut-out, before alignment, bias, shear bias and noise are drawn."""
 
     lensing: np.ndarray
     """The shear (n_sources, 2, n_pixels)."""
     alignment: np.ndarray
-    """The same of alignment, for A_IA = 1."""
+    """The shear of intrinsic alignment, for A_IA = 1."""
     weighted_alignment: np.ndarray
-    """The same times the sources' density contrast, which b_TA multiplies."""
+    """The shear of alignment weighted by the sources' density contrast, for b_TA = 1."""
     source_delta: np.ndarray
     lens_delta: np.ndarray
     source_bias: np.ndarray
-    """(n_sources,)."""
 
 
-def cut_out(sky: Projected, survey: Survey, amplitude: float, each: Map = map) -> list[Signal]:
-    """The signal in each cut-out. `amplitude` is sigma_8 over the fiducial one.
+def cut_out(sky: Projected, survey: Survey, sigma_8: float, each: Map = map) -> list[Signal]:
+    """The signal in each cut-out of `sky`.
 
-    Unless it is fitted, the source bias goes as 1 / sigma_8, as the paper's fits nearly do.
+    Unless it is fitted, the source bias goes as 1 / sigma_8, which is close to the paper's fits.
     """
     footprint, sources = survey.footprint, survey.sources
     pixels, bins = footprint.cutouts, len(sources)
-    whole, onto = Rings(footprint.nside), Rings(footprint.nside, pixels.ravel())
+    whole = Rings(footprint.nside, threaded=False)
+    onto = Rings(footprint.nside, pixels.ravel(), threaded=False)
     shears = np.empty((len(pixels), 3, bins, 2, len(footprint)), np.float32)
 
     def transform(job: tuple[int, int]) -> None:
@@ -55,7 +72,7 @@ def cut_out(sky: Projected, survey: Survey, amplitude: float, each: Map = map) -
     for c in np.flatnonzero(footprint.mirrored):
         shears[c, :, :, 1] *= -1
     source, lens = (delta.take(pixels, 1) for delta in (sky.source_delta, sky.lens_delta))
-    bias = sources.bias[0] / amplitude
+    bias = sources.bias[0] / (sigma_8 / TABLE_1["sigma_8"][0])
     if sources.counts is not None:
         pairs = zip(source, sources.counts, strict=True)
         bias = np.array([fit_bias(deltas, footprint.coverage, n) for deltas, n in pairs])
@@ -65,12 +82,12 @@ def cut_out(sky: Projected, survey: Survey, amplitude: float, each: Map = map) -
 
 
 @dataclass(frozen=True)
-class Expectation:
+class ExpectedMaps:
     """A cut-out at given parameters, before its noise is drawn."""
 
     survey: Survey
     shear: np.ndarray
-    """(n_sources, 2, n_pixels)."""
+    """The noise-free shear (n_sources, 2, n_pixels)."""
     sources: np.ndarray
     """The mean counts (n_sources, n_pixels)."""
     lenses: np.ndarray
@@ -78,7 +95,7 @@ class Expectation:
     @classmethod
     def of(
         cls, signal: Signal, survey: Survey, point: Point, systematics: Systematics = CLEAN
-    ) -> "Expectation":
+    ) -> "ExpectedMaps":
         """Eqs. 7 to 9. The shear bias multiplies alignment too, as it does all measured shear."""
         footprint, sources, lenses = survey.footprint, survey.sources, survey.lenses
         eta = 0.0 if systematics.per_shell_alignment else point["eta_IA"]
@@ -113,8 +130,9 @@ class Expectation:
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         """A mock (n_sources + n_lenses, n_pixels): the convergence, and then the lens counts."""
-        (sources, lenses), shears = self.counts(rng), []
-        # A stream for each bin, since sparse pixels use more or fewer numbers in a twin.
+        sources, lenses = self.counts(rng)
+        shears = []
+        # Each bin has its own stream: a contaminated twin may use more random numbers for one.
         streams = [np.random.default_rng(seed) for seed in rng.integers(2**63, size=len(sources))]
         for i, (n, shapes) in enumerate(zip(sources, self.survey.sources.shapes, strict=True)):
             shears.append(shapes.noise(n, streams[i]) + self.shear[i] * (n > 0))
@@ -122,7 +140,7 @@ class Expectation:
 
 
 def observed_maps(survey: Survey, shears: Iterable[np.ndarray], lenses: np.ndarray) -> np.ndarray:
-    """The last step, which mocks and catalogues share."""
+    """Mass-map the shears and weight the lens counts: the last step of mocks and catalogues."""
     weights = 1 if survey.lenses.weights is None else survey.lenses.weights
     kappa = [mass_map(gamma, survey.footprint.rings) for gamma in shears]
     return np.array([*kappa, *lenses * weights], np.float32)

@@ -1,6 +1,6 @@
 """A survey's parameters, and the design of its simulations (DES paper, III.1.1 and Table 1)."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from string import digits
 
@@ -51,7 +51,8 @@ CONSTRAINTS = {
     "w_cut": (("Omega_m", "w"), "w >= -1 / (1 - Omega_m) + 0.01"),
 }
 NARROW_POLYGON = "1.275 <= sigma_8 + 2.5 * Omega_m <= 1.8"
-PHOTO_Z, ASTROPHYSICS = ("dz_", "sz_"), ("A_IA", "eta_IA", "b_TA", "b_g")
+PHOTO_Z = ("dz_", "sz_")
+ASTROPHYSICS = ("A_IA", "eta_IA", "b_TA", "b_g")
 SHEAR_BIAS = tuple(f"m_{digit}" for digit in digits)  # and not m_nu
 
 
@@ -65,19 +66,19 @@ def _uniform(name: str) -> Marginal | None:
 
 
 def latin_levels(shape: tuple[int, int], axis: int, rng: np.random.Generator) -> np.ndarray:
-    """Levels from 0 to 1. Along `axis`, one falls in each of as many equal strata."""
+    """Latin hypercube levels from 0 to 1: along `axis`, one falls in each equal stratum."""
     strata = rng.permuted(np.indices(shape)[axis], axis=axis)
     return np.asarray((strata + rng.random(shape)) / shape[axis])
 
 
 @dataclass(frozen=True)
 class Parameters:
-    """Those without a marginal stay at their fiducial value."""
+    """The forward model's parameters. One without a marginal prior stays at its fiducial value."""
 
     fiducial: dict[str, float]
     marginals: dict[str, Marginal]
     hidden: list[str]
-    """Those that this model lacks, or that its skies have built in."""
+    """The parameters that this model lacks, or that its skies have built in."""
 
     @classmethod
     def of(
@@ -88,7 +89,7 @@ class Parameters:
         absent: tuple[str, ...],
         neutrinos: bool,
     ) -> "Parameters":
-        """`absent` are the beginnings of the names to hide. `neutrinos` adds m_nu."""
+        """Table 1 with the user's changes. Names with an `absent` prefix are hidden."""
         sources, lenses = len(survey.sources), len(survey.lenses)
         bins = {"b_g": lenses, "m_": sources, "dz_s": sources, "dz_l": lenses, "sz_l": lenses}
         names = [name for name in TABLE_1 if name not in bins and (neutrinos or name != "m_nu")]
@@ -139,35 +140,30 @@ class Parameters:
         return {name: float(point[name]) for name in self.fiducial if name not in self.hidden}
 
     def draw(self, kinds: tuple[str, ...], rng: np.random.Generator) -> dict[str, float]:
-        """Those whose names begin with `kinds`. Photo-z errors stay within 3 sigma."""
-        edge, names = ndtr(-3) if kinds == PHOTO_Z else 1e-15, self._named(kinds)
-        return self._at(names, rng.uniform(edge, 1 - edge, (1, len(names))))[0]
+        """Draw the parameters with the prefixes `kinds`. Photo-z errors stay within 3 sigma."""
+        edge = ndtr(-3) if kinds == PHOTO_Z else 1e-15
+        names = self._named(kinds)
+        return self._quantiles(names, rng.uniform(edge, 1 - edge, len(names)))
 
     def hypercube(self, n: int, rng: np.random.Generator) -> list[dict[str, float]]:
-        """Alignment and bias for the n cut-outs of one cosmology."""
+        """A Latin hypercube of alignment and bias, for the n cut-outs of one cosmology."""
         names = self._named(ASTROPHYSICS)
-        return self._at(names, latin_levels((n, len(names)), 0, rng))
+        return [self._quantiles(names, row) for row in latin_levels((n, len(names)), 0, rng)]
 
     def _named(self, kinds: tuple[str, ...]) -> list[str]:
         return [name for name in self.fiducial if name.startswith(kinds)]
 
-    def _at(self, names: list[str], levels: np.ndarray) -> list[dict[str, float]]:
-        return [
-            {
-                n: float(m.quantile(p))
-                for n, p in zip(names, row, strict=True)
-                if (m := self.marginals.get(n))
-            }
-            for row in levels
-        ]
+    def _quantiles(self, names: list[str], levels: np.ndarray) -> dict[str, float]:
+        pairs = zip(names, levels, strict=True)
+        return {n: float(self.marginals[n].quantile(p)) for n, p in pairs if n in self.marginals}
 
     def _as_published(self, names: Iterable[str]) -> bool:
         return all(self.marginals.get(name) == _uniform(name) for name in names)
 
     def prior(self, config: Config) -> Prior:
-        """Of the cosmology and baryons, which alone may be constrained.
+        """The joint prior of the cosmology and baryons, which alone may be constrained.
 
-        The paper's constraints hold where its priors do, unless the user's have their names.
+        The paper's constraints apply while its priors do. A user's of the same name replaces one.
         """
         own = {k: text for k, (names, text) in CONSTRAINTS.items() if self._as_published(names)}
         whole = Prior(self.marginals, own | config.constraints, config.derived)
@@ -199,10 +195,12 @@ class Parameters:
         return {i: halves[i % 2][i // 2] for i in range(n)}
 
 
-def _sobol(prior: Prior, n: int, rng: np.random.Generator) -> list[Mapping[str, float]]:
-    """The cosmologies that the constraints allow."""
-    names, points = [*COSMOLOGY, *BARYONS], list[Mapping[str, float]]()
-    sobol, columns = qmc.Sobol(len(names), seed=rng), [names.index(name) for name in prior.names]
+def _sobol(prior: Prior, n: int, rng: np.random.Generator) -> list[Point]:
+    """The first n points of a Sobol sequence that the prior's constraints allow."""
+    names = [*COSMOLOGY, *BARYONS]
+    sobol = qmc.Sobol(len(names), seed=rng)
+    columns = [names.index(name) for name in prior.names]
+    points: list[Point] = []
     while len(points) < n:
         theta = prior.quantile(sobol.random(1024)[:, columns].clip(1e-6, 1 - 1e-6))
         kept = theta[prior.allows(theta)]

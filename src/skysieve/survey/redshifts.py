@@ -38,8 +38,3 @@ def mean_evolution(n: np.ndarray, eta_IA: float, trim: float = 0.0) -> np.ndarra
     shares = np.diff(cumulative_trapezoid(n, Z, initial=0).clip(trim, 1 - trim))
     factor = evolution(eta_IA)
     return np.asarray(shares @ (factor[1:] + factor[:-1]) / 2 / shares.sum(1))
-
-
-def overlap(n: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """(bins,) from 0 for disjoint distributions to 1 for equal ones."""
-    return np.asarray(np.trapezoid(np.minimum(n, other), Z))

@@ -9,26 +9,27 @@ from scipy import stats
 
 from skysieve.errors import InputError
 
-EACH = 10
-"""Pixels with at most this many galaxies draw each one."""
+MAX_EXPLICIT = 10
+"""In pixels with at most this many galaxies, every ellipticity is drawn."""
 
-TABULATED, KEPT = 512, 2**18
+MAX_TABULATED = 512
+SAMPLE_SIZE = 2**18
 EDGES = np.geomspace(1e-15, 1e15, 30 * 64 + 1)
 """Galaxies are grouped by weight, in steps of 4%."""
 
 
 @dataclass(frozen=True)
 class Shapes:
-    """The galaxies of one bin. |e| is divided by the response.
+    """The distribution of one bin's ellipticities, divided by the response, and weights.
 
-    Drawing them all would take most of a mock's time. So a fuller pixel gets one draw, with the
+    Drawing every galaxy would take most of a mock's time. So a fuller pixel gets one draw, with the
     exact variance and kurtosis of the weighted mean of that many.
     """
 
     sample: np.ndarray
-    """(2, n) |e| and the weight w of some of them."""
+    """(2, n) |e| and the weight w of a random sample of the galaxies."""
     groups: np.ndarray
-    """(5, n_groups) over all of them, the sums of 1, w, w^2, (w |e|)^2 and (w |e|)^4."""
+    """(5, n_groups) for each group of weights, the sums of 1, w, w^2, (w |e|)^2 and (w |e|)^4."""
 
     @classmethod
     def of(cls, chunks: Iterable[tuple[np.ndarray, np.ndarray]]) -> "Shapes":
@@ -75,20 +76,22 @@ class Shapes:
 
     @cached_property
     def _table(self) -> np.ndarray:
-        """(2, TABULATED + 1) s and a, for n |noise|^2 = s X (1 + a X) with X exponential.
+        """(2, MAX_TABULATED + 1) s and a, for n |noise|^2 = s X (1 + a X) with X exponential.
 
         That is the Cornish-Fisher form, which is right in every moment to first order in 1 / n.
         """
-        n, a = np.geomspace(EACH, TABULATED, 24), np.geomspace(0.05, 100, 5000) - 0.1
+        n, a = np.geomspace(MAX_EXPLICIT, MAX_TABULATED, 24), np.geomspace(0.05, 100, 5000) - 0.1
         second, fourth = self.moments(n)
         a = np.interp(fourth / second**2, (2 + 12 * a + 24 * a**2) / (1 + 2 * a) ** 2, a)
-        columns, inverse = (n * second / (1 + 2 * a), a), 1 / np.arange(TABULATED + 1).clip(EACH)
-        return np.array([np.interp(-inverse, -1 / n, x) for x in columns], np.float32)
+        s = n * second / (1 + 2 * a)
+        inverse = 1 / np.arange(MAX_TABULATED + 1).clip(MAX_EXPLICIT)
+        return np.array([np.interp(-inverse, -1 / n, x) for x in (s, a)], np.float32)
 
     def _parameters(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        s, a = self._table.take(np.minimum(counts, TABULATED).astype(int), 1)
-        if counts.max(initial=0) > TABULATED:  # both reach their limits as 1 / n
-            limit, share = 2 * self.sigma_e**2 / self.efficiency, TABULATED / counts.clip(TABULATED)
+        s, a = self._table.take(np.minimum(counts, MAX_TABULATED).astype(int), 1)
+        if counts.max(initial=0) > MAX_TABULATED:  # both reach their limits as 1 / n
+            limit = 2 * self.sigma_e**2 / self.efficiency
+            share = MAX_TABULATED / counts.clip(MAX_TABULATED)
             s, a = limit + (s - limit) * share, a * share
         return s, a
 
@@ -100,10 +103,11 @@ class Shapes:
     def noise(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The shear (2, n_pixels) of pixels with `counts` galaxies. An empty pixel gets 0."""
         u, angle = rng.random((2, len(counts)), np.float32)
-        (s, a), x = self._parameters(counts), -np.log(1 - u)
+        s, a = self._parameters(counts)
+        x = -np.log(1 - u)
         size = np.sqrt(s * x * (1 + a * x) / counts.clip(1))
         angle *= np.float32(2 * np.pi)
-        few = np.flatnonzero(counts <= EACH)
+        few = np.flatnonzero(counts <= MAX_EXPLICIT)
         pixel = np.arange(len(few)).repeat(counts[few].astype(int))
         e, w = self.galaxies(len(pixel), rng)
         total, *sums = (np.bincount(pixel, x, len(few)) for x in (w, w * e.real, w * e.imag))
@@ -112,22 +116,24 @@ class Shapes:
 
 
 class ShapeTally:
-    """Gathers `Shapes` in fixed memory."""
+    """Accumulates a catalogue's `Shapes` in fixed memory."""
 
     def __init__(self) -> None:
-        self.groups, self.sample = np.zeros((5, len(EDGES) + 1)), np.empty((3, 0))
-        self.rng, self.threshold = np.random.default_rng(0), 1.0
+        self.groups = np.zeros((5, len(EDGES) + 1))
+        self.sample = np.empty((3, 0))
+        self.rng = np.random.default_rng(0)
+        self.threshold = 1.0
 
     def add(self, e: np.ndarray, w: np.ndarray) -> None:
         e, w = e.astype(float), w.astype(float)
         group, square = np.searchsorted(EDGES, w), (w * e) ** 2
         for total, x in zip(self.groups, (None, w, w**2, square, square**2), strict=True):
             total += np.bincount(group, x, len(total))
-        # The galaxies with the lowest lots are a fair sample, however the file is ordered.
+        # Reservoir sampling: keep the galaxies with the lowest random numbers.
         lots = self.rng.random(len(e))
         self.sample = np.hstack([self.sample, np.stack([e, w, lots])[:, lots < self.threshold]])
-        if self.sample.shape[1] > KEPT:
-            self.sample = self.sample[:, np.argpartition(self.sample[2], KEPT)[:KEPT]]
+        if self.sample.shape[1] > SAMPLE_SIZE:
+            self.sample = self.sample[:, np.argpartition(self.sample[2], SAMPLE_SIZE)[:SAMPLE_SIZE]]
             self.threshold = self.sample[2].max()
 
     def shapes(self, response: float = 1.0) -> Shapes:

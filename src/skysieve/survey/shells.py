@@ -39,7 +39,7 @@ class Projected:
     lensing: np.ndarray
     """The convergence."""
     alignment: np.ndarray
-    """The same of intrinsic alignment, for A_IA = 1."""
+    """The convergence of intrinsic alignment, for A_IA = 1."""
     source_delta: np.ndarray
     lens_delta: np.ndarray
 

@@ -1,11 +1,9 @@
-"""The one interface to where skies come from, and the built-in origin."""
+"""The interface to every kind of simulated sky, and what the N-body readers share."""
 
-import atexit
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass
 from pathlib import Path
 
 import healpy as hp
@@ -13,8 +11,7 @@ import numpy as np
 
 from skysieve.errors import InputError
 from skysieve.io.healpix import nside_of
-from skysieve.survey.cosmology import BARYONS, COSMOLOGY, Cosmology, Point, Spectrum
-from skysieve.survey.lognormal import Lognormal
+from skysieve.survey.cosmology import Point
 from skysieve.survey.shells import Projected, Shells, project
 from skysieve.survey.survey import Survey
 from skysieve.survey.systematics import CLEAN, Systematics
@@ -30,8 +27,8 @@ class Request:
     systematics: Systematics = CLEAN
 
 
-def mark(paths: Iterable[Path]) -> str:
-    """It changes when the files do.
+def fingerprint(paths: Iterable[Path]) -> str:
+    """A hash that changes when the files do.
 
     Reading terabytes again would take as long as using them, so a file is known by its name, its
     size and its time, in the whole seconds that every copying tool can keep.
@@ -41,29 +38,31 @@ def mark(paths: Iterable[Path]) -> str:
 
 
 class Skies(ABC):
-    """Building one is quick, and checks all that it can."""
+    """A suite of simulations. Opening one is quick, and checks all that it can."""
 
     grid: dict[int, Point]
     """The cosmologies, by number."""
     fiducial: Point
     """The parameters of the fiducial skies that cannot be changed."""
     built_in: tuple[str, ...] = ()
-    """The beginnings of the names of the parameters that the skies fix, or lack."""
+    """The prefixes of the parameters that the skies fix, or lack."""
 
     @abstractmethod
     def project(self, request: Request, survey: Survey, rng: np.random.Generator) -> Projected: ...
 
-    def check(self, number: int | None, skies: int, systematics: Systematics) -> None:
-        """Refuse at once what `project` could not give."""
+    def fingerprints(self, number: int | None, skies: int, systematics: Systematics) -> list[str]:
+        """One for the files of each of a cosmology's first `skies`; empty if no file is read.
+
+        This also refuses a request that `project` could not meet, before any work is done.
+        """
         if systematics.benchmark:
             raise InputError("That contamination needs CosmoGrid's benchmark runs.")
-
-    def marks(self, number: int | None, skies: int, systematics: Systematics) -> list[str]:
-        """Of the files of each of a cosmology's first `skies`. Empty if they are read from none."""
         return []
 
 
 class ShellSkies(Skies):
+    """A suite of matter shells, which skysieve projects."""
+
     @abstractmethod
     def shells(self, request: Request, nside: int, rng: np.random.Generator) -> Shells: ...
 
@@ -73,43 +72,8 @@ class ShellSkies(Skies):
         return project(self.shells(request, nside, rng), nside, *survey.redshifts(point), eta)
 
 
-@lru_cache(1)
-def _cosmology(values: tuple[float, ...], spectrum: Spectrum) -> Cosmology:
-    return Cosmology(dict(zip(COSMOLOGY, values, strict=True)), spectrum)
-
-
-@lru_cache(2)
-def _lognormal(
-    cosmology: Cosmology, z: bytes, nside: int, baryons: tuple[float, float] | None
-) -> Lognormal:
-    return Lognormal(cosmology, np.frombuffer(z).reshape(-1, 2), nside, baryons)
-
-
-# pyccl's objects complain if they outlive its module.
-atexit.register(_cosmology.cache_clear)
-atexit.register(_lognormal.cache_clear)
-
-
-@dataclass
-class LognormalSkies(ShellSkies):
-    """All have shells between the same redshifts `z`, so that a seed gives the same structures."""
-
-    grid: dict[int, Point]
-    z: np.ndarray
-    spectrum: Spectrum
-    baryons: bool
-    fiducial: Point = field(default_factory=dict)
-
-    def shells(self, request: Request, nside: int, rng: np.random.Generator) -> Shells:
-        point, baryons = request.point, None
-        if self.baryons and request.systematics.baryons:
-            baryons = point[BARYONS[0]], point[BARYONS[1]]
-        cosmology = _cosmology(tuple(point[name] for name in COSMOLOGY), self.spectrum)
-        return _lognormal(cosmology, self.z.tobytes(), nside, baryons).shells(rng)
-
-
 def degraded(values: np.ndarray, nside: int, source: object) -> np.ndarray:
-    """The means of a whole RING map in the pixels of `nside`."""
+    """A full-sky RING map, checked and averaged down to `nside`."""
     if values.ndim != 1 or values.dtype.kind not in "fiu":
         raise InputError(f"{source} holds {values.dtype} {values.shape}, not a HEALPix map.")
     if (own := nside_of(len(values), source)) < nside:

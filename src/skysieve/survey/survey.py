@@ -17,9 +17,9 @@ class Sources:
     per_arcmin2: np.ndarray
     shapes: list[Shapes]
     bias: np.ndarray
-    """(3, bins) at the fiducial sigma_8; and the low and high values that test it."""
+    """(3, bins): the bias at the fiducial sigma_8, and its low and high contaminations."""
     counts: np.ndarray | None
-    """(bins, n_pixels) observed ones, to which the bias is fitted instead."""
+    """Observed counts (bins, n_pixels). If given, each sky's bias is fitted to them."""
     trim: float
     """The share cut from each end of n(z) in eq. 8."""
     numbers: np.ndarray
@@ -34,7 +34,7 @@ class Lenses:
     nz: np.ndarray
     per_arcmin2: np.ndarray
     weights: np.ndarray | None
-    """(bins, n_pixels) these multiply counts, to undo the survey's selection."""
+    """Maps (bins, n_pixels) that multiply the counts, to undo the survey's selection."""
     numbers: np.ndarray
 
     def __len__(self) -> int:

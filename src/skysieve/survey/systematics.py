@@ -15,7 +15,7 @@ PATTERN_LMAX = 180
 
 @dataclass(frozen=True)
 class Systematics:
-    """The defaults are those of a clean mock."""
+    """How a mock departs from the training simulations. The defaults change nothing."""
 
     baryons: bool = True
     per_shell_alignment: bool = False
@@ -27,7 +27,7 @@ class Systematics:
     depth: float = 0.0
     """The rms of the galaxies' relative density."""
     additive_shear: float = 0.0
-    """Its rms in each component."""
+    """The rms of a spurious shear, in each component."""
 
 
 CLEAN = Systematics()
@@ -48,7 +48,7 @@ STRONGEST = {"quadratic_bias": 20.0, "depth": 0.5, "additive_shear": 0.1}
 
 
 def parse_contamination(text: str) -> tuple[str, float | None]:
-    """From NAME or NAME=STRENGTH."""
+    """The name and the strength in NAME or NAME=STRENGTH."""
     name, equals, value = text.partition("=")
     try:
         return name.strip(), float(value) if equals else None
@@ -71,9 +71,9 @@ def twins(name: str, strength: float | None = None) -> tuple[Systematics, System
 
 
 def pattern(footprint: Footprint, which: int) -> np.ndarray:
-    """A smooth map (n_pixels,) with mean 0 and variance 1. It is the survey's, so never changes."""
+    """A smooth map (n_pixels,) with mean 0 and variance 1, which is the same in every mock."""
     ell, rng = degrees(PATTERN_LMAX), np.random.default_rng(which)
     alm = rng.standard_normal(2 * len(ell), np.float32).view(np.complex64)
     alm *= np.exp(-((2 * ell / PATTERN_LMAX) ** 2)).astype(np.float32)
-    x: np.ndarray = footprint.rings.synthesise(alm, lmax=PATTERN_LMAX)[0]
+    x: np.ndarray = footprint.rings.synthesise_each(alm[None], PATTERN_LMAX)[0]
     return np.asarray((x - x.mean()) / x.std())

@@ -1,13 +1,9 @@
-"""The forward model's own files: HEALPix FITS maps, and HDF5 shards of signal."""
+"""The FITS files of `skysieve mock` and `skysieve maps`, and what a survey reads back."""
 
-import json
-import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 from astropy.io import fits
 
@@ -16,15 +12,10 @@ from skysieve.geometry.harmonics import healpix
 from skysieve.io.catalogues import CHUNK, MAPS_VERSION, warn_of_outdated_maps
 from skysieve.io.hdf5 import dataset, open_hdf5
 from skysieve.io.healpix import FITS, UNSEEN, open_fits
-from skysieve.store.files import to_json, write_bytes
 from skysieve.survey.catalogues import CatalogueMaps
 from skysieve.survey.footprint import Footprint
-from skysieve.survey.mocks import Signal
 from skysieve.survey.shapes import Shapes
 from skysieve.survey.survey import Survey
-
-SHARD_FORMAT = 1
-HALF = np.finfo(np.float16).max
 
 
 def map_table(
@@ -34,23 +25,18 @@ def map_table(
     cards: Mapping[str, Any],
     partial: bool = False,
 ) -> fits.BinTableHDU:
-    """An extension that healpy reads. A `partial` one lists the footprint's pixels alone."""
+    """A HEALPix table that healpy reads. A `partial` one lists only the footprint's pixels."""
     order = footprint.cutouts[0].argsort()
     values = maps[:, order] if partial else footprint.full_sky(maps, UNSEEN)
     columns = [fits.Column("PIXEL", "J", array=footprint.cutouts[0][order])] if partial else []
     columns += [fits.Column(name, "E", array=x) for name, x in zip(names, values, strict=True)]
     table = fits.BinTableHDU.from_columns(columns)
     table.header.update(PIXTYPE="HEALPIX", ORDERING="RING", NSIDE=footprint.nside, BAD_DATA=UNSEEN)
-    table.header.update(
-        {"INDXSCHM": "EXPLICIT", "OBJECT": "PARTIAL"}
-        if partial
-        else {
-            "INDXSCHM": "IMPLICIT",
-            "OBJECT": "FULLSKY",
-            "FIRSTPIX": 0,
-            "LASTPIX": values.shape[1] - 1,
-        }
-    )
+    if partial:
+        table.header.update(INDXSCHM="EXPLICIT", OBJECT="PARTIAL")
+    else:
+        table.header.update(INDXSCHM="IMPLICIT", OBJECT="FULLSKY")
+        table.header.update(FIRSTPIX=0, LASTPIX=values.shape[1] - 1)
     for axis, angle in zip("YZ", footprint.angles.tolist(), strict=True):
         table.header[f"ROT_{axis}"] = angle, "[rad] the axes' turn from equatorial"
     if not footprint.angles.any():
@@ -86,7 +72,7 @@ def _extension(file: Any, name: str) -> Any:
 
 
 def read_source_counts(path: Path, footprint: Footprint, bins: int) -> np.ndarray:
-    """(bins, n_pixels), from the output of `skysieve maps`."""
+    """The source counts (bins, n_pixels) in the output of `skysieve maps`."""
     with open_fits(path) as file:
         table = _extension(file, "SOURCES")
         pixels, *counts = (np.array(table.data[name]) for name in table.columns.names)
@@ -98,7 +84,7 @@ def read_source_counts(path: Path, footprint: Footprint, bins: int) -> np.ndarra
 
 
 def read_shapes(path: Path, numbers: np.ndarray) -> list[Shapes]:
-    """From the output of `skysieve maps`, or the DES paper's file of e1 / R, e2 / R and weight."""
+    """Each bin's shapes, from `skysieve maps` or the DES paper's file of e1 / R, e2 / R, weight."""
     if path.suffix.lower() in FITS:
         with open_fits(path) as file:
             warn_of_outdated_maps(file)
@@ -121,55 +107,3 @@ def read_shapes(path: Path, numbers: np.ndarray) -> list[Shapes]:
 
     with open_hdf5(path) as file:
         return [Shapes.of(chunks(dataset(file, f"metacal{i}/cat"))) for i in numbers]
-
-
-def shard_bytes(survey: Survey) -> int:
-    maps = 7 * len(survey.sources) + len(survey.lenses)
-    return 2 * maps * survey.footprint.cutouts.size + 32000
-
-
-def write_shard(path: Path, signals: Sequence[Signal], recipe: Mapping[str, Any]) -> None:
-    """One sky. Maps are in half precision, whose rounding is under 1% of a pixel's noise."""
-    # Built in memory: HDF5 can neither report a full disk clearly, nor close its file after one.
-    with h5py.File(uuid.uuid4().hex, "w", driver="core", backing_store=False) as file:
-        file.attrs.update(format_version=SHARD_FORMAT, recipe=to_json(recipe).decode())
-        for name in vars(signals[0]):
-            x = np.array([getattr(signal, name) for signal in signals])
-            if not np.abs(x).max(initial=0) < HALF:
-                raise InputError(f"{name} is not finite, or absurdly large, at {recipe}.")
-            layout = {"chunks": (1, *x.shape[1:]), "fletcher32": True} if x.size else {}
-            file.create_dataset(name, data=x.astype("<f2" if x.ndim > 2 else "<f8"), **layout)
-        file.flush()
-        content = file.id.get_file_image()
-    write_bytes(path, content)
-
-
-def _recipe(file: Any) -> dict[str, Any]:
-    if (version := file.attrs.get("format_version")) != SHARD_FORMAT:
-        raise InputError(
-            f"{file.filename} has shard format {version}, and this skysieve reads {SHARD_FORMAT}."
-        )
-    return dict(json.loads(file.attrs["recipe"]))
-
-
-def read_recipe(path: Path) -> dict[str, Any] | None:
-    """What a shard was made from, or None if it is missing or cut short."""
-    if not path.is_file():
-        return None
-    try:
-        with h5py.File(path, "r") as file:
-            return _recipe(file)
-    except OSError:
-        return None
-
-
-def read_shard(path: Path, cutout: int) -> tuple[Signal, dict[str, Any]]:
-    try:
-        with h5py.File(path, "r") as file:
-            recipe = _recipe(file)
-            parts = [dataset(file, x.name)[cutout].astype(np.float32) for x in fields(Signal)]
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error}. Delete it, and the command that made it makes it again."
-        ) from error
-    return Signal(*parts), recipe
