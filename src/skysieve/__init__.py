@@ -23,7 +23,8 @@ _MODULES = {
     "report.findings": ["Finding"],
     # Surveys
     "survey.forward_model": ["ForwardModel"],
-    "survey.shards": ["Shards", "Mock"],
+    "survey.shards": ["Shards"],
+    "survey.mocks": ["Mock"],
     # For extensions
     "recipes.default": ["Recipe"],
     "stage": ["Stage", "Job"],
