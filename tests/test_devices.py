@@ -18,13 +18,12 @@ import skysieve
 from skysieve import InputError
 from skysieve.devices import HOST, choose, move
 from skysieve.errors import WorkerError
-from skysieve.geometry import Cuts, SmoothedBox
 from skysieve.geometry.graph import laplacian
 from skysieve.geometry.pixels import Pixels
 from skysieve.geometry.transforms import DenseTransforms, Transforms
-from skysieve.recipes.camels_paper import ResNetWithMAF
 from skysieve.io.fields import Fields, ReadAhead
 from skysieve.parallel.payload import pickled
+from skysieve.recipes.camels_paper import ResNetWithMAF
 from skysieve.store.files import read_tensors
 from skysieve.streams import seeded_torch
 from skysieve.summaries import deepsphere
@@ -83,9 +82,11 @@ def test_tensors_are_moved_within_a_users_subclass():
 
 def test_bfloat16_moves_the_summaries_little(rng):
     with seeded_torch(0, "test"):
-        model = Summariser(Cuts(SmoothedBox(32, 25.0), 1), 2, True)
-    x, k = torch.tensor(rng.lognormal(size=(4, 1, 32, 32))), np.full(4, 8.0)
-    full, half = model(x, k), model(x, k, bfloat16=True)
+        model = ResNetWithMAF(1, 2, True)
+    inputs = None, torch.tensor(rng.normal(size=(4, 1, 32, 32))).float(), torch.full((4, 1), 0.5)
+    full = model(*inputs)
+    model.trains_in_bfloat16 = True
+    half = model(*inputs)
     assert half.dtype == torch.float32 and 0 < (half - full).abs().max() < 0.2 * full.std()
 
 

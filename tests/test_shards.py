@@ -16,8 +16,8 @@ from toys import edit
 import skysieve
 from skysieve import InputError, RunError, figures
 from skysieve.config.analysis import read_config
-from skysieve.report.sky_files import write_mocks
 from skysieve.recipes.job import open_source
+from skysieve.report.sky_files import write_mocks
 from skysieve.store.files import key_of
 from skysieve.survey.shards import write_shard
 

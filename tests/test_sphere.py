@@ -18,10 +18,10 @@ from skysieve.geometry.pixels import Pixels
 from skysieve.geometry.sphere import FWHM, window
 from skysieve.io.skies import Layout, open_skies
 from skysieve.simulations.spheres import mean_spectra
-from skysieve.summaries.compressor import Features
-from skysieve.summaries.deepsphere import Chebyshev, Graph, PseudoConvolution
 from skysieve.summaries.chebyshev_resnet import ChebyshevResNet
+from skysieve.summaries.deepsphere import Chebyshev, Graph, PseudoConvolution
 from skysieve.summaries.leakage import with_extra_power
+from skysieve.summaries.statistics_stage import builtin_statistics
 from skysieve.survey import des_y3
 
 NSIDE = 16
@@ -84,15 +84,15 @@ def test_a_length_gives_each_channel_the_papers_angle():
 
 
 def statistics_of(sphere, channels=2, probes=None):
-    features = Features(Cuts(sphere, channels, probes), 1)
-    return features, features.statistics.labels
+    statistics = builtin_statistics(Cuts(sphere, channels, probes))
+    return statistics, statistics.labels
 
 
 def test_spectra_are_healpys(rng):
     x = band(rng, 1, 33, 2)
     x[1] += x[0]
-    features, labels = statistics_of(Sphere(WHOLE))
-    values = features.statistics(nested(x)[None])[0].numpy()
+    statistics, labels = statistics_of(Sphere(WHOLE))
+    values = statistics(nested(x)[None])[0].numpy()
     auto, other, cross = hp.anafast(x[0]), hp.anafast(x[1]), hp.anafast(*x)
     ell, checked = np.arange(48), 0
     for label, value in zip(labels, values, strict=True):
@@ -112,13 +112,11 @@ def test_spectra_are_healpys(rng):
 
 def test_a_statistic_ignores_finer_scales_and_other_channels(rng):
     sphere = Sphere(WHOLE, distances=[100.0, 200.0])
-    (features, labels), x = statistics_of(sphere), band(rng, 1, 33, 2)
+    (statistics, labels), x = statistics_of(sphere), band(rng, 1, 33, 2)
     scales, first = np.array([[s.scale, s.channels == (0,)] for s in labels]).T
 
     def change(y):
-        return (features.statistics(nested(x + y)[None]) - features.statistics(nested(x)[None]))[
-            0
-        ].abs()
+        return (statistics(nested(x + y)[None]) - statistics(nested(x)[None]))[0].abs()
 
     louder = change(np.vstack([band(rng, 16, 33), band(rng, 32, 34) / 4]))
     assert louder[scales <= 0.16].max() < 0.05 < 0.5 < louder[scales > 0.16].max()
@@ -127,8 +125,8 @@ def test_a_statistic_ignores_finer_scales_and_other_channels(rng):
 
 def test_peaks_and_third_moments_have_their_signs(rng):
     x = np.exp(0.7 * band(rng, 1, 12)[0])
-    features, labels = statistics_of(Sphere(WHOLE))
-    values = features.statistics(nested([x, -x])[None])[0].numpy()
+    statistics, labels = statistics_of(Sphere(WHOLE))
+    values = statistics(nested([x, -x])[None])[0].numpy()
     found = {(s.name, s.channels): v for s, v in zip(labels, values, strict=True) if s.scale == 32}
     skew = math.asinh(((x - x.mean()) ** 3).mean() / x.std() ** 3)
     assert found["third moment", (0, 1, 1)] == pytest.approx(skew, rel=0.05)

@@ -24,12 +24,12 @@ from skysieve.geometry.pixels import Pixels
 from skysieve.io.arrays import open_array
 from skysieve.io.fields import Fields
 from skysieve.io.skies import Layout
-from skysieve.recipes.job import open_source
 from skysieve.parallel import payload, processes, tasks
 from skysieve.parallel.payload import Payload
+from skysieve.recipes.job import open_source
 from skysieve.store.run_folder import RunFolder
-from skysieve.summaries.compressor import Features
 from skysieve.summaries.measuring import cache_statistics
+from skysieve.summaries.statistics_stage import builtin_statistics
 
 
 class Pretended:
@@ -184,7 +184,7 @@ def test_workers_read_the_fields_and_give_the_same_statistics(
         geometry = Box(16, 1.0) if kind == "box" else Patch(rng.random((16, 16)) > 0.05, 1.0)
         array = store(tmp_path / name, x := rng.random((20, 16, 16)))
         fields = Fields(array, 20, (1, 16, 16), name, geometry.mask)
-    statistics, fields.noise = Features(Cuts(geometry, 1, {}), 1).statistics, 0.1
+    statistics, fields.noise = builtin_statistics(Cuts(geometry, 1, {})), 0.1
     statistics.fit(fields, np.arange(20), rng)
     for workers in (1, 2):
         cache_statistics(tmp_path / f"{workers}.npy", statistics, fields, Cluster(workers=workers))

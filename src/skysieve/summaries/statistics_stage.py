@@ -29,7 +29,8 @@ FIT_VALUES = 2**25
 """Closed-form fits see at most this many statistics: rows times columns."""
 
 
-def _builtin(cuts: Cuts) -> FixedStatistics:
+def builtin_statistics(cuts: Cuts) -> FixedStatistics:
+    """Those of the geometry. Fields with more than can be fitted are refused."""
     geometry, channels, ladder = cuts.geometry, cuts.channels, cuts.ladder.tolist()
     if isinstance(geometry, Vector):
         if channels * geometry.shape[0] > MAX_ENTRIES:
@@ -59,7 +60,7 @@ class Statistics(Stage):
 
     def __init__(self, design: Design) -> None:
         super().__init__(design)
-        self.fixed = _builtin(design.cuts)
+        self.fixed = builtin_statistics(design.cuts)
         if design.own.statistics is not None:
             self.fixed = WithOwnStatistics(self.fixed, design.cuts, design.own)
         self.labels = self.fixed.labels
