@@ -183,3 +183,13 @@ def test_a_sky_is_recognised_under_another_mask(rng):
     known = fingerprints(layout.fields(x[:1], "sky", first))
     assert recognised(layout.fields(x[:1], "sky", second), known) == known.keys()
     assert not recognised(layout.fields(x[1:], "others", second), known)
+
+
+def test_true_parameters_do_not_unblind_a_recalibrated_file(folder):
+    config = folder / "analysis.toml"
+    np.save(folder / "sky.npy", 1.01 * np.load(folder / "sky.npy"))
+    np.savetxt(folder / "truth.txt", [[0, 0]], header="a b")
+    edit(config, 'sky = { fields = "sky.npy", blind = true', 'new = { fields = "./sky.npy"')
+    edit(config, '"./sky.npy"', '"./sky.npy", parameters = "truth.txt"')
+    with pytest.raises(InputError, match="holds blinded data"):
+        skysieve.run(config, folder / "run")

@@ -8,7 +8,12 @@ from toys import NOISE, vector_fields, write_analysis
 import skysieve
 from skysieve import InputError
 from skysieve.parameters.priors import Boundary, Marginal, Prior
-from skysieve.parameters.support import cut_to_simulations, refuse_uncovered, share_cut_off
+from skysieve.parameters.support import (
+    cut_to_simulations,
+    inequality,
+    refuse_uncovered,
+    share_cut_off,
+)
 from skysieve.parameters.weights import prior_weights
 
 FLAT = {name: Marginal("uniform", -1, 1) for name in "abc"}
@@ -73,11 +78,23 @@ def test_a_wide_prior_is_cut_to_the_range_and_a_normal_one_keeps_its_shape(rng):
     )
 
 
+@pytest.mark.parametrize("values", [12, 15, 40])
+def test_a_prior_beyond_a_grid_is_cut_too(values, rng):
+    theta = rng.uniform(-1, 1, (1200, 3))
+    theta[:, 0] = rng.choice(np.linspace(-0.7, 0.7, values), 1200)
+    assert cut_to_simulations(Prior(FLAT), theta).marginals["a"].support == (-0.7, 0.7)
+
+
 def test_empty_corners_are_cut_off(rng):
     theta = rng.uniform(-1, 1, (3000, 3))
     theta = theta[np.abs(theta[:, 0] - theta[:, 1]) < 0.8]
     prior = cut_to_simulations(Prior(FLAT), theta)
     refuse_uncovered(prior, theta)
+    a, sign, slope, _, b, _, limit = inequality(
+        max(prior.boundaries, key=lambda x: x.depth)
+    ).split()
+    assert (a, sign, b) == ("a", "-", "b")
+    assert [float(slope), abs(float(limit))] == pytest.approx([1, 0.8], abs=0.05)
     assert prior.contains(theta).all() and prior.volume == pytest.approx(1 - 0.6**2, abs=0.02)
 
 
@@ -126,5 +143,8 @@ def test_a_run_says_that_it_cut_the_prior_and_refuses_a_sky_that_the_cut_would_m
     with pytest.warns(skysieve.UntrustedScaleWarning, match="1 of 2 fields"):
         assert analysis.posterior(skies).trusted.tolist() == [True, False]
     assert analysis.posterior(skies[1], priors={"a": {"uniform": [-1, 1]}}).trusted[0]
+    assert analysis.posterior(skies[1], constraints={"end": "a < 1"}).trusted[0]
+    with pytest.raises(InputError, match="prior of b lies beyond the simulations"):
+        analysis.posterior(skies[0], priors={"b": {"uniform": [2, 3]}})
     wider = analysis.posterior(skies[0], priors={"b": {"uniform": [-9, 9]}})
     assert wider.sample(2000, 0).std(1)[0] == pytest.approx(NOISE / 2, rel=0.2)

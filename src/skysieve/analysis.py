@@ -22,7 +22,6 @@ from skysieve.geometry import Scale
 from skysieve.inference.posterior import Posterior
 from skysieve.parameters.priors import Prior
 from skysieve.parameters.support import (
-    MAX_UNCOVERED,
     cut_sentence,
     cut_to_simulations,
     refuse_uncovered,
@@ -162,19 +161,16 @@ class Analysis:
             return old
         change = parse(PriorChange, changes, "posterior")
         self._design.subset(list(change.priors) or None)
-        marginals = old.marginals | {name: e.marginal() for name, e in change.priors.items()}
-        # What was cut off a prior that is replaced no longer applies.
-        boundaries = [b for b in old.boundaries if change.priors.keys().isdisjoint(b.names)]
-        constraints = old.constraints | change.constraints
-        prior = old.changed(marginals=marginals, constraints=constraints, boundaries=boundaries)
+        stated, simulated = self._design.stated_prior, self._model.simulated_parameters
+        marginals = stated.marginals | {name: e.marginal() for name, e in change.priors.items()}
+        prior = stated.changed(
+            marginals=marginals, constraints=old.constraints | change.constraints
+        )
         prior.check()
-        # A part of the run's own prior is known to be simulated, however few simulations it holds.
-        if 1 - old.contains(prior.reference).mean() > MAX_UNCOVERED:
-            simulated = self._model.simulated_parameters
-            prior = cut_to_simulations(prior, simulated)
-            refuse_uncovered(prior, simulated)
-            if len(prior.boundaries) > len(boundaries):
-                console.print(cut_sentence(prior), markup=False, soft_wrap=True)
+        prior = cut_to_simulations(prior, simulated)
+        refuse_uncovered(prior, simulated)
+        if prior.boundaries:
+            console.print(cut_sentence(prior), markup=False, soft_wrap=True)
         return prior
 
     def posterior(

@@ -8,7 +8,7 @@ from scipy import stats
 from skysieve.checks.coverage import FALSE_ALARM, Coverage
 from skysieve.checks.validation import Validation
 from skysieve.inference.posterior import Posterior
-from skysieve.parameters.support import MAX_LOST, share_cut_off
+from skysieve.parameters.support import MAX_LOST, inequality, share_cut_off
 from skysieve.streams import stream
 
 MIN_BITS = 0.02
@@ -66,6 +66,8 @@ def past_the_simulations(posterior: Posterior) -> list[str]:
     samples = prior.physical(posterior.draw(2000, stream(0, "boundaries")))
     reason = "the prior and the data both reach beyond the simulations, which have"
     return [
-        f"{reason} {prior.boundaries[shares.argmax()]}" if shares.max() > MAX_LOST else ""
+        f"{reason} {inequality(prior.boundaries[shares.argmax()])}"
+        if shares.max() > MAX_LOST
+        else ""
         for shares in share_cut_off(prior, samples)
     ]

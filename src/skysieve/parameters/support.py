@@ -49,7 +49,7 @@ def _overshoots(
     for name, values, drawn in zip(prior.names, theta.T, prior.reference.T, strict=True):
         u, v = (frame.marginals[name].standardise(x) for x in (values, drawn))
         beyond, n = np.array([u.min() - v, v - u.max()]) / np.ptp(u), len(np.unique(values))
-        share, far = (beyond > 0).mean(1).sum(), (beyond > 8 / n).mean(1)
+        share, far = (beyond > 0).mean(1).sum(), (beyond > 8 / max(n, 100)).mean(1)
         if share > MAX_UNCOVERED + 10 / max(n, 100) and far.sum() > MAX_UNCOVERED:
             yield name, float(share), far > MAX_UNCOVERED / 10
 
@@ -147,6 +147,16 @@ def share_cut_off(prior: Prior, samples: np.ndarray) -> np.ndarray:
     return shares
 
 
+def inequality(boundary: Boundary) -> str:
+    """As it would be written under [constraints], such as "a + 0.5 * b ≤ 1.2"."""
+    first, *others = np.array(boundary.coefficients)
+    terms = zip(np.array(others) / first, boundary.names[1:], strict=True)
+    rest = "".join(f" {'-' if c < 0 else '+'} {abs(c):.3g} * {name}" for c, name in terms)
+    return f"{boundary.names[0]}{rest} {'≤' if first > 0 else '≥'} {boundary.limit / first:.4g}"
+
+
 def cut_sentence(prior: Prior) -> str:
-    limits = "; ".join(dict.fromkeys(map(str, prior.boundaries)))
+    hull = "their convex hull in the plane of {} and {}"
+    each = (hull.format(*b.names) if len(b.names) > 1 else inequality(b) for b in prior.boundaries)
+    limits = "; ".join(dict.fromkeys(each))
     return limits and f"The prior reaches beyond the simulations, and was cut to them: {limits}."

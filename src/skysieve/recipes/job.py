@@ -102,6 +102,7 @@ def _fitted_to_simulations(design: Design, source: Source) -> Design:
         design,
         priors={name: astuple(marginal) for name, marginal in prior.marginals.items()},
         boundaries=[*map(asdict, prior.boundaries)],
+        uncut_priors=design.priors if prior.boundaries else None,
         simulated={name: astuple(marginal) for name, marginal in source.frame().items()},
     )
 

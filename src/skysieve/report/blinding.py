@@ -6,6 +6,7 @@ Its fields are known by their values, so they stay blind under any other name or
 
 import hashlib
 import io
+import os
 import zipfile
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
@@ -54,13 +55,19 @@ def refuse_reference(run: RunFolder, observed: Observed) -> None:
     refuse_blind(run, observed.fields, "it cannot serve as a reference")
 
 
+def _normalised(files: str | list[str] | None) -> list[str]:
+    return [os.path.normpath(file) for file in ([files] if isinstance(files, str) else files or ())]
+
+
 def register(run: RunFolder, job: Job) -> None:
     """Note the observations that are blind. Only `skysieve unblind` takes one off."""
     hidden, sources = _hidden(run), dict(run.manifest.get("blind_sources", {}))
     revealed = run.manifest.get("revealed", [])
     for name, entry in job.config.observations.items():
-        observed, file = job.observations[name], entry.fields
-        was_blind = observed.truth is None and (name in sources or file in sources.values())
+        observed, file = job.observations[name], _normalised(entry.fields)
+        same_file = file and file in map(_normalised, sources.values())
+        # Another file with true parameters, under the same name, is a mock that stands in for it.
+        was_blind = same_file or (name in sources and observed.truth is None)
         if entry.blind or was_blind or recognised(observed.fields, hidden):
             new = {
                 key: s for key, s in fingerprints(observed.fields).items() if key not in revealed
@@ -139,11 +146,15 @@ def record(run: RunFolder, results: Mapping[str, Any], digests: set[str]) -> Non
         },
     }
     manifest, checked = run.manifest, entry["checks"]["observations"]
-    files = [manifest["configuration"]["observations"][name].get("fields") for name in checked]
+    files = [
+        _normalised(manifest["configuration"]["observations"][n].get("fields")) for n in checked
+    ]
     sources = manifest["blind_sources"].items()
     run.save(
         blinded={key: s for key, s in manifest["blinded"].items() if key not in digests},
-        blind_sources={n: file for n, file in sources if n not in checked and file not in files},
+        blind_sources={
+            n: file for n, file in sources if n not in checked and _normalised(file) not in files
+        },
         revealed=sorted({*manifest.get("revealed", []), *digests}),
         unblindings=[*manifest.get("unblindings", []), entry],
     )

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -100,6 +100,8 @@ class Design:
     """False where the only cut is `inf`."""
     boundaries: Sequence[dict[str, Any]] = ()
     """Where the stated prior was cut to the simulations. `priors` are already so cut."""
+    uncut_priors: dict[str, tuple[Any, ...]] | None = None
+    """The priors as they were stated, if they were cut."""
     own: UserParts = field(default_factory=UserParts)
     """The user's code. It is the one entry that is not stored."""
 
@@ -156,6 +158,11 @@ class Design:
         marginals = {name: marginal_of(*entry) for name, entry in self.priors.items()}
         boundaries = [Boundary(**entry) for entry in self.boundaries]
         return Prior(marginals, self.constraints, self.derived, self.labels, boundaries)
+
+    @property
+    def stated_prior(self) -> Prior:
+        """`prior`, before it was cut to the simulations."""
+        return replace(self, priors=self.uncut_priors or self.priors, boundaries=()).prior
 
     @cached_property
     def frame(self) -> Prior:

@@ -59,7 +59,10 @@ class SimulatedSource(Source):
 
     def simulate(self, i: int, purpose: str = "simulation") -> Any:
         """Simulation i, as an array of one field."""
-        return in_memory([self.simulator(self.point(i), stream(self.seed, purpose, i))])
+        field = self.simulator(self.point(i), stream(self.seed, purpose, i))
+        if field is None or isinstance(field, Mapping):
+            raise InputError(f"`simulator` must return an array, not {type(field).__name__}.")
+        return in_memory([field])
 
     def field(self, row: int) -> np.ndarray:
         """A simulation that fails is an error: dropping it would bias the posterior."""

@@ -20,8 +20,11 @@ def rows_of(fields: Fields, table: Table) -> np.ndarray:
     if len(per_file := fields.header.per_file) == rows:
         return np.arange(rows).repeat(per_file)
     if len(fields) % rows:
+        count = f"{len(fields)} fields"
+        if len(per_file) == len(fields) < sum(per_file):
+            count = f"{len(per_file)} files, with {sum(per_file)} along their first axes in all,"
         raise InputError(
-            f"{fields.source} has {len(fields)} fields and {table.path} has {rows} rows. "
+            f"{fields.source} has {count} and {table.path} has {rows} rows. "
             "The number of fields must be a multiple of the number of rows."
         )
     return np.arange(rows).repeat(len(fields) // rows)
