@@ -448,8 +448,8 @@ def test_files_of_many_fields_are_joined(tmp_path, rng, geometry, ends):
 def test_a_file_of_many_fields_is_opened_once_and_again_by_a_worker(tmp_path, rng, monkeypatch):
     for i, n in enumerate((30, 50)):
         np.savez_compressed(tmp_path / f"part{i}.npz", np.full((n, 5), i))
-    fields, opened, plain = Fields.observed(tmp_path / "part*.npz", (1, 5)), [], arrays._open_file
-    monkeypatch.setattr(arrays, "_open_file", lambda *a: opened.append(a) or plain(*a))
+    fields, opened, plain = Fields.observed(tmp_path / "part*.npz", (1, 5)), [], arrays.on_disk
+    monkeypatch.setattr(arrays, "on_disk", lambda *a: opened.append(a) or plain(*a))
     assert values(fields).sum() == 250 and len(opened) == 2
     assert Parcel.of(fields.read)(np.array([29, 30]))[:, 0, 0].tolist() == [0, 1]
 

@@ -1,5 +1,8 @@
 """HEALPix maps, from their files to their first cut."""
 
+import pickle
+import tracemalloc
+
 import healpy as hp
 import numpy as np
 import pytest
@@ -37,14 +40,25 @@ def write_ensemble(path, x):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("a.fits", "f4"), ("a.fits.gz", "u2")])
-def test_a_field_is_read_without_the_tables_before_it(tmp_path, rng, monkeypatch, name, dtype):
+def test_an_ensemble_is_opened_once_and_again_by_a_worker(tmp_path, rng, monkeypatch, name, dtype):
     write_ensemble(tmp_path / name, x := rng.integers(60000, size=(20, 192)).astype(dtype))
-    fields, built, build = opened(tmp_path / name), [], fits.BinTableHDU.__init__
-    monkeypatch.setattr(
-        fits.BinTableHDU, "__init__", lambda *a, **k: built.append(1) or build(*a, **k)
-    )
-    np.testing.assert_array_equal(fields.read(np.array([19, 3]))[:, 0], x[[19, 3]])
-    assert 2 <= len(built) <= 4
+    stored, files, plain = open_skies(tmp_path / name)[0], [], fits.open
+    monkeypatch.setattr(fits, "open", lambda file: files.append(file) or plain(file))
+    for row in (19, 3, 7):
+        np.testing.assert_array_equal(stored.table(row).column("kappa"), x[row])
+    assert len(files) == 1
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(stored)).table(5).column("kappa"), x[5])
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("a.fits", "f4"), ("a.fits.gz", "u2")])
+def test_an_ensemble_is_never_loaded_whole(tmp_path, name, dtype):
+    write_ensemble(tmp_path / name, x := np.ones((40, 12 * 128**2), dtype))
+    tracemalloc.start()
+    fields = opened(tmp_path / name, Pixels(128, np.arange(100)))
+    assert all(fields.read(np.array([row])).all() for row in range(len(x)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 2
 
 
 def test_an_ensemble_that_is_cut_short_is_named(tmp_path, rng):

@@ -104,7 +104,7 @@ def test_redshift_tables_as_people_save_them(tmp_path, text):
         ("0.01,\n" + rows([REDSHIFTS, N[0]], ","), "line 2: 2 values, where line 1 has 1"),
         (rows([N[0] + 0.01 * REDSHIFTS, REDSHIFTS]), "Column 1 .* is not in order"),
         ("z bin1 err1\n" + rows([REDSHIFTS, *N]), "'err1', which is no bin"),
-        ("# z_low z_high\n" + rows([REDSHIFTS, *N]), "2 names over 3 columns"),
+        ("# z_low z_high\n" + rows([REDSHIFTS, *N]), "3 values under 2 names"),
         (rows([REDSHIFTS]), "two or more columns"),
     ],
 )

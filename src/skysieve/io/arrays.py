@@ -1,16 +1,12 @@
 """Arrays in `.npy`, `.npz`, HDF5 and FITS files, opened without reading them."""
 
 import re
-import shutil
 import struct
 import tempfile
-import warnings
 import zipfile
-import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache
 from os import PathLike
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -29,12 +25,10 @@ from skysieve.io.headers import (
     missing_values,
 )
 from skysieve.io.images import data_vector, image_of, is_covariance, two_point_tables
+from skysieve.io.opening import FITS, HDF5, KeptOpen, on_disk, open_fits, reading
 from skysieve.store.files import check_disk
 
 _MEMBER = re.compile(r"(.*?\.(?:npz|h5|hdf5|hdf|he5|fits|fit|fts|gz)):(.+)", re.IGNORECASE)
-
-MAX_OPEN = 128
-"""Files of many fields stay open between reads, since opening one may mean unpacking it."""
 
 
 def open_array(location: str | Path | Sequence[str | Path]) -> Any:
@@ -45,17 +39,18 @@ def open_array(location: str | Path | Sequence[str | Path]) -> Any:
     """
     if not isinstance(location, str | PathLike):
         return Stack([place for one in location for place in _places(one)])
-    path, name = _split(location)
+    path, name = split_location(location)
     return Stack(_places(location)) if _is_pattern(path) else _open_file(path, name)
 
 
-def _split(location: str | Path) -> tuple[Path, str | None]:
+def split_location(location: str | Path) -> tuple[Path, str | None]:
+    """The path and the name of "FILE:NAME". A plain path has no name."""
     match = None if Path(location).exists() else _MEMBER.fullmatch(str(location))
     return (Path(match[1]), match[2]) if match else (Path(location), None)
 
 
 def _places(location: str | Path) -> list[tuple[Path, str | None]]:
-    pattern, name = _split(location)
+    pattern, name = split_location(location)
     return [(path, name) for path in files_of(pattern)]
 
 
@@ -64,23 +59,18 @@ def _is_pattern(path: Path) -> bool:
 
 
 def _open_file(path: Path, name: str | None) -> Any:
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.")
-    try:
-        match path.suffix.lower():
-            case ".npy":
-                with path.open("rb") as file:
-                    return _map_npy(file)
-            case ".npz":
-                return _open_npz(path, name)
-            case ".h5" | ".hdf5" | ".hdf" | ".he5":
-                return _open_hdf5(path, name)
-            case ".fits" | ".fit" | ".fts" | ".gz":
-                return _open_fits(path, name)
-    except InputError:
-        raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"Cannot read {path}, which may be cut short: {error}") from error
+    suffix = path.suffix.lower()
+    with reading(path, ValueError):
+        if suffix == ".npy":
+            with path.open("rb") as file:
+                return _map_npy(file)
+        if suffix == ".npz":
+            return _open_npz(path, name)
+        if suffix in HDF5:
+            return _open_hdf5(path, name)
+        if suffix in FITS:
+            with open_fits(path, unpack=True) as hdus:
+                return _fits_array(path, hdus, name and name.upper())
     raise InputError(f"Cannot read {path}: fields must be in a .npy, .npz, HDF5 or FITS file.")
 
 
@@ -124,12 +114,14 @@ class Stack:
     """
 
     def __init__(self, places: Sequence[tuple[Path, str | None]]) -> None:
-        self.places, self.header = places, Header()
+        self.places = places
+        self.header = Header()
+        self._files = KeptOpen(_open_file)
         self.shapes: list[tuple[int, ...]] = []
         dtypes = []
         for path, name in places:  # one at a time, since a process may open only so many
             array = _open_file(path, name)
-            self._note(header_of(array), path)
+            self._merge_header(header_of(array), path)
             array = converted(array, self.header, path, "the files before it")
             self.shapes.append(tuple(array.shape or ()))
             dtypes.append(array.dtype)
@@ -142,7 +134,7 @@ class Stack:
         self.shape = (sum(counts), *self.row_shape)
         self.header = replace(self.header, per_file=counts)
 
-    def _note(self, found: Header, path: Path) -> None:
+    def _merge_header(self, found: Header, path: Path) -> None:
         """Add what one more file states to the header."""
         known = self.header
         check_polarisation(found.polarisation, known.polarisation, path, "the files before it")
@@ -155,6 +147,7 @@ class Stack:
         self.header = replace(Header(**first), sizes=sizes)
 
     def _count(self, i: int, model: int) -> int:
+        """The number of fields in file `i`, which must be shaped as those in file `model`."""
         if (shape := self.shapes[i]) == self.row_shape:
             return 1
         if shape[1:] != self.row_shape or not shape[0]:
@@ -164,17 +157,6 @@ class Stack:
             )
         return shape[0]
 
-    def _open(self, i: int) -> Any:
-        return converted(_open_file(*self.places[i]), self.header, self.places[i][0])
-
-    @cached_property
-    def _kept_open(self) -> Callable[[int], Any]:
-        return lru_cache(MAX_OPEN)(self._open)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A worker opens the files for itself."""
-        return {key: value for key, value in vars(self).items() if key != "_kept_open"}
-
     def __getitem__(self, index: Any) -> np.ndarray:
         """By an array of rows, or by a tuple of whole numbers."""
         if not isinstance(index, tuple):
@@ -183,7 +165,10 @@ class Stack:
         i = int(np.searchsorted(self.starts, row, "right")) - 1
         if self.shapes[i] != self.row_shape:
             within = [row - self.starts[i], *within]
-        return np.array(self._kept_open(i)[tuple(within)] if within else self._open(i))
+        path, name = self.places[i]
+        opener = self._files.open if within else _open_file  # only files of many fields stay open
+        array = converted(opener(path, name), self.header, path)
+        return np.array(array[tuple(within)] if within else array)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[np.arange(self.shape[0])], dtype)
@@ -191,16 +176,6 @@ class Stack:
     @property
     def size(self) -> int:
         return int(np.prod(self.shape))
-
-
-def _open_fits(path: Path, name: str | None) -> Any:
-    from astropy.io import fits  # slow to import
-
-    with warnings.catch_warnings(action="ignore"), fits.open(path) as file:
-        try:
-            return _fits_array(path, file, name and name.upper())
-        except (TypeError, fits.VerifyError) as error:  # a file shorter than its header says
-            raise OSError(error) from error
 
 
 def _fits_array(path: Path, file: Any, name: str | None) -> Any:
@@ -255,10 +230,14 @@ def _choose(path: Path, names: Sequence[str], name: str | None) -> str:
     return name.lstrip("/")
 
 
-def _map_npy(file: IO[bytes]) -> np.ndarray:
-    """Map the `.npy` data that starts at the file's position."""
+def read_npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, Fortran order and dtype of the `.npy` data at the file's position."""
     old = npy.read_magic(file) == (1, 0)
-    shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    return (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+
+
+def _map_npy(file: IO[bytes]) -> np.ndarray:
+    shape, fortran, dtype = read_npy_header(file)
     if dtype.hasobject:
         raise InputError("The file holds pickled Python objects, which are never loaded.")
     return np.memmap(file, dtype, "r", file.tell(), shape, "F" if fortran else "C")
@@ -280,12 +259,11 @@ def _open_npz(path: Path, name: str | None) -> Any:
 def _map_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
     if member.compress_type != zipfile.ZIP_STORED:
         # A deflated stream cannot be read at random, so it is unpacked to disk once.
-        with archive.open(member) as source, tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(source, copy)
-            copy.seek(0)
+        with on_disk(archive.open(member)) as copy:
             return _map_npy(copy)
     with path.open("rb") as file:
-        # The member's local header ends with the lengths of its name and its extra field.
+        # numpy.load cannot memory-map a member. Its data follow its local header, which ends with
+        # the lengths of its name and its extra field.
         file.seek(member.header_offset + 26)
         file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
         return _map_npy(file)

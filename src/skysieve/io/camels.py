@@ -10,7 +10,7 @@ import numpy as np
 
 from skysieve.errors import InputError, suggest
 from skysieve.io.arrays import open_array
-from skysieve.io.cells import as_numbers, folded, read_rows
+from skysieve.io.cells import folded, read_cells
 from skysieve.io.fields import Fields
 from skysieve.io.views import as_channels
 
@@ -41,7 +41,7 @@ def priors(suite: str, names: Sequence[str]) -> dict[str, tuple[Any, float, floa
 
 
 def _names(path: Path, header: Sequence[str], width: int) -> list[str]:
-    """The usual ones, unless the header gives another order."""
+    """The parameters' names: CAMELS' usual order, unless the header gives another."""
     usual = COLUMNS[:width] if width <= 7 else [*COSMOLOGY, *(f"p{i + 1}" for i in range(2, width))]
     known = {folded(name): name for name in (COLUMNS if width <= 7 else usual)}
     stated = [known.get(folded(cell), "") for cell in header]
@@ -57,19 +57,19 @@ def read_parameters(path: Path) -> dict[str, np.ndarray]:
 
     Sets of 28 parameters use other units, so after the first two those are called p3 to p28.
     """
-    header, rows = read_rows(path, COLUMNS)
-    width = len(rows[0][1])
+    cells = read_cells(path, COLUMNS)
+    header, width = cells.header, len(cells.rows[0])
     spare = {i for i, cell in enumerate(header) if folded(cell) in ("", "name", "seed")}
     if path.name.casefold().startswith("cosmoastroseed"):
         named = {i for i, cell in enumerate(header) if folded(cell) in map(folded, COLUMNS)}
         spare |= {0, width - 1} - named
     kept = [i for i in range(width) if i not in spare]
-    if all(re.fullmatch(r"[A-Z0-9]+_\d+", cells[0]) for _, cells in rows):
-        rows.sort(key=lambda row: int(row[1][0].rpartition("_")[2]))
+    labels = [re.fullmatch(r"[A-Z0-9]+_(\d+)", row[0]) for row in cells.rows]  # such as LH_12
+    order = np.argsort([int(m[1]) for m in labels if m], kind="stable") if all(labels) else ...
     names = _names(path, [header[i] for i in kept] if header else [], len(kept))
     if not {*COSMOLOGY} <= {*names}:
         raise InputError(f"{path} must have columns for Omega_m and sigma_8.")
-    table = dict(zip(names, as_numbers(path, rows, kept).T, strict=True))
+    table = {name: cells.numbers(i)[order] for name, i in zip(names, kept, strict=True)}
     if not 0 < table["Omega_m"].min() <= table["Omega_m"].max() < 1:
         raise InputError(f"Omega_m in {path} is not from 0 to 1. Name the columns, as {names}.")
     return table
@@ -111,7 +111,7 @@ class Selection:
         return found[0][0]
 
     def _parameters(self, files: Sequence[Path], simulations: int) -> dict[str, np.ndarray]:
-        """From every table that fits the maps. They must agree."""
+        """The parameters, from every table with a row for each simulation. Those must agree."""
         hydro = re.sub("(?i)^Nbody_", "", self.suite)
         names = [f"params_{self.set}_{self.suite}.txt"]
         names += [f"params_{self.suite}.txt"] * (self.set.upper() == "LH")

@@ -11,7 +11,7 @@ import numpy as np
 from skysieve.errors import InputError, suggest
 from skysieve.io.arrays import files_of
 from skysieve.io.hdf5 import open_hdf5
-from skysieve.io.healpix import FITS, fits_tables, open_fits
+from skysieve.io.opening import FITS, HDF5, fits_tables, open_fits, reading
 from skysieve.progress import console
 
 CHUNK = 2**20
@@ -79,23 +79,19 @@ def _parquet(path: Path, names: Sequence[str]) -> Iterator[list[np.ndarray]]:
             return np.asarray(column.to_numpy(zero_copy_only=False))
         return values(column.flatten()).reshape(len(column), -1)
 
-    try:
+    with reading(path, pyarrow.ArrowException):
         file = pyarrow.parquet.ParquetFile(path)
         names = [_find(path, name, file.schema_arrow.names) for name in names]
         for batch in file.iter_batches(CHUNK, columns=sorted(set(names))):
             yield [values(batch[name]) for name in names]
-    except (OSError, pyarrow.ArrowException) as error:
-        raise InputError(f"Cannot read {path}: {error}") from error
 
 
 def read_flat(path: Path) -> np.ndarray:
     """Every value of a Parquet table, row by row, without the index that pandas may store."""
     import pyarrow.parquet  # slow to import
 
-    try:
+    with reading(path, pyarrow.ArrowException):
         table = pyarrow.parquet.read_table(path)
-    except (OSError, pyarrow.ArrowException) as error:
-        raise InputError(f"Cannot read {path}: {error}") from error
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
     if not (columns := [table[n].to_numpy() for n in table.column_names if n not in index]):
         raise InputError(f"{path} has no columns.")
@@ -104,7 +100,7 @@ def read_flat(path: Path) -> np.ndarray:
 
 READERS = (
     dict.fromkeys(FITS, _fits)
-    | dict.fromkeys((".h5", ".hdf5", ".hdf"), _hdf5)
+    | dict.fromkeys(HDF5, _hdf5)
     | dict.fromkeys((".parquet", ".pq"), _parquet)
 )
 
@@ -136,15 +132,15 @@ def read_whole(pattern: Path, **columns: str) -> Columns:
     return {key: np.concatenate([chunk[key] for chunk in chunks]) for key in columns}
 
 
-def warn_of_outdated_maps(file: Any) -> None:
+def warn_of_outdated_maps(file: Any, path: Path | None = None) -> None:
     """Warn if the open FITS `file` is from version 1 of `skysieve maps`.
 
     Those files do not name their catalogue, and the maps of plain tables are right.
     """
     if MAPS_VERSION[0] not in file[0].header and "SAMPLE_1" in file:
         console.print(
-            f"WARNING: {file.filename()} is from an earlier `skysieve maps`, which miscalibrated "
-            'the shear of kind = "des-y3" and took other magnitudes for kind = "buzzard". If it is '
-            "from either, make it again.",
+            f"WARNING: {path or file.filename()} is from an earlier `skysieve maps`, which "
+            'miscalibrated the shear of kind = "des-y3" and took other magnitudes for kind = '
+            '"buzzard". If it is from either, make it again.',
             soft_wrap=True,
         )

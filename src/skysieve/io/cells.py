@@ -1,10 +1,13 @@
-"""Text files as lines, cells and numbers, however people and spreadsheets separate them."""
+"""The reader of text tables, however people and spreadsheets save them."""
 
 import csv
 import math
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,13 +19,16 @@ SEPARATORS = (";", "\t", ",", None)
 """None is any run of white space."""
 
 NUMBER = re.compile(r"[+-]?((\d+([.,]\d*)?|\.\d+)([ed][+-]?\d+)?|nan|inf|infinity)", re.I | re.A)
-UNIT = re.compile(r"\[.*\]|\(.*\)|-{3,}|={3,}")
-SPREADSHEET_ERROR = r"#(N/A|DIV/0|NUM!|VALUE!|REF!|NAME\?|NULL!|NV\b|WERT!|ZAHL!)"
-COMMENT = re.compile(rf"\s*(?!{SPREADSHEET_ERROR})#")
+_SPREADSHEET_ERROR = r"#(N/A|DIV/0|NUM!|VALUE!|REF!|NAME\?|NULL!|NV\b|WERT!|ZAHL!)"
+COMMENT = re.compile(rf"\s*(?!{_SPREADSHEET_ERROR})#")
+_UNIT = re.compile(r"\[.*\]|\(.*\)|-{3,}|={3,}")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
+_BAD_NUMBER = re.compile(
+    rf"(?i:{_SPREADSHEET_ERROR}.*|n/?a|null|none|[-?])|[+-]?(\.?\d|[OlI][\d.])[\d.]*[^\s\d.]?[\d.]*"
+)
+"""A missing value, or a number with one stray character, such as 1O23."""
 
 Line = tuple[int, str]
-Row = tuple[int, list[str]]
 
 
 def read_text(path: Path) -> str:
@@ -42,13 +48,11 @@ def read_lines(path: Path) -> list[Line]:
     return [(number, line) for number, line in lines if re.search(r'[^\s,;"]', line)]
 
 
-def uncommented(line: str) -> str:
-    return line.lstrip().lstrip("#") if COMMENT.match(line) else line
-
-
-def split(line: str, separator: str | None) -> list[str]:
-    """A line's cells, without a closing comment."""
-    line = re.split(r"(?<=[^,;\t]) +# ", line, maxsplit=1)[0]
+def _split(line: str, separator: str | None) -> list[str]:
+    """A line's cells, without a leading # or a closing comment."""
+    if "#" in line:
+        line = line.lstrip().lstrip("#") if COMMENT.match(line) else line
+        line = re.split(r"(?<=[^,;\t]) +# ", line, maxsplit=1)[0]
     if separator is None:
         words = re.findall(r'"([^"]*)"|(\S+)', line.rstrip(",; \t"))
         return [quoted or bare for quoted, bare in words]
@@ -59,130 +63,211 @@ def split(line: str, separator: str | None) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def trimmed(cells: list[str]) -> list[str]:
-    """Without the empty cells at the end."""
-    return cells[: max((i + 1 for i, cell in enumerate(cells) if cell), default=0)]
+def _width(cells: Sequence[str]) -> int:
+    """The number of cells up to the last that is not empty."""
+    return max((i + 1 for i, cell in enumerate(cells) if cell), default=0)
+
+
+def _fits(cells: Sequence[str], width: int) -> bool:
+    return len(cells) >= width and not any(cells[width:])
 
 
 def folded(name: str) -> str:
-    """What "Z_LOW", "z low" and "z_low [-]" have in common."""
+    """A name without case, spacing or unit: "Z_LOW", "z low" and "z_low [-]" become "zlow"."""
     return re.sub(r"\s+[\[(].*|[\s_-]", "", name).casefold()
+
+
+def find_columns(header: Sequence[str], name: str) -> list[int]:
+    """The columns called `name`, or else those that differ in case, spacing or a unit alone."""
+    for form in (str, str.casefold, folded):
+        if found := [i for i, cell in enumerate(header) if cell and form(cell) == form(name)]:
+            break
+    return found
 
 
 def count_numbers(cells: Iterable[str]) -> int:
     return sum(bool(NUMBER.fullmatch(cell)) for cell in cells)
 
 
-def has_decimal_commas(cells: Iterable[str]) -> bool:
-    """Whether some number has a comma that cannot separate thousands."""
-    return any("," in c and NUMBER.fullmatch(c) and not _THOUSANDS.fullmatch(c) for c in cells)
+@dataclass(frozen=True)
+class Cells:
+    """A table's rows of text, all of one length. `header` is empty if the file has none."""
+
+    path: Path
+    separator: str | None
+    header: list[str]
+    rows: list[list[str]]
+    line_numbers: list[int]
+
+    @cached_property
+    def _has_decimal_commas(self) -> bool:
+        """Whether some number has a comma that cannot separate thousands."""
+        cells = (cell for row in self.rows for cell in row if "," in cell)
+        return any(NUMBER.fullmatch(cell) and not _THOUSANDS.fullmatch(cell) for cell in cells)
+
+    def numbers(self, column: int, nan: bool = False) -> np.ndarray:
+        """One column's values. 1,234 or 1.234 is refused if the file leaves its meaning open."""
+        cells = [row[column] for row in self.rows]
+        points = [cell for cell in cells if "." in cell]
+        doubtful = ""
+        if any("," in cell for cell in cells) and (points or not self._has_decimal_commas):
+            doubtful = ","
+        elif self._has_decimal_commas and all(map(_THOUSANDS.fullmatch, points)):
+            doubtful = "."
+        values = np.empty(len(cells))
+        for i, cell in enumerate(cells):
+            plain = cell.lower().replace(",", ".").replace("d", "e")
+            values[i] = value = float(plain) if NUMBER.fullmatch(cell) else math.inf
+            if math.isinf(value) or (math.isnan(value) and not nan):
+                fault = "is not a finite number."
+            elif doubtful and doubtful in cell:
+                fault = "may hold a decimal or a thousands separator. Use decimal points."
+            else:
+                continue
+            name = f", column {self.header[column]!r}" if len(self.header) > 1 else ""
+            where = f"{self.path}, line {self.line_numbers[i]}{name}"
+            raise InputError(f"{where}: {cell[:40]!r} {fault}")
+        return values
 
 
-def numbers(cells: Sequence[Line], where: str, commas: bool, nan: bool = False) -> np.ndarray:
-    """One column's values. `where` names the file and column, with {} for the line.
+class _Format(NamedTuple):
+    """One way to read a file: its separator, its header, and the line where its rows start."""
 
-    `commas` says that the file has decimal commas. Only then is 1,234 a decimal, and then 1.234
-    may be none.
-    """
-    marked = {mark: [cell for _, cell in cells if mark in cell] for mark in ",."}
-    doubtful = ""
-    if marked[","] and (marked["."] or not commas):
-        doubtful = ","
-    elif commas and marked["."] and all(map(_THOUSANDS.fullmatch, marked["."])):
-        doubtful = "."
-    values = np.empty(len(cells))
-    for i, (line, cell) in enumerate(cells):
-        plain = cell.lower().replace(",", ".").replace("d", "e")
-        values[i] = value = float(plain) if NUMBER.fullmatch(cell) else math.inf
-        if math.isinf(value) or (math.isnan(value) and not nan):
-            fault = "is not a finite number."
-        elif doubtful and doubtful in cell:
-            fault = "may hold a decimal or a thousands separator. Use decimal points throughout."
-        else:
-            continue
-        raise InputError(f"{where.replace('{}', str(line), 1)}: {cell[:40]!r} {fault}")
-    return values
+    score: tuple[int, int, int, bool]
+    """The expected names in the header, the rows that fit, their numbers less their words, and
+    whether the header is outside a comment."""
+    header_line: int
+    header: list[str]
+    separator: str | None
+    first_line: int
+    width: int
 
 
-def _separator(lines: Sequence[str]) -> str | None:
-    """The one that leaves most rows of numbers alone, and then most numbers."""
-
-    def merit(separator: str | None) -> tuple[int, int]:
-        rows = [
-            cells for line in lines if len(cells := [*filter(None, split(line, separator))]) > 1
-        ]
-        counts = [count_numbers(cells) for cells in rows]
-        return sum(n == len(cells) for n, cells in zip(counts, rows, strict=True)), sum(counts)
-
-    return max(SEPARATORS, key=merit)
-
-
-def _is_data(cells: list[str]) -> bool:
-    """A row with one bad cell is a fault to report, and not a title."""
+def _is_data(cells: list[str], width: int) -> bool:
+    """Whether a line is a row, and not a title. One with a bad cell is a row, to be reported."""
     first, *rest = [*filter(None, cells)] or [""]
+    if NUMBER.fullmatch(first) or not rest:
+        return bool(NUMBER.fullmatch(first) or _BAD_NUMBER.fullmatch(first))
     numbered = all(cell.isdigit() for cell in rest)  # as the bins are in the header "z 1 2"
-    return len(cells) > 1 and bool(
-        NUMBER.fullmatch(first) or (count_numbers(rest) == len(rest) and not numbered)
-    )
+    return _fits(cells, width) and count_numbers(rest) == len(rest) and not numbered
 
 
-def _header(
-    path: Path, above: Sequence[Line], margin: int, width: int, names: Collection[str]
-) -> list[str]:
-    """Of the lines `above` the data, the nearest that fits them and holds most of `names`."""
-    wanted = {*map(folded, names)}
-
-    def known(cells: list[str]) -> int:
-        return sum(folded(cell) in wanted for cell in cells)
-
-    # numpy.savetxt leaves the header as it was given, whatever the delimiter.
-    ways = [(n, split(uncommented(line), way)) for n, line in above[::-1] for way in SEPARATORS]
-    ways = [(n, trimmed(cells if any(cells[:margin]) else cells[margin:])) for n, cells in ways]
-    fitting = [h for _, h in ways if len(h) == width and not all(map(UNIT.fullmatch, h))]
-    header = max(fitting, key=known, default=[])
-    for number, cells in ways:
-        if not known(header) and known(cells) > max(1, len(cells) / 2):
-            raise InputError(f"{path}, line {number}: {len(cells)} names over {width} columns.")
-    return header
+def _headers(line: str, separator: str | None, other_ways: bool) -> Iterator[list[str]]:
+    """The ways to split a header, which numpy.savetxt writes as given, whatever the delimiter."""
+    for way in SEPARATORS if other_ways else [separator]:
+        cells = _split(line, way)
+        if names := [cell for cell in cells if cell and not _UNIT.fullmatch(cell)]:
+            yield cells[: _width(cells)] if way == separator else names
 
 
-def read_rows(path: Path, names: Collection[str] = ()) -> tuple[list[str], list[Row]]:
-    """A table that needs no header: that, or an empty list, and its rows of equal length.
+def _formats(lines: list[Line], names: Collection[str], separator: str | None) -> Iterator[_Format]:
+    """The ways to read the first `lines` with `separator`: without a header, and with each."""
+    rows = {n: _split(line, separator) for n, line in lines if not COMMENT.match(line)}
+    counts = {n: count_numbers(cells) for n, cells in rows.items()}
+    last_width = _width([[], *rows.values()][-1])
+    start = next((n for n, cells in rows.items() if _is_data(cells, last_width)), 0)
+    first = rows.get(start, [])
+    margin = len(first) - _width(first[::-1])  # a spreadsheet's empty columns on the left
 
-    The `names` that a header may hold tell it from a title.
+    def fit(first_line: int, width: int) -> tuple[int, int]:
+        below = [n for n in rows if n >= first_line and counts[n]]
+        fitting = [n for n in below if _fits(rows[n], width) and len(rows[n]) > bool(separator)]
+        # If no row fits, the numbers still pick the separator for the message.
+        return len(fitting), sum(2 * counts[n] - len(rows[n][:width]) for n in fitting or below)
+
+    if start:
+        yield _Format(
+            (0, *fit(start, _width(first)), False), 0, [], separator, start, _width(first)
+        )
+    expected = {*map(folded, names)}
+    # Above rows like 0,5, a title of two words would turn decimals into two columns.
+    may_be_decimals = separator == "," and NUMBER.fullmatch(",".join(first[: _width(first)]))
+    for n, line in lines:
+        other_ways = not may_be_decimals or len(expected & {*map(folded, _split(line, None))}) > 1
+        for header in _headers(line, separator, other_ways) if expected or n < start else ():
+            if len(header) + margin == _width(first):
+                header = [""] * margin + header
+            width, plain = len(header), n in rows
+            known = len(expected.intersection(map(folded, header)))
+            # Names that fit no row are a title's words, unless they are most of the line.
+            if known and (fit(n + 1, width)[0] or known > max(1, width / 2)):
+                yield _Format(
+                    (known, *fit(n + 1, width), plain), n, header, separator, n + 1, width
+                )
+            elif n < start and width == _width(first):
+                yield _Format((0, *fit(start, width), plain), n, header, separator, start, width)
+
+
+def _reordered(cells: Sequence[str], header: Sequence[str], names: Collection[str]) -> bool | None:
+    """Whether `cells` hold the `names` of `header` in other places. None if they lack one."""
+    ours, theirs = ([find_columns(line, name) for name in names] for line in (header, cells))
+    same_names = any(ours) and [*map(bool, ours)] == [*map(bool, theirs)]
+    return ours != theirs if same_names else None
+
+
+def _best_format(
+    path: Path, lines: list[Line], names: Collection[str], separators: Sequence[str | None]
+) -> _Format:
+    data = [i for i, (_, line) in enumerate(lines[:10_000]) if not COMMENT.match(line)][:100]
+    head = lines[: data[-1] + 1 if data else 100]
+    formats = [one for separator in separators for one in _formats(head, names, separator)]
+    if not formats:
+        raise InputError(f"{path} must hold rows of numbers, but has none.")
+    best = max(formats, key=lambda one: (one.score, one.header_line))
+    for other in formats:
+        rival = other.score == best.score and other.header_line < best.header_line
+        if rival and _reordered(other.header, best.header, names):
+            raise InputError(
+                f"{path}: lines {other.header_line} and {best.header_line} could each be the "
+                "header, and they disagree. Remove one."
+            )
+    return best
+
+
+def read_cells(
+    path: Path, names: Collection[str] = (), separators: Sequence[str | None] = SEPARATORS
+) -> Cells:
+    """Read a table that is split by spaces, commas, semicolons or tabs.
+
+    The header is optional, and may start with #. The `names` that it is expected to hold tell it
+    from a title. Titles may stand above it, a row of units below it, and comments anywhere.
     """
     lines = read_lines(path)
-    data = [(n, line) for n, line in lines if not COMMENT.match(line)]
-    separator = _separator([line for _, line in data[:100]])
-    rows = [(n, split(line, separator)) for n, line in data]
-    start = next((i for i, (_, cells) in enumerate(rows) if _is_data(cells)), None)
-    if start is None:
-        raise InputError(f"{path} must hold two or more columns of numbers.")
-    # A spreadsheet's table need not start in its first column.
-    margin = min(next((i for i, c in enumerate(cells) if c), 0) for _, cells in rows[start:])
-    rows = [(n, trimmed(cells[margin:])) for n, cells in rows[start:]]
-    first, width = rows[0][0], len(rows[0][1])
-    if rows[0][1] == [str(i) for i in range(width)]:
-        raise InputError(
-            f"{path}, line {first}: these may be the columns' numbers. Name the columns instead, "
-            "or write values with a decimal point."
-        )
-    for number, cells in rows:
-        if len(cells) != width:
-            raise InputError(
-                f"{path}, line {number}: {len(cells)} values, where line {first} has {width}."
+    _, _, header, separator, first_line, width = _best_format(path, lines, names, separators)
+    rows: dict[int, list[str]] = {}
+    for number, line in lines:
+        cells = _split(line, separator)
+        is_comment = COMMENT.match(line)
+        if number < first_line:
+            if not is_comment and 1 < width == count_numbers(cells) == _width(cells):
+                raise InputError(f"{path}, line {number}: a row of numbers above the header.")
+        elif header and not count_numbers(cells) and _reordered(cells, header, names) is not None:
+            if rows and _reordered(cells, header, names):  # joined files repeat their header
+                raise InputError(f"{path}, line {number}: a second header, in another order.")
+        elif is_comment or (not rows and all(_UNIT.fullmatch(cell) for cell in cells if cell)):
+            continue
+        elif _fits(cells, width):
+            rows[number] = cells[:width]
+        else:
+            expected = (
+                f" under {width} names" if header else f", where line {first_line} has {width}"
             )
-    return _header(path, [line for line in lines if line[0] < first], margin, width, names), rows
-
-
-def as_numbers(path: Path, rows: Sequence[Row], columns: Iterable[int]) -> np.ndarray:
-    """(n_rows, n_columns)."""
-    commas = has_decimal_commas(cell for _, cells in rows for cell in cells)
-    where = f"{path}, line {{}}"
-    return np.column_stack([numbers([(n, c[i]) for n, c in rows], where, commas) for i in columns])
+            raise InputError(f"{path}, line {number}: {_width(cells)} values{expected}.")
+    if not rows:
+        raise InputError(f"{path} has no rows under its header.")
+    margin = next(i for i in range(width) if any(row[i] for row in (header, *rows.values()) if row))
+    return Cells(path, separator, header[margin:], [row[margin:] for row in rows.values()], [*rows])
 
 
 def read_matrix(path: Path, names: Collection[str] = ()) -> tuple[list[str], np.ndarray]:
-    """As `read_rows`, for a table of numbers alone."""
-    header, rows = read_rows(path, names)
-    return header, as_numbers(path, rows, range(len(rows[0][1])))
+    """The header, which may be empty, and the values (n_rows, n_columns) of a table of numbers."""
+    cells = read_cells(path, names)
+    first = cells.rows[0]
+    if len(first) < 2:
+        raise InputError(f"{path} must hold two or more columns of numbers.")
+    if first == [str(i) for i in range(len(first))]:
+        raise InputError(
+            f"{path}, line {cells.line_numbers[0]}: these may be the columns' numbers. Name the "
+            "columns instead, or write values with a decimal point."
+        )
+    return cells.header, np.column_stack([cells.numbers(i) for i in range(len(first))])

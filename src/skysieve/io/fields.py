@@ -18,7 +18,7 @@ from skysieve.io.arrays import open_array
 from skysieve.io.headers import Header, check_polarisation, converted, header_of
 from skysieve.io.memory import name_of, open_fields
 from skysieve.io.sizes import MASK_TOLERANCE, check_pixel_size
-from skysieve.io.views import as_one_field, holds_realisations, how_to_reshape, merged, unpacked
+from skysieve.io.views import as_fields, unpacked
 from skysieve.progress import track
 from skysieve.store.files import BLOCK
 from skysieve.streams import stream
@@ -26,11 +26,14 @@ from skysieve.streams import stream
 BATCH_VALUES = 2**18
 """Values in a batch: few enough that its float64 temporaries stay in the processor's cache."""
 
-MAX_FIELDS, MAX_CHANNELS, MAX_VALUES, MAX_IMAGE = 10**7, 8192, 2**32, 4096**2
-"""Past these, even setting up a geometry, which has its own limits, could exhaust the memory."""
+# Past these limits, even setting up a geometry could exhaust the memory.
+MAX_FIELDS = 10**7
+MAX_CHANNELS = 8192
+MAX_VALUES = 2**32
+MAX_IMAGE = 4096**2
 
 GPU_BATCHES = 64
-"""A GPU takes that many at once."""
+"""How many of the processor's batches make one on a GPU."""
 
 
 def is_packed(array: Any, mask: np.ndarray | None) -> bool:
@@ -64,7 +67,11 @@ class Fields:
         ):
             if count > most:
                 raise InputError(f"{source} has {count:,} {what}; no geometry takes over {most:,}.")
-        self.array, self.n, self.shape, self.source, self.mask = array, n, shape, source, mask
+        self.array = array
+        self.n = n
+        self.shape = shape
+        self.source = source
+        self.mask = mask
         self.dtype: np.dtype = array.dtype
         self.pixels: np.ndarray | None = None
         """On the sphere, the NEST numbers of the pixels along the last axis."""
@@ -110,17 +117,9 @@ class Fields:
         found, packed = tuple(array.shape or ()), is_packed(array, mask)
         one = (shape[0], found[-1]) if packed else shape
         layouts = [one, one[1:]] if shape[0] == 1 else [one]
-        if found[1:] not in layouts:
-            if found in layouts:
-                array = as_one_field(array)
-            elif holds_realisations(array, layouts) or (packed and found[2:] in layouts):
-                array = merged(array)
-            else:
-                wanted = ", ".join(map(str, shape[shape[0] == 1 :]))
-                raise InputError(
-                    f"{source} has shape {found}, but the simulations have (n, {wanted})."
-                    + how_to_reshape(array, layouts)
-                )
+        wanted = ", ".join(map(str, shape[shape[0] == 1 :]))
+        mismatch = f"{source} has shape {found}, but the simulations have (n, {wanted})."
+        array = as_fields(array, layouts, mismatch, realisations=packed)
         if packed and mask is not None:
             array = unpacked(array, mask)
         return cls(array, array.shape[0], shape, source, mask)
@@ -151,7 +150,7 @@ class Fields:
         return x
 
     def tensor(self, rows: np.ndarray, device: torch.device) -> Tensor:
-        """The same on `device`. Single precision travels there as it is."""
+        """As `read`, on `device`. Single precision is widened only after the transfer."""
         single = self.dtype == np.float32 and not self.noise
         x = self._stored(rows, np.float32) if single else self.read(rows)
         return torch.from_numpy(x).to(device).double()
@@ -171,7 +170,7 @@ class Fields:
             yield rows[start : start + size]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker needs none of the digests, of which there may be millions."""
+        """Leave out the digests, which workers do not need and which may be millions."""
         return {key: value for key, value in vars(self).items() if key != "digests"}
 
     @cached_property
@@ -202,7 +201,9 @@ class ReadAhead:
     """Reads the next batch in a thread, while this one is trained on."""
 
     def __init__(self, fields: Fields, device: torch.device) -> None:
-        self.fields, self.device, self.pool = fields, device, ThreadPoolExecutor(1)
+        self.fields = fields
+        self.device = device
+        self.pool = ThreadPoolExecutor(1)
         self.coming: tuple[np.ndarray, Future[Tensor]] | None = None
 
     def __call__(self, rows: np.ndarray, following: np.ndarray) -> Tensor:

@@ -9,17 +9,13 @@ import h5py
 import numpy as np
 
 from skysieve.errors import InputError
+from skysieve.io.opening import reading
 
 
 @contextmanager
 def open_hdf5(path: Path) -> Iterator[Any]:
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.")
-    try:
-        with h5py.File(path, "r") as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"Cannot read {path}, which may be cut short: {error}") from error
+    with reading(path), h5py.File(path, "r") as file:
+        yield file
 
 
 def dataset(file: Any, *names: str) -> Any:

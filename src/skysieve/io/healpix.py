@@ -1,9 +1,7 @@
 """HEALPix maps in files: whole ones, and lists of pixels."""
 
 import math
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +10,17 @@ import numpy as np
 
 from skysieve.errors import InputError, suggest
 from skysieve.geometry.harmonics import healpix
-from skysieve.io.arrays import _MEMBER, open_array
+from skysieve.io.arrays import open_array, split_location
 from skysieve.io.headers import UNSEEN as UNSEEN
 from skysieve.io.headers import blanked, coordinates_of, header_of, missing_values, ordering_of
+from skysieve.io.opening import FITS as FITS
+from skysieve.io.opening import HDF5
+from skysieve.io.opening import fits_tables as fits_tables
+from skysieve.io.opening import open_fits as open_fits
 from skysieve.io.tables import read_numbers
+from skysieve.io.units import stated_unit
 
 MAX_NSIDE = 8192
-FITS = (".fits", ".fit", ".fts", ".gz")
 PIXEL_COLUMNS = ("PIXEL", "HPIX", "HEALPIX", "HPIX_RING", "HPIX_NEST", "IPIX", "PIX", "PIXELS")
 
 
@@ -34,25 +36,47 @@ def seen(values: np.ndarray) -> np.ndarray:
     return np.asarray(np.abs(values) < 0.999 * -UNSEEN)
 
 
-@contextmanager
-def open_fits(path: Path) -> Iterator[Any]:
-    from astropy.io import fits  # slow to import
+class MapTable:
+    """A FITS table with a HEALPix map in each numeric column, and perhaps a column of pixels.
 
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.")
-    try:
-        with warnings.catch_warnings(action="ignore"), fits.open(path) as file:
-            yield file
-    except InputError:
-        raise
-    except (OSError, TypeError, ValueError, EOFError) as error:
-        raise InputError(f"Cannot read {path}, which may be cut short: {error}") from error
+    Its values stay memory-mapped after the file is closed.
+    """
 
+    def __init__(self, path: Path, file: Any, hdu: Any) -> None:
+        self.path = path
+        self.cards = {**file[0].header, **hdu.header}
+        self._data = hdu.data
+        self._numbers = {column.name: i for i, column in enumerate(hdu.columns, 1)}
+        numeric = [column for column in hdu.columns if "A" not in column.format]
+        self._pixels = next((c.name for c in numeric if c.name.upper() in PIXEL_COLUMNS), None)
+        self.units = {
+            column.name: stated_unit(column.unit or self.cards.get("BUNIT"))
+            for column in numeric
+            if column.name.upper() not in PIXEL_COLUMNS
+        }
+        self.names = list(self.units)
+        self.ordering = ordering_of(self.cards, self._pixels)
+        self.coordinates = coordinates_of(self.cards)
 
-def fits_tables(file: Any) -> list[Any]:
-    if not (tables := [hdu for hdu in file if hasattr(hdu, "columns")]):
-        raise InputError(f"{file.filename()} holds no table.")
-    return tables
+    @property
+    def angles(self) -> list[float]:
+        """The rotation of the axes about y and z, in radians."""
+        return [float(self.cards.get(f"ROT_{axis}", 0)) for axis in "YZ"]
+
+    def column(self, name: str) -> np.ndarray:
+        # From a slice, since astropy would keep each scaled column with the table.
+        return np.array(self._data[:][name]).ravel()
+
+    def pixels(self) -> np.ndarray | None:
+        """The numbers of the listed pixels, or None if the maps cover the whole sky."""
+        return self.column(self._pixels) if self._pixels else None
+
+    def maps(self, names: Sequence[str]) -> list[np.ndarray]:
+        """The columns `names`, with NaN where they are UNSEEN, BAD_DATA or TNULLn."""
+        return [
+            blanked(self.column(name), [UNSEEN, *missing_values(self.cards, self._numbers[name])])
+            for name in names
+        ]
 
 
 @dataclass(frozen=True)
@@ -71,6 +95,7 @@ class Sparse:
 
 
 def _agreed(path: Path, key: str, in_file: Any, stated: Any) -> Any:
+    """The value of `key` that the file or the user gives. If both do, they must agree."""
     if in_file is None and stated is None:
         raise InputError(
             f'{path} does not give its {key}. Write {{ file = "{path.name}", ordering = ..., '
@@ -81,35 +106,38 @@ def _agreed(path: Path, key: str, in_file: Any, stated: Any) -> Any:
     return stated if in_file is None else in_file
 
 
-def map_columns(table: Any) -> list[str]:
-    """The names of the columns that hold neither pixel numbers nor text."""
-    numeric = [column.name for column in table.columns if "A" not in column.format]
-    return [name for name in numeric if name.upper() not in PIXEL_COLUMNS]
-
-
-def read_column(table: Any, name: str, header: dict[str, Any]) -> np.ndarray:
-    """One map, with NaN where it is UNSEEN or the `header`'s BAD_DATA or TNULLn."""
-    number = [column.upper() for column in table.columns.names].index(name.upper()) + 1
-    return blanked(np.array(table.data[name]).ravel(), [UNSEEN, *missing_values(header, number)])
-
-
 def _read_fits(path: Path, column: str | None) -> tuple[Any, Any, dict[str, Any]]:
     """The listed pixels and the values, either of which may be None, and the header."""
     with open_fits(path) as file:
-        table = fits_tables(file)[0]
-        names = [name.upper() for name in table.columns.names]
-        index = next((name for name in names if name in PIXEL_COLUMNS), None)
-        others = [name.upper() for name in map_columns(table)]
-        if not (index or others):
-            raise InputError(f"{path} has no column of numbers.")
-        if column and column.upper() not in others:
-            raise InputError(f"{path} has no column {column!r}. {suggest(column, others)}")
-        if not column and len(others) > 1:
-            raise InputError(f"{path} has several maps: name a `column`. {suggest('', others)}")
-        header, chosen = {**file[0].header, **table.header}, column or next(iter(others), None)
-        pixels = index and np.array(table.data[index]).ravel()
-        values = chosen and read_column(table, chosen, header)
-        return pixels, values, header | {"ORDERING": ordering_of(header, index)}
+        table = MapTable(path, file, fits_tables(file)[0])
+    pixels = table.pixels()
+    names = [name for name in table.names if not column or name.upper() == column.upper()]
+    if pixels is None and not table.names:
+        raise InputError(f"{path} has no column of numbers.")
+    if column and not names:
+        raise InputError(f"{path} has no column {column!r}. {suggest(column, table.names)}")
+    if len(names) > 1:
+        raise InputError(f"{path} has several maps: name a `column`. {suggest('', names)}")
+    values = table.maps(names)[0] if names else None
+    return pixels, values, table.cards | {"ORDERING": table.ordering}
+
+
+def _read_list(path: Path, nside: int | None) -> tuple[Any, Any, dict[str, Any]]:
+    """As `_read_fits`, for an array or text. It is a list of pixels unless it fits `nside`."""
+    binary = split_location(path)[0].suffix.lower() in (".npy", ".npz", *HDF5, *FITS)
+    stored = open_array(path) if binary else read_numbers(path, nan=True)
+    array, stated = np.array(stored).squeeze(), header_of(stored)
+    header = {"ORDERING": stated.ordering or None, "COORDSYS": stated.coordinates}
+    if array.ndim != 1 or array.dtype.kind not in "fiub":
+        raise InputError(f"{path} must hold one map, or a list of pixels, not {array.shape}.")
+    if not nside or len(array) == 12 * nside**2:
+        return None, array, header
+    if not binary and array[0] == 0 and 1 not in array:
+        raise InputError(
+            f"{path} starts with a lone 0, which may be a column's name, as pandas writes it. "
+            "Remove it, or if it is a pixel, move it to the end."
+        )
+    return array, None, header
 
 
 def read_sparse(
@@ -119,33 +147,18 @@ def read_sparse(
     column: str | None = None,
     coordinates: str | None = "C",
 ) -> Sparse:
-    """A map in `coordinates`, without its zeros and unseen pixels. Those just listed get 1.
+    """Read a map in `coordinates`, without its zeros and unseen pixels. A list of pixels gives 1s.
 
     `ordering` ("ring" or "nested") and `nside` are needed where the file does not give them.
     """
-    header: dict[str, Any] = {}
-    if path.suffix.lower() in FITS:
-        pixels, values, header = _read_fits(path, column)
-    else:
-        binary = path.suffix.lower() in (".npy", ".npz", ".h5", ".hdf5") or _MEMBER.match(str(path))
-        stored = open_array(path) if binary else read_numbers(path, nan=True)
-        array, stated = np.array(stored).squeeze(), header_of(stored)
-        header = {"ORDERING": stated.ordering or None, "COORDSYS": stated.coordinates}
-        if array.ndim != 1 or array.dtype.kind not in "fiub":
-            raise InputError(f"{path} must hold one map, or a list of pixels, not {array.shape}.")
-        listed = nside and len(array) != 12 * nside**2
-        if listed and not binary and array[0] == 0 and 1 not in array:
-            raise InputError(
-                f"{path} starts with a lone 0, which may be a column's name, as pandas writes it. "
-                "Remove it, or if it is a pixel, move it to the end."
-            )
-        pixels, values = (array, None) if listed else (None, array)
+    is_fits = path.suffix.lower() in FITS
+    pixels, values, header = _read_fits(path, column) if is_fits else _read_list(path, nside)
     if coordinates and (frame := coordinates_of(header)) not in ("", coordinates):
         wanted = "equatorial" if coordinates == "C" else "the maps'"
         raise InputError(f"{path} has COORDSYS = {frame}. Rotate it to {wanted} coordinates.")
     ordering = _agreed(path, "ordering", header.get("ORDERING"), ordering)
     if pixels is None:
-        if not nside and values.dtype.kind != "b" and (values > 100).any():
+        if not nside and values.dtype.kind != "b" and (values > 100).any():  # pixel numbers
             _agreed(path, "nside", None, None)
         size = _agreed(path, "nside", nside_of(len(values), path), nside)
         pixels = np.flatnonzero(seen(values) & (values != 0))

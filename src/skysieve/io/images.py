@@ -13,7 +13,7 @@ from skysieve.io.units import stated_unit, unit_factor
 
 
 def _cards(file: Any, hdu: Any) -> dict[str, Any]:
-    """An extension's keywords over those of an empty primary header, with their comments."""
+    """An HDU's keywords, over those of an empty primary header. KEY_UNIT is KEY's comment."""
     headers = [hdu.header] if file[0].header.get("NAXIS") else [file[0].header, hdu.header]
     values, comments = {}, {}
     for card in (card for header in headers for card in header.cards):

@@ -7,10 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from skysieve.errors import InputError, suggest
+from skysieve.io.arrays import split_location
 from skysieve.io.cells import folded, read_matrix
-from skysieve.io.healpix import FITS, fits_tables, open_fits
+from skysieve.io.opening import FITS, fits_tables, open_fits
 
-MAX_REDSHIFT, MAX_NEGATIVE = 6.0, 0.05
+MAX_REDSHIFT = 6.0
+MAX_NEGATIVE = 0.05
+"""The share of a bin's integral that may be negative."""
 MIDDLES = ("zmid", "zcenter", "zcentre", "z", "redshift")
 EDGES = (
     *("zlow", "zlo", "zlower", "zmin", "zleft"),
@@ -21,7 +24,7 @@ TOTAL = re.compile(r".*(total|combined|nontomo).*|(n|nz|n\(z\)|dndz|bins?)?(tot|
 
 
 def _extension(path: Path, name: str | None, kind: str) -> tuple[list[str], np.ndarray]:
-    """Without a `name`, the one n(z) whose name holds `kind`, or the only one."""
+    """The n(z) table called `name`, or else the one whose name holds `kind`, or the only one."""
     with open_fits(path) as file:
         found = {hdu.name.lower(): hdu for hdu in fits_tables(file) if hdu.header.get("NZDATA")}
         if not found:
@@ -40,7 +43,7 @@ def _extension(path: Path, name: str | None, kind: str) -> tuple[list[str], np.n
 
 
 def _columns(path: Path, header: Sequence[str], x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """z (m,) and n (bins, m)."""
+    """The redshifts z (m,) and the bins' n (bins, m), among the columns of `x`."""
     names = [folded(name) for name in header]
     middle = [names.index(name) for name in MIDDLES if name in names]
     edges = [i for i, name in enumerate(names) if name in EDGES]
@@ -94,10 +97,7 @@ def read_redshifts(location: Path, kind: str) -> list[tuple[np.ndarray, np.ndarr
 
     "FILE:NAME" picks a FITS extension. Small negative values, which estimates have, become 0.
     """
-    path, name = location, None
-    if not path.exists() and ":" in path.name:
-        file, name = path.name.rsplit(":", 1)
-        path = path.with_name(file)
+    path, name = split_location(location)
     is_fits = path.suffix.lower() in FITS
     table = _extension(path, name, kind) if is_fits else read_matrix(path, MIDDLES + EDGES)
     z, n = _columns(path, *table)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,23 +18,14 @@ from skysieve.io.headers import (
     Header,
     blanked,
     check_polarisation,
-    coordinates_of,
     header_of,
-    ordering_of,
     polarisation_of,
 )
-from skysieve.io.healpix import (
-    FITS,
-    PIXEL_COLUMNS,
-    fits_tables,
-    map_columns,
-    nside_of,
-    open_fits,
-    read_column,
-)
+from skysieve.io.healpix import MapTable, nside_of
 from skysieve.io.memory import name_of, open_fields, paths_in
-from skysieve.io.units import stated_unit, unit_factor
-from skysieve.io.views import View, as_one_field, holds_realisations, how_to_reshape, merged
+from skysieve.io.opening import FITS, KeptOpen, open_fits
+from skysieve.io.units import unit_factor
+from skysieve.io.views import View, as_fields
 
 UNNAMED = re.compile(r"(COLUMN|COL|UNKNOWN)\d*|[TIQU]|TEMPERATURE|[QU]POLARISATION")
 """What healpy and astropy call columns by default."""
@@ -45,49 +36,36 @@ STOKES_U = re.compile(r"(.*[\W_]|STOKES|MAP)?[IQT]?U(STOKES|POL[A-Z]*|MAP)?([\W_
 NOT_STOKES_U = re.compile(r"(.*[\W_])?([TIQEB]|TEMP[A-Z]*|INTENSITY|KAPPA)([\W_\d].*)?", re.I)
 
 
-@dataclass(frozen=True)
-class Place:
-    """One table of a FITS file, by its bytes: astropy would find it by reading all before it."""
-
-    path: Path
-    kind: Any
-    start: int
-    end: int
-
-    @classmethod
-    def of(cls, path: Path, table: Any) -> "Place":
-        info = table.fileinfo()
-        return cls(path, type(table), info["hdrLoc"], info["datLoc"] + info["datSpan"])
-
-    def read(self, file: Any) -> Any:
-        stream = file[0].fileinfo()["file"]
-        stream.seek(self.start)
-        return self.kind.fromstring(stream.read(self.end - self.start), uint=True)
-
-
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).upper()
 
 
-def _kind(table: Any) -> set[str]:
-    return {*map(_plain, map_columns(table))}
+def frame_of(file: Any, hdu: Any) -> tuple[str, list[float]]:
+    """A table's coordinates, as a letter or "", and the rotation of its axes."""
+    table = MapTable(Path(file.filename()), file, hdu)
+    return table.coordinates, table.angles
 
 
-def _units(table: Any, names: Sequence[str], header: dict[str, Any]) -> list[str]:
-    return [stated_unit(table.columns[name].unit or header.get("BUNIT")) for name in names]
+def _field_tables(path: Path, file: Any) -> list[MapTable]:
+    """The first table of maps, and those with the same columns. A catalogue's others are not."""
+    tables = [MapTable(path, file, hdu) for hdu in file if hasattr(hdu, "columns")]
+    if not (tables := [table for table in tables if table.names]):
+        raise InputError(f"{path} holds no map: it has no table, or only pixel numbers or text.")
+    columns = {*map(_plain, tables[0].names)}
+    return [table for table in tables if {*map(_plain, table.names)} == columns]
 
 
-def frame_of(file: Any, table: Any) -> tuple[str, list[float]]:
-    """The coordinates that a table names, as a letter or none, and the turn of its axes."""
-    header = {**file[0].header, **table.header}
-    return coordinates_of(header), [float(header.get(f"ROT_{axis}", 0)) for axis in "YZ"]
+def _open_tables(path: Path) -> list[MapTable]:
+    with open_fits(path, unpack=True) as file:
+        return _field_tables(path, file)
 
 
 @dataclass(frozen=True)
 class Tables:
     """HEALPix FITS files, with a field in each table and a channel in each column."""
 
-    places: list[Place]
+    places: list[tuple[Path, int | None]]
+    """Each field's file and, if that holds several, its number there."""
     nside: int
     columns: list[str]
     coordinates: str
@@ -95,37 +73,38 @@ class Tables:
     dtype: np.dtype
     units: list[str]
     header: Header
+    files: KeptOpen = field(default_factory=lambda: KeptOpen(_open_tables))
 
     @classmethod
     def open(cls, locations: Sequence[Path]) -> "Tables":
-        """Tables whose columns differ from a file's first, as a catalogue's do, are no fields.
-
-        The coordinates, POLCCONV and each column's unit are the first that any file states.
-        """
-        places: list[Place] = []
+        """The coordinates, POLCCONV and each column's unit are the first that any file states."""
+        places: list[tuple[Path, int | None]] = []
         units: dict[str, str] = {}
-        coordinates, polarisation, counts = "", "", []
+        coordinates = polarisation = ""
+        counts = []
         for path in (path for location in locations for path in files_of(location)):
-            with open_fits(path) as file:
-                warn_of_outdated_maps(file)
-                if not (tables := [table for table in fits_tables(file) if map_columns(table)]):
-                    raise InputError(f"{path} holds no map: it has only pixel numbers or text.")
-                tables = [table for table in tables if _kind(table) == _kind(tables[0])]
-                if not places:
-                    first, columns = tables[0], map_columns(tables[0])
-                    values, angles = first.data[columns[0]], frame_of(file, first)[1]
-                    nside = first.header.get("NSIDE") or nside_of(values.size, path)
-                for table in tables:
-                    cards, names = {**file[0].header, **table.header}, map_columns(table)
-                    coordinates = coordinates or coordinates_of(cards)
-                    polarisation = polarisation or polarisation_of(cards, path)
-                    stated = zip(map(_plain, names), _units(table, names, cards), strict=True)
-                    units = {name: unit for name, unit in stated if unit} | units
-                places += [Place.of(path, table) for table in tables]
-                counts.append(len(tables))
-        each = [units.get(_plain(name), "") for name in columns]
+            with open_fits(path, unpack=True) as file:
+                warn_of_outdated_maps(file, path)
+                tables = _field_tables(path, file)
+            if not places:
+                first = tables[0]
+            for table in tables:
+                coordinates = coordinates or table.coordinates
+                polarisation = polarisation or polarisation_of(table.cards, path)
+                units = {_plain(name): unit for name, unit in table.units.items() if unit} | units
+            places += [(path, i if tables[1:] else None) for i in range(len(tables))]
+            counts.append(len(tables))
+        values = first.column(first.names[0])
+        nside = first.cards.get("NSIDE") or nside_of(values.size, first.path)
+        each = [units.get(_plain(name), "") for name in first.names]
         header = Header(polarisation=polarisation, per_file=counts)
-        return cls(places, nside, columns, coordinates, angles, values.dtype, each, header)
+        return cls(
+            places, nside, first.names, coordinates, first.angles, values.dtype, each, header
+        )
+
+    def table(self, row: int) -> MapTable:
+        path, number = self.places[row]
+        return _open_tables(path)[0] if number is None else self.files.open(path)[number]
 
 
 def open_skies(fields: Any) -> tuple[Any, str]:
@@ -159,10 +138,11 @@ class Layout:
             n = len(stored.places)
 
             def read(rows: np.ndarray) -> np.ndarray:
-                return np.array([self._table(stored.places[i], pixels) for i in rows])
+                return np.array([self._table(stored.table(i), pixels) for i in rows])
 
         else:
-            n, stored, places = self._bare(stored, source, pixels)
+            stored, places = self._bare(stored, source, pixels)
+            n = stored.shape[0]
             factors = self._unit_factors([header_of(stored).unit] * self.channels, source)
 
             def read(rows: np.ndarray) -> np.ndarray:
@@ -175,7 +155,7 @@ class Layout:
         return fields
 
     def _unit_factors(self, units: Sequence[str], source: object) -> np.ndarray:
-        """What brings each channel (channels, 1) into the simulations' unit."""
+        """The factors (channels, 1) that convert `units` to the simulations'."""
         pairs = zip(units, self.units or [""] * self.channels, strict=True)
         return np.array([[unit_factor(unit, wanted, source)] for unit, wanted in pairs])
 
@@ -197,24 +177,18 @@ class Layout:
             check_polarisation(convention, self.polarisation, path, "the simulations")
         return np.where(is_u, -1.0, 1.0)
 
-    def _bare(self, array: Any, source: str, pixels: Pixels) -> tuple[int, Any, np.ndarray]:
-        """The number of fields, the array with an axis for them, and the places of `pixels`."""
+    def _bare(self, array: Any, source: str, pixels: Pixels) -> tuple[Any, np.ndarray]:
+        """The array with one axis for fields, and the places of `pixels` along its last."""
         shape, whole = tuple(array.shape or ()), 12 * pixels.nside**2
         sizes, channels = sorted({whole, len(pixels)}), (self.channels,)
         layouts = [
             (*lead, size) for size in sizes for lead in {channels, channels * (channels != (1,))}
         ]
-        if shape[1:] not in layouts:
-            if shape in layouts:
-                array = as_one_field(array)
-            elif holds_realisations(array, layouts):
-                array = merged(array)
-            else:
-                raise InputError(
-                    f"{source} has shape {shape}, but a field has {self.channels} channel(s) of "
-                    f"{' or '.join(map(str, sizes))} pixels, at nside {pixels.nside}."
-                    + how_to_reshape(array, layouts)
-                )
+        mismatch = (
+            f"{source} has shape {shape}, but a field has {self.channels} channel(s) of "
+            f"{' or '.join(map(str, sizes))} pixels, at nside {pixels.nside}."
+        )
+        array = as_fields(array, layouts, mismatch)
         header = header_of(array)
         self._check_frame(source, header.coordinates, self.angles)
         if self.channels > 1:
@@ -232,10 +206,10 @@ class Layout:
                 '"nested" under [geometry], or use FITS files.'
             )
         places = pixels.base.nest2ring(pixels.pixels) if ordering == "ring" else pixels.pixels
-        return array.shape[0], array, places if shape[-1] == whole else places.argsort().argsort()
+        return array, places if shape[-1] == whole else places.argsort().argsort()
 
     def _names(self, path: Path, found: list[str]) -> list[str]:
-        """By the simulations' names. In the file's order only if either's names say nothing."""
+        """Each channel's column: by name, or by position if either side has default names."""
         known, ours = {_plain(name): name for name in found}, [*map(_plain, self.columns)]
         if ours and len(set(ours)) == len(ours) and known.keys() >= set(ours):
             return [known[name] for name in ours]
@@ -255,20 +229,18 @@ class Layout:
                 f"{list(self.angles)}."
             )
 
-    def _table(self, place: Place, pixels: Pixels) -> np.ndarray:
-        path = place.path
-        with open_fits(path) as file:
-            table = place.read(file)
-            names, cards = self._names(path, map_columns(table)), {**file[0].header, **table.header}
-            self._check_frame(path, *frame_of(file, table))
-            listed = next((n for n in table.columns.names if n.upper() in PIXEL_COLUMNS), None)
-            ordering = ordering_of(cards, listed) or self.ordering
-            factors = self._unit_factors(_units(table, names, cards), path)
-            factors *= self._signs(path, names, polarisation_of(cards, path))
-            maps = np.array([read_column(table, name, cards) for name in names])
-            maps = maps if (factors == 1).all() else maps * factors
-            nside = table.header.get("NSIDE") if listed else nside_of(maps.shape[1], path)
-            known = table.data[listed].ravel().astype(np.int64) if listed else None
+    def _table(self, table: MapTable, pixels: Pixels) -> np.ndarray:
+        """One field (channels, n_pixels), in the simulations' units and sign of Stokes U."""
+        path = table.path
+        names = self._names(path, table.names)
+        self._check_frame(path, table.coordinates, table.angles)
+        factors = self._unit_factors([table.units[name] for name in names], path)
+        factors *= self._signs(path, names, polarisation_of(table.cards, path))
+        maps = np.array(table.maps(names))
+        maps = maps if (factors == 1).all() else maps * factors
+        known = table.pixels()
+        nside = nside_of(maps.shape[1], path) if known is None else table.cards.get("NSIDE")
+        ordering = table.ordering or self.ordering
         if nside != pixels.nside:
             raise InputError(f"{path} has nside {nside}, but the simulations have {pixels.nside}.")
         if ordering is None:

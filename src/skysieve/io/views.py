@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from skysieve.errors import InputError
 from skysieve.io.headers import Header, described, header_of
 
 
 @dataclass(frozen=True)
 class View:
-    """Like a file's array, it is indexed by rising row numbers."""
+    """An array whose rows are computed by `read`, from rising row numbers."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -40,29 +41,26 @@ def merged(array: Any) -> View:
     return View((a * b, *rest), array.dtype, read, header)
 
 
-def as_one_field(array: Any) -> Any:
-    """(...) as (1, ...)."""
-    header = replace(header_of(array), per_file=())
-    return described(array[np.arange(array.shape[0])][None], header)
+def as_fields(
+    array: Any, layouts: Sequence[tuple[int, ...]], mismatch: str, realisations: bool = False
+) -> Any:
+    """`array` with one leading axis that counts fields, each of a shape in `layouts`.
 
-
-def holds_realisations(array: Any, layouts: Sequence[tuple[int, ...]]) -> bool:
-    """Whether two axes count the fields, as (cosmology, realisation, ...) or (file, field, ...).
-
-    `layouts` are the shapes that one field may have. Within one array, the second axis could
-    be channels instead, unless a field's own axis of channels follows it.
+    It may hold one field, or count them along two axes, as (cosmology, realisation, ...). The
+    second could be channels instead, so that needs `realisations`, several files, or a field's
+    own axis of channels. `mismatch` is the message for any other shape.
     """
-    rest = tuple(array.shape or ())[2:]
-    has_channels = len(rest) == max(map(len, layouts))
-    return rest in layouts and (has_channels or bool(header_of(array).per_file))
-
-
-def how_to_reshape(array: Any, layouts: Sequence[tuple[int, ...]]) -> str:
-    """The end of a message, for an array that `holds_realisations` could not decide."""
-    if (rest := tuple(array.shape or ())[2:]) not in layouts:
-        return ""
-    return (
-        " If its second axis counts realisations, and not channels, reshape it with "
+    shape, header = tuple(array.shape or ()), header_of(array)
+    if shape[1:] in layouts:
+        return array
+    if shape in layouts:
+        return described(array[np.arange(shape[0])][None], replace(header, per_file=()))
+    if (rest := shape[2:]) not in layouts:
+        raise InputError(mismatch)
+    if realisations or header.per_file or len(rest) == max(map(len, layouts)):
+        return merged(array)
+    raise InputError(
+        f"{mismatch} If its second axis counts realisations, and not channels, reshape it with "
         f"x.reshape(-1, {', '.join(map(str, rest))})."
     )
 
