@@ -7,6 +7,7 @@ import pytest
 from skysieve import InputError
 from skysieve.io import camels
 from skysieve.io.arrays import open_array
+from skysieve.io.cells import read_matrix
 from skysieve.io.fields import Fields
 from skysieve.io.tables import read_numbers, read_table
 from skysieve.simulations.groups import find_groups
@@ -112,6 +113,8 @@ TABLES = {
     "comments": "# my runs\n# Omega_m sigma_8\n# second try\n0.3 0.8 # best\n# 9 9\n0.25 1\n",
     "title": "Latin hypercube\nOmega_m sigma_8\n0.3 0.8\n0.25 1\n",
     "units": "Omega_m sigma_8\n[-] [-]\n3.0D-1 +.8\n0.25 1.\n",
+    "dashes for units": "Omega_m,sigma_8\n-,-\n0.3,0.8\n0.25,1\n",
+    "a number for a name": "Omega_m,sigma_8,2024\n0.3,0.8,1\n0.25,1,2\n",
     "joined": "Omega_m sigma_8\n0.3 0.8\nOmega_m sigma_8\n0.25 1\n",
     "words and units": "Omega M [-],Sigma 8 (z = 0)\n0.3,0.8\n0.25,1\n",
     "empty first column": ";Omega_m;sigma_8\n;0,3;0,8\n;0,25;1\n",
@@ -145,6 +148,7 @@ def test_tables_as_people_save_them(tmp_path, name):
         ("run,a,b\nx,1,2\ny,3,4\nTotal,4,6\n", "line 4: 'Total' is no simulation"),
         ("# a b\n# b a\n1 2\n", "lines 1 and 2 could each be the header"),
         ("a b\n1 2\nb a\n3 4\n", "line 3: a second header"),
+        ("5 6\na b\n1 2\n", "line 1: a row of numbers above the header"),
         ("a a b\n1 2 3\n", "2 columns called 'a'"),
         ("a bb\n1 2\n", "no column 'b'. Did you mean 'bb'"),
     ],
@@ -195,6 +199,7 @@ def test_camels_tables_as_people_save_them(tmp_path, text):
     [
         ("0 0.3 0.8\n1 0.2 0.9\n", "Omega_m in .* is not from 0 to 1"),
         ("s8 Omega_m\n0.8 0.3\n", "Call them"),
+        ("0.1\n0.3 0.8\n0.2 0.9\n", "line 2: 2 values, where line 1 has 1"),
         ("0.3 0.8\n0.2 n/a\n", "line 2: 'n/a'"),
     ],
 )
@@ -202,6 +207,20 @@ def test_doubtful_camels_tables_are_refused(tmp_path, text, message):
     (path := tmp_path / "params_LH_SIMBA.txt").write_text(text)
     with pytest.raises(InputError, match=message):
         camels.read_parameters(path)
+
+
+def test_an_empty_last_column_is_not_dropped(tmp_path):
+    (tmp_path / "nz.csv").write_text("z,bin1,bin2\n0.1,1,\n0.2,2,\n")
+    with pytest.raises(InputError, match="column 'bin2'"):
+        read_matrix(tmp_path / "nz.csv", ["z"])
+
+
+@pytest.mark.parametrize("mark", " ,'")
+def test_a_nuisance_with_thousands_separators_is_not_dropped(tmp_path, mark):
+    rows = [f"{i};{i + 1}{mark}250.5" for i in range(30)]
+    (tmp_path / "t.csv").write_text("a;mass\n" + "\n".join(rows))
+    with pytest.raises(InputError, match="Mend the column"):
+        _ = read_table(tmp_path / "t.csv", ["a"]).others
 
 
 def test_a_real_camels_table(shared):
@@ -217,6 +236,7 @@ def test_a_real_camels_table(shared):
         *("0.5\n1\n2\n", "# k\n0.5 1 2", "k [h/Mpc]\n0,5\n1\n2", "0.5,1,2\n", "0,5;1;2"),
         *("0.5, 1, 2", ",0\n0,0.5\n1,1\n2,2\n", '"","x"\n"1",0.5\n"2",1\n"3",2\n'),
         *(";k\n;0,5\n;1\n;2\n", "Scales\n,0.5\n,1\n,2\n", "2024-05-03\nk1\n0.5\n1\n2"),
+        *('"0.5","1","2"', "Runs, final\nk\n0,5\n1\n2"),
     ],
 )
 def test_lists_of_scales(tmp_path, text):
@@ -236,6 +256,8 @@ def test_a_pandas_series_of_whole_numbers_has_no_decimal_commas(tmp_path):
         ("box,field\n7,1\n7,2\n", "two columns, or decimal commas"),
         ("pixel\nn/a\n12\n", "line 2: 'n/a'"),
         ("pixel\n1O23\n12\n", "line 2: '1O23'"),
+        ("pixel\n-\n12\n", "line 2: '-'"),
+        ("1, 2\n5, 4\n", "one column or one row"),
         ("O.5\n1\n2\n", "line 1: 'O.5'"),
         ("#DIV/0!\n12\n", "line 1"),
         ("LH_0\nLH_1\n", "has none"),

@@ -52,7 +52,7 @@ def test_an_ensemble_is_opened_once_and_again_by_a_worker(tmp_path, rng, monkeyp
 
 @pytest.mark.parametrize(("name", "dtype"), [("a.fits", "f4"), ("a.fits.gz", "u2")])
 def test_an_ensemble_is_never_loaded_whole(tmp_path, name, dtype):
-    write_ensemble(tmp_path / name, x := np.ones((40, 12 * 128**2), dtype))
+    write_ensemble(tmp_path / name, x := np.ones((24, 12 * 128**2), dtype))
     tracemalloc.start()
     fields = opened(tmp_path / name, Pixels(128, np.arange(100)))
     assert all(fields.read(np.array([row])).all() for row in range(len(x)))

@@ -453,7 +453,14 @@ class Config(Section):
 S = TypeVar("S", bound=Section)
 
 
+TOML_HINT = (
+    "Use a decimal point and straight quotes. Write a path with /, and true, false and inf in "
+    "lower case. Retype a line that may hold a no-break space."
+)
+
+
 def _explain(error: Any) -> str:
+    """One of pydantic's errors, under the key that the user wrote."""
     where = [str(part) for part in error["loc"]]
     if where[:1] in (["simulations"], ["geometry"], ["catalogue"]):
         del where[1:2]  # the kind, which pydantic adds to the path
@@ -471,14 +478,8 @@ def _explain(error: Any) -> str:
             kinds = error["ctx"]["expected_tags"].replace("'", "").split(", ")
             message = f"unknown kind {error['ctx']['tag']!r}. {suggest(error['ctx']['tag'], kinds)}"
         case "model_type" | "model_attributes_type" | "dict_type":
-            examples = {
-                "priors": "uniform = [0.1, 0.5]",
-                "observations": 'fields = "sky.npy"',
-                "contaminations": 'fields = "agn.npy", reference = "clean.npy"',
-                "constraints": 'flat = "a + b < 1"',
-            }
-            example = examples.get(where[0], "key = value")
-            message = f"this must be a table, such as {{ {example} }}"
+            examples = {"priors": "uniform = [0.1, 0.5]", "observations": 'fields = "sky.npy"'}
+            message = f"this must be a table, such as {{ {examples.get(where[0], 'key = value')} }}"
         case "string_pattern_mismatch":
             message = "GetDist cannot take a label with #, ! or a line break; for \\, use 'quotes'"
         case "int_type" | "float_type" | "bool_type" if isinstance(error["input"], str):
@@ -500,27 +501,13 @@ def parse(kind: type[S], data: dict[str, Any], source: Path | str) -> S:
         raise InputError("\n".join(f"{source}: {fault}" for fault in faults)) from None
 
 
-_SLIPS = {
-    r'"[^"]*\\': "Write a path with /, and other text that has a \\ in 'single quotes'.",
-    r"[\u2018-\u201e]": "Use straight quotes.",
-    r"[\xa0\u202f\u200b\ufeff]": "It holds a no-break or invisible space: retype it.",
-    r"=\s*[+-]?\d+,\d": "Use a decimal point.",
-    r"\b(True|TRUE|False|FALSE|Inf|INF)\b": "true, false and inf are in lower case.",
-}
-"""What word processors, Windows and Python lead people to write, and the remedy."""
-
-
-def _slip(text: str, error: tomllib.TOMLDecodeError) -> str:
-    """The line at fault, which tomllib only numbers, and what is likely wrong with it."""
-    found = re.search(r"at line (\d+)", str(error))
-    line = text.split("\n")[int(found[1]) - 1] if found else text.rstrip().rpartition("\n")[2]
-    remedy = next((remedy for slip, remedy in _SLIPS.items() if re.search(slip, line)), "")
-    return f"\n    {line.strip()[:100]}\n{remedy}".rstrip()
-
-
 def read_config(path: Path) -> Config:
     text = read_text(path)
     try:
         return parse_config(tomllib.loads(text), path)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}{_slip(text, error)}") from None
+        at = re.search(r"at line (\d+)", str(error))  # or else it is at the end
+        line = text.split("\n")[int(at[1]) - 1] if at else text.rstrip().rpartition("\n")[2]
+        raise InputError(
+            f"{path} is not valid TOML: {error}\n    {line.strip()[:100]}\n{TOML_HINT}"
+        ) from None

@@ -7,7 +7,8 @@ from pydantic import AfterValidator, Field, model_serializer, model_validator
 
 from skysieve.config.sections import Positive, Section
 
-MAX_WORKERS, MAX_JOBS = 1024, 1000
+MAX_WORKERS = 1024
+MAX_JOBS = 1000
 
 _QUEUED = {"jobs", "workers", "memory_gb", "walltime", "queue", "account", "options"}
 _QUEUED |= {"interface", "host", "wait_hours"}
@@ -20,7 +21,7 @@ KEYS = {
 
 
 def _like(pattern: str, wanted: str) -> AfterValidator:
-    """These go into job scripts, where nothing may end a line or start a command."""
+    """Text for a job script must match `pattern`, so that it cannot start a command."""
 
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.ASCII):
@@ -42,20 +43,20 @@ class Cluster(Section):
     kind: Literal["local", "scheduler", "slurm", "pbs"] = "local"
     """This machine, a running dask scheduler, or a queue of jobs."""
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None = None
-    """On this machine, exactly so many; by default, as many cores as pay. For a queue it is
-    required, and is for each job."""
+    """The number of processes on this machine: by default, as many cores as speed up the work. A
+    queue requires it, as the number in each job."""
     address: Address | None = None
-    """The scheduler's, like `"tls://HOST:8786"`. That kind requires it."""
+    """The address of a running scheduler, like `"tls://HOST:8786"`."""
     jobs: Annotated[int, Field(ge=1, le=MAX_JOBS)] = 1
     """The most jobs in the queue at a time."""
     memory_gb: Annotated[Positive, Field(le=10**5)] | None = None
-    """Of each job. A queue requires it."""
+    """The memory of each job. A queue requires it."""
     walltime: Time = "02:00:00"
-    """Of each job, as hours:minutes:seconds. It must exceed one task."""
+    """The time limit of each job, as hours:minutes:seconds. It must exceed one task's time."""
     queue: Word | None = None
-    """One word. By default, the site's."""
+    """The queue or partition. By default, the site's."""
     account: Word | None = None
-    """One word. By default, the site's."""
+    """The account to charge. By default, the site's."""
     options: Annotated[list[Option], Field(max_length=64)] = []
     """More `#SBATCH` or `#PBS` lines, like `"--constraint=cpu"`."""
     interface: Word | None = None
@@ -63,7 +64,7 @@ class Cluster(Section):
     host: Word | None = None
     """The scheduler's address on that network, if its machine names the interface differently."""
     wait_hours: Positive = 24.0
-    """How long a queue or a scheduler may give no worker."""
+    """How long to wait for a worker from a queue or a scheduler."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -80,5 +81,5 @@ class Cluster(Section):
 
     @model_serializer
     def _nothing(self) -> dict[str, Any]:
-        """No result depends on it, so it is in no record of a run, and in no hash."""
+        """Results do not depend on the workers, so a run's records and hashes leave them out."""
         return {}

@@ -13,6 +13,8 @@ Name = Annotated[str, Field(min_length=1, max_length=200)]
 
 
 class Section(BaseModel):
+    """A table of settings: strictly typed, immutable, and with no unknown keys."""
+
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
 
     @model_validator(mode="before")

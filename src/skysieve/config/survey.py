@@ -7,7 +7,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from skysieve.config.sections import Finite, Name, Pair, Positive, Section
 
 Spectrum = Literal["camb", "eisenstein_hu"]
-MAX_BINS, MIN_NSIDE, MAX_NSIDE = 20, 16, 1024
+MAX_BINS = 20
+MIN_NSIDE, MAX_NSIDE = 16, 1024
 
 
 def _listed(value: Any) -> Any:
@@ -25,14 +26,14 @@ Ordering = Annotated[
 
 
 class MapFile(Section):
-    """A HEALPix map, or a list of good pixels. A path alone will do for the whole table."""
+    """A HEALPix map, or a list of good pixels. A plain path stands for `{ file = PATH }`."""
 
     file: str
-    """In FITS, `.npy`, HDF5 or text."""
+    """The file, in FITS, `.npy`, HDF5 or text."""
     ordering: Ordering | None = None
-    """Needed where the file does not give it."""
+    """The order of the pixels, if the file does not state it."""
     nside: Annotated[int, Field(ge=1)] | None = None
-    """Needed where the file does not give it."""
+    """The resolution, if the file does not state it."""
     column: str | None = None
     """Which column to read, where the file leaves that open."""
 
@@ -43,6 +44,8 @@ class MapFile(Section):
 
 
 class Sample(Section):
+    """What the source and lens samples have in common."""
+
     nz: Words | None = None
     """The files of n(z), in order."""
     bins: Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1)] | None = None
@@ -53,7 +56,7 @@ class Sample(Section):
 
 
 class SourceSample(Sample):
-    """The galaxies whose shapes are measured. Each key replaces its part of `survey`."""
+    """The galaxies whose shapes are measured. Each key overrides the built-in `survey`."""
 
     n_eff: PerBin | None = None
     """The effective density in each bin, per arcmin^2. By default weights are equal, or have
@@ -82,7 +85,7 @@ class SourceSample(Sample):
 
 
 class LensSample(Sample):
-    """The galaxies that are counted. Each key replaces its part of `survey`."""
+    """The galaxies that are counted. Each key overrides the built-in `survey`."""
 
     weights: Annotated[list[MapFile], BeforeValidator(_listed)] | None = None
     """A map for each bin that multiplies counts, and is 1 where unset. Mocks are thinned by it, and
@@ -106,9 +109,9 @@ class CosmoGridShells(Section):
 
     kind: Literal["cosmogrid"]
     folder: str
-    """It holds the metainfo, and `processed/v11/` or `raw/`."""
+    """The folder with the metainfo file, and `processed/v11/` or `raw/`."""
     version: Annotated[Literal["1.1", "1.0"], BeforeValidator(str)] = "1.1"
-    """Of the baryonified shells. The DES paper's are 1.1, and 1.0 has an older baryon model."""
+    """The baryonified shells' version. The DES paper used 1.1; 1.0 has an older baryon model."""
 
 
 class CosmoGridMaps(Section):
@@ -116,13 +119,13 @@ class CosmoGridMaps(Section):
 
     kind: Literal["cosmogrid-maps"]
     folder: str
-    """It holds the metainfo."""
+    """The folder with the metainfo file."""
     maps: str
-    """The maps' folder in that, such as `"processed/v11desy3/CosmoGrid/bary"`."""
+    """The maps' subfolder, such as `"processed/v11desy3/CosmoGrid/bary"`."""
     sources: Name | None = None
-    """The sample's name in the files, such as `"stage3_lensing"`, if it is not DES's."""
+    """The source sample's name in the files, such as `"stage3_lensing"`, if it is not DES's."""
     lenses: Name | None = None
-    """Likewise."""
+    """The lens sample's name in the files, if it is not DES's."""
 
 
 class GowerStreetShells(Section):
@@ -130,7 +133,7 @@ class GowerStreetShells(Section):
 
     kind: Literal["gower-street"]
     folder: str
-    """It holds the unpacked `simNNNNN`."""
+    """The folder with the unpacked `simNNNNN`."""
     parameters: str
     """A table of `simulation Omega_m sigma_8 w n_s Omega_b h` and, optionally, `m_nu`: the sum of
     the neutrino masses in eV."""
@@ -150,7 +153,7 @@ class SurveySimulations(Section):
     nside: int
     """A power of 2, from 16 to 1024."""
     skies: int = Field(1, ge=1, le=1000)
-    """For each cosmology. The DES paper has 20."""
+    """The number of full skies for each cosmology. The DES paper has 20."""
     draws: int = Field(2, ge=1, le=100)
     """Mocks from each cut-out, each with its own alignment, bias, shear bias and noise."""
     folder: str | None = None
@@ -161,7 +164,7 @@ class SurveySimulations(Section):
     mask: MapFile | None = None
     """An equatorial map of the share observed, or a list of good pixels. UNSEEN and NaN are 0."""
     rotation_rad: Pair | None = None
-    """Of the axes, about y and then z. By default des-y3's, or else none."""
+    """The rotation of the axes, about y and then z. By default des-y3's, or else none."""
     sources: SourceSample | None = None
     """The sample for lensing."""
     lenses: LensSample | None = None
@@ -202,9 +205,9 @@ class Galaxies(Section):
     bin: str
     """The column that decides each galaxy's bin. Give its `labels` or its `edges`."""
     labels: Annotated[list[int], Field(min_length=1)] | None = None
-    """Its value in each bin."""
+    """The value of the column `bin` for each bin."""
     edges: Annotated[list[Finite], Field(min_length=2)] | None = None
-    """The bins' rising edges in it."""
+    """The bins' rising edges in the column `bin`."""
 
     @model_validator(mode="after")
     def _binned(self) -> Self:
@@ -223,11 +226,11 @@ class ShearGalaxies(Galaxies):
     e1: str = "e1"
     """The column of the first component of ellipticity."""
     e2: str = "e2"
-    """The column of the second."""
+    """The column of the second component."""
     convention: Literal["des", "buzzard", "iau"]
     """Which way e1 and e2 point."""
     response: PerBin | None = None
-    """The shear response of each bin, or 1 for calibrated shapes. Give this or the next."""
+    """The shear response of each bin, or 1 if calibrated. Give this or `response_columns`."""
     response_columns: Words | None = None
     """Columns whose mean is each galaxy's response."""
 
@@ -260,7 +263,7 @@ class DesCatalogue(Section):
     """Whether sources are binned by SOMPZ's `bhat` or by `index/select_bin1` and so on. It is
     needed only if the catalogue has both, and they differ."""
     selection_response: list[Finite] | None = None
-    """For each bin. By default it is measured from the sheared selections."""
+    """The selection response of each bin. By default it is measured from the sheared selections."""
     unweighted_lenses: bool = False
     """Whether to leave out Maglim's weights, which correct for observing conditions."""
 
@@ -277,15 +280,15 @@ class BuzzardColumns(Section):
     gamma1: str = "GAMMA1"
     """The shear's first component."""
     gamma2: str = "GAMMA2"
-    """Its second."""
+    """The shear's second component."""
     g: str = "TMAG[0]"
     """The noise-free magnitude in DES's g."""
     r: str = "TMAG[1]"
-    """In r."""
+    """The same in r."""
     i: str = "TMAG[2]"
-    """In i."""
+    """The same in i."""
     z_band: str = "TMAG[3]"
-    """In z."""
+    """The same in z."""
     convention: Literal["des", "buzzard", "iau"] = "buzzard"
     """Which way the shear's components point."""
 

@@ -21,7 +21,7 @@ SEPARATORS = (";", "\t", ",", None)
 NUMBER = re.compile(r"[+-]?((\d+([.,]\d*)?|\.\d+)([ed][+-]?\d+)?|nan|inf|infinity)", re.I | re.A)
 _SPREADSHEET_ERROR = r"#(N/A|DIV/0|NUM!|VALUE!|REF!|NAME\?|NULL!|NV\b|WERT!|ZAHL!)"
 COMMENT = re.compile(rf"\s*(?!{_SPREADSHEET_ERROR})#")
-_UNIT = re.compile(r"\[.*\]|\(.*\)|-{3,}|={3,}")
+_UNIT = re.compile(r"\[.*\]|\(.*\)|-+|={3,}")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 _BAD_NUMBER = re.compile(
     rf"(?i:{_SPREADSHEET_ERROR}.*|n/?a|null|none|[-?])|[+-]?(\.?\d|[OlI][\d.])[\d.]*[^\s\d.]?[\d.]*"
@@ -152,6 +152,11 @@ def _is_data(cells: list[str], width: int) -> bool:
     return _fits(cells, width) and count_numbers(rest) == len(rest) and not numbered
 
 
+def _is_units(cells: list[str]) -> bool:
+    """Whether a row holds units or a rule. A lone dash is a missing value."""
+    return cells != ["-"] and all(_UNIT.fullmatch(cell) for cell in cells if cell)
+
+
 def _headers(line: str, separator: str | None, other_ways: bool) -> Iterator[list[str]]:
     """The ways to split a header, which numpy.savetxt writes as given, whatever the delimiter."""
     for way in SEPARATORS if other_ways else [separator]:
@@ -164,14 +169,17 @@ def _formats(lines: list[Line], names: Collection[str], separator: str | None) -
     """The ways to read the first `lines` with `separator`: without a header, and with each."""
     rows = {n: _split(line, separator) for n, line in lines if not COMMENT.match(line)}
     counts = {n: count_numbers(cells) for n, cells in rows.items()}
+    if separator and not any(counts[n] and len(cells) > 1 for n, cells in rows.items()):
+        return
     last_width = _width([[], *rows.values()][-1])
     start = next((n for n, cells in rows.items() if _is_data(cells, last_width)), 0)
+    above = max((n for n in rows if n < start), default=0)
     first = rows.get(start, [])
     margin = len(first) - _width(first[::-1])  # a spreadsheet's empty columns on the left
 
     def fit(first_line: int, width: int) -> tuple[int, int]:
         below = [n for n in rows if n >= first_line and counts[n]]
-        fitting = [n for n in below if _fits(rows[n], width) and len(rows[n]) > bool(separator)]
+        fitting = [n for n in below if _fits(rows[n], width)]
         # If no row fits, the numbers still pick the separator for the message.
         return len(fitting), sum(2 * counts[n] - len(rows[n][:width]) for n in fitting or below)
 
@@ -194,7 +202,7 @@ def _formats(lines: list[Line], names: Collection[str], separator: str | None) -
                 yield _Format(
                     (known, *fit(n + 1, width), plain), n, header, separator, n + 1, width
                 )
-            elif n < start and width == _width(first):
+            elif n < start and width == _width(first) and not (plain and n != above):
                 yield _Format((0, *fit(start, width), plain), n, header, separator, start, width)
 
 
@@ -244,7 +252,7 @@ def read_cells(
         elif header and not count_numbers(cells) and _reordered(cells, header, names) is not None:
             if rows and _reordered(cells, header, names):  # joined files repeat their header
                 raise InputError(f"{path}, line {number}: a second header, in another order.")
-        elif is_comment or (not rows and all(_UNIT.fullmatch(cell) for cell in cells if cell)):
+        elif is_comment or (not rows and header and _is_units(cells)):
             continue
         elif _fits(cells, width):
             rows[number] = cells[:width]

@@ -9,8 +9,12 @@ import numpy as np
 from skysieve.io.fields import Fields
 from skysieve.streams import stream
 
-SAMPLED, MIN_COMPARED, MIN_EQUAL = 64, 8, 0.75
-"""Of the values in a sample, two fields must both have that many, and agree in that share."""
+SAMPLED = 64
+"""The number of values in a field's sample."""
+
+MIN_COMPARED = 8
+MIN_EQUAL = 0.75
+"""Two fields match if both have that many of the sampled values, and that share of them agree."""
 
 
 class Sample(TypedDict):
@@ -51,7 +55,7 @@ def _pixels(fields: Fields) -> np.ndarray:
 
 
 def _sample(field: np.ndarray, pixels: np.ndarray) -> Sample:
-    """It leaves out zeros and the median, which in a map of counts many fields share."""
+    """Sample a field, without zeros and the median, which many maps of counts have in common."""
     values = field.ravel()
     places = np.flatnonzero((values != 0) & (values != np.median(values)))
     places = stream(0, "fingerprint").choice(places, min(SAMPLED, len(places)), replace=False)

@@ -35,7 +35,7 @@ class Header:
 
     @classmethod
     def of(cls, cards: Mapping[str, Any], source: object) -> "Header":
-        """From keywords in upper case."""
+        """The header that `cards`, with keywords in upper case, describe."""
         unit = next((cards[key] for key in ("BUNIT", "UNIT", "UNITS") if key in cards), "")
         return cls(
             unit=stated_unit(unit),
@@ -53,7 +53,7 @@ class Header:
 
 
 def ordering_of(cards: Mapping[str, Any], column: str | None = None) -> str | None:
-    """ "ring" or "nested", from the name of the `column` of pixels, or else from the header."""
+    """The ordering, "ring" or "nested", from the name of the pixel `column` or the header."""
     named = (column or "").upper().partition("HPIX_")[2]
     flag = {"True": "NEST", "1": "NEST", "False": "RING", "0": "RING"}.get(
         str(cards.get("NEST", cards.get("NESTED"))), ""
@@ -90,7 +90,7 @@ def missing_values(cards: Mapping[str, Any], column: int | None = None) -> list[
 
 
 def blanked(x: np.ndarray, missing: Sequence[float]) -> np.ndarray:
-    """With NaN for the `missing` values, which a header gives to about six digits."""
+    """`x` with NaN for the `missing` values, which a header gives to about six digits."""
     for value in missing if x.dtype.kind in "fiu" else ():
         tolerance = 1e-5 * abs(value) if x.dtype.kind == "f" else 0
         with np.errstate(over="ignore", invalid="ignore"):
@@ -101,7 +101,7 @@ def blanked(x: np.ndarray, missing: Sequence[float]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Described:
-    """An unread array with its header. It reads times `factor`, and as NaN where `missing`."""
+    """An unread array with its header. Reading scales it by `factor`; `missing` values are NaN."""
 
     array: Any
     header: Header
@@ -129,7 +129,7 @@ class Described:
 
 
 def described(array: Any, header: Header, missing: Sequence[float] = ()) -> Any:
-    """The array itself if there is nothing to say about it."""
+    """`array` with its header attached, or unchanged if the header is empty."""
     return Described(array, header, missing) if missing or header != Header() else array
 
 
@@ -164,7 +164,7 @@ def _entry_order(header: Header, wanted: Header, source: object, other: str) -> 
 
 
 def check_polarisation(found: str, wanted: str, source: object, other: str) -> None:
-    """For arrays, which do not say which of their channels is Stokes U."""
+    """Refuse another POLCCONV where it is unknown which channel is Stokes U."""
     if found and wanted and found != wanted:
         raise InputError(
             f"{source} has POLCCONV = {found}, against {wanted} in {other}. Change the sign of "

@@ -55,7 +55,7 @@ def in_memory(fields: Any) -> Any:
 
 
 def _joined(parts: list[Any]) -> Any:
-    """Along a new first axis, in the first unit that any of them has."""
+    """Stack `parts` along a new first axis, in the first unit that any of them has."""
     headers = [header_of(part) for part in parts]
     unit = next((header.unit for header in headers if header.unit), "")
     header = Header(unit=unit, sizes=tuple({size: 0 for h in headers for size in h.sizes}))

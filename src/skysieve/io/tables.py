@@ -87,7 +87,8 @@ def _numbers_or_words(cells: Cells, column: int) -> np.ndarray:
         words = np.array([row[column] for row in cells.rows])
         kinds = np.unique(words)
         # Read as words, a nuisance parameter would not be marginalised.
-        if len(kinds) > MAX_CATEGORIES and count_numbers(kinds) > len(kinds) / 2:
+        numeric = count_numbers(re.sub(r"[\s,']", "", kind) for kind in kinds)  # 1 250,5 counts
+        if len(kinds) > MAX_CATEGORIES and numeric > len(kinds) / 2:
             raise InputError(
                 f"{error} Mend the column, or remove it if it is no parameter."
             ) from None

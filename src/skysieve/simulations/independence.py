@@ -20,15 +20,16 @@ from skysieve.io.tables import MAX_CATEGORIES
 from skysieve.simulations.groups import first_rows
 from skysieve.streams import stream
 
-MAX_FIELDS, MAX_READ, MAX_FEATURES = 1536, 2**27, 2048
-MIN_FIELDS, MIN_FEATURES = 48, 24
+MIN_FIELDS, MAX_FIELDS = 48, 1536
+MIN_FEATURES, MAX_FEATURES = 24, 2048
+MAX_VALUES_READ = 2**27
 SIGMAS = 7.0
 OVERRIDE = "If you know them to be independent, set check_independence = false under [simulations]."
 
 
 def sample_rows(fields: Fields, rows: np.ndarray) -> np.ndarray:
-    """As many of `rows` as are quick to read, in runs of four, since twins are often neighbours."""
-    most = int(np.clip(MAX_READ // math.prod(fields.shape), MIN_FIELDS, MAX_FIELDS))
+    """A sample of `rows`, in runs of four, since fields of one box are often neighbours."""
+    most = int(np.clip(MAX_VALUES_READ // math.prod(fields.shape), MIN_FIELDS, MAX_FIELDS))
     runs = stream(0, "sample").permutation(len(rows) // 4 + 1)[np.arange(len(rows)) // 4]
     return np.asarray(rows[np.sort(runs.argsort(kind="stable")[:most])])
 
@@ -45,7 +46,7 @@ def _differences(x: np.ndarray, sphere: bool) -> Iterator[np.ndarray]:
         yield np.hstack(steps)
 
 
-def _some(p: int) -> np.ndarray:
+def _feature_subset(p: int) -> np.ndarray:
     """Up to `MAX_FEATURES` of p columns, in adjacent pairs."""
     pairs = stream(0, "features").choice(p // 2, min(p, MAX_FEATURES) // 2, replace=False)
     return np.asarray(2 * pairs[:, None] + [0, 1]).ravel()
@@ -54,13 +55,13 @@ def _some(p: int) -> np.ndarray:
 def _entries(fields: Fields, rows: np.ndarray) -> np.ndarray:
     """The entries (n, p) of vectors, in adjacent pairs if there are too many."""
     size = math.prod(fields.shape)
-    some = _some(size) if size > MAX_FEATURES else np.arange(size)
+    some = _feature_subset(size) if size > MAX_FEATURES else np.arange(size)
     batches = fields.batches(None, rows)
     x = np.vstack([fields._stored(batch).reshape(len(batch), -1)[:, some] for batch in batches])
     return np.asarray(x[:, np.ptp(x, axis=0) > 0])
 
 
-def _one_of_each(ids: np.ndarray) -> np.ndarray:
+def _one_per_simulation(ids: np.ndarray) -> np.ndarray:
     """A random field of each simulation, so that seeds which all of them reuse show as clusters."""
     order = stream(0, "one of each").permutation(len(ids))
     return np.sort(order[first_rows(ids[order])])
@@ -78,7 +79,9 @@ def _octaves(
     seen = np.zeros((len(channels), *fields.shape[1:]), bool)
     for batch in fields.batches(None, rows[:: len(rows) // 16]):
         seen |= (fields._stored(batch)[:, channels] != 0).any(0)
-    parts, means, some = defaultdict(list), [], cache(_some)
+    parts = defaultdict(list)
+    means = []
+    some = cache(_feature_subset)
     for batch in fields.batches(None, rows):
         x = fields._stored(batch)[:, channels]  # noise that the run adds would only hide phases
         means.append(x.reshape(*x.shape[:2], -1).mean(2))
@@ -94,7 +97,7 @@ def _octaves(
             yield x / unit, np.vstack(means)[:, c] / unit
 
 
-def _basis(parameters: np.ndarray, linear: bool = False) -> np.ndarray:
+def _polynomial_basis(parameters: np.ndarray, linear: bool = False) -> np.ndarray:
     """Orthonormal polynomials (n, q) of the parameters' ranks, with the constant first."""
     n = len(parameters)
     u = [2 * stats.rankdata(x) / n - 1 for x in parameters.T if np.ptp(x) > 0]
@@ -110,7 +113,7 @@ def _residuals(x: np.ndarray, basis: np.ndarray) -> np.ndarray:
     return np.asarray(x - basis @ (basis.T @ x))
 
 
-def _unit(x: np.ndarray, axis: int) -> np.ndarray:
+def _normalised(x: np.ndarray, axis: int) -> np.ndarray:
     """Scaled to unit length along `axis`. What is zero to rounding stays zero."""
     length = np.linalg.norm(x, axis=axis, keepdims=True)
     return np.asarray(x / np.where(length > 1e-6, length, np.inf))
@@ -121,7 +124,7 @@ def _normal_scores(x: np.ndarray) -> np.ndarray:
 
 
 def _whitened(r: np.ndarray) -> np.ndarray:
-    """With the leading principal components scaled down to the rest, which they would hide."""
+    """Residuals r (n, p) with their leading principal components scaled down to the others."""
     vectors, sizes, axes = np.linalg.svd(r, full_matrices=False)
     floor = max(sizes[min(len(sizes) - 1, len(r) // 8)], 1e-3 * sizes[0], 1e-6)
     return np.asarray(vectors * np.minimum(sizes / floor, 1) @ axes)
@@ -130,17 +133,17 @@ def _whitened(r: np.ndarray) -> np.ndarray:
 def _outlying_pair(r: np.ndarray, parameters: np.ndarray) -> tuple[int, int] | None:
     """Two fields whose residuals r (n, p) correlate far more than either does with most others."""
     n, p = r.shape
-    r = _unit(r, 1).astype(np.float32)
+    r = _normalised(r, 1).astype(np.float32)
     c = np.abs(r @ r.T)
     np.fill_diagonal(c, 0)
     partner, tail = c.argmax(1), np.sort(c, axis=1)[:, int(0.9 * n) :]
-    z = np.arctanh(tail.clip(0, 0.999))  # Fisher's
+    z = np.arctanh(tail.clip(0, 0.999))  # Fisher's z
     sigma = np.maximum(z[:, 0] / ndtri(0.95), p**-0.5)
     sigmas = z[:, -1] / np.maximum(sigma, sigma[partner])
     # Sparse fields correlate through a few shared pixels, and one box through many.
     products = r * r[partner]
     support = products.sum(1) ** 2 / ((products**2).sum(1) + 1e-30)
-    # A hidden continuous parameter gives partners of every degree, and a box leaves a gap.
+    # An unlisted parameter gives a continuum of correlations; a shared box leaves a gap.
     gap = np.diff(tail, axis=1).max(1) / (np.ptp(tail, axis=1) + 1e-30)
     outlying = sigmas > SIGMAS
     found = outlying & (support > 12) & (gap > 1 / 3)
@@ -157,7 +160,8 @@ def _outlying_pair(r: np.ndarray, parameters: np.ndarray) -> tuple[int, int] | N
 
 def _upper_mode(s: np.ndarray) -> np.ndarray:
     """Which of the values s (n,) form a higher mode, beyond a nearly empty valley. Often none."""
-    n, ordered = len(s), np.sort(s)
+    n = len(s)
+    ordered = np.sort(s)
     below = np.arange(1, n)
     between = (ordered - s.mean()).cumsum()[:-1] ** 2 / (below * (n - below))  # Otsu's criterion
     upper = s > ordered[between.argmax()]
@@ -169,9 +173,13 @@ def _upper_mode(s: np.ndarray) -> np.ndarray:
 
 
 def _clustered_pair(r: np.ndarray, largest: float) -> tuple[int, int] | None:
-    """Two fields of one cluster, if the residuals r (n, p) fall into clusters, as a few seeds make
-    them. None may hold more than the share `largest` of the fields."""
-    n, unit, pairs = len(r), _unit(r, 1), []
+    """Two fields of one cluster, if the residuals r (n, p) form clusters, as reused seeds do.
+
+    A cluster that holds more than the share `largest` of the fields does not count.
+    """
+    n = len(r)
+    unit = _normalised(r, 1)
+    pairs = []
     for i in np.linspace(0, n - 1, 16).astype(int):
         nearest = (unit @ unit[i]).argsort()[::-1][: max(6, n // 40)]
         template = r[nearest].sum(0)
@@ -186,27 +194,31 @@ def _clustered_pair(r: np.ndarray, largest: float) -> tuple[int, int] | None:
     return pairs[0] if len(pairs) >= 8 else None
 
 
-def _explained(x: np.ndarray, basis: np.ndarray, linear: np.ndarray) -> np.ndarray:
+def _f_statistic(x: np.ndarray, basis: np.ndarray, linear: np.ndarray) -> np.ndarray:
     """For each column of x (n, p), the F statistic of its trend with the parameters."""
     left = (_residuals(x, basis) ** 2).sum(0) / (len(x) - basis.shape[1]) + 1e-12 * (x**2).mean()
     return np.asarray(((linear.T @ x) ** 2).mean(0) / (left + 1e-300))
 
 
-def _one_seed(x: np.ndarray, means: np.ndarray, basis: np.ndarray, linear: np.ndarray) -> bool:
+def _share_one_seed(
+    x: np.ndarray, means: np.ndarray, basis: np.ndarray, linear: np.ndarray
+) -> bool:
     """Whether the parameters act on one random pattern that all the differences x (n, p) show.
 
     `linear` (n, d) is an orthonormal basis of the parameters alone.
     """
     n = len(x)
-    signs, strength = np.sign(x).mean(0), _explained(x, basis, linear)
+    signs = np.sign(x).mean(0)
+    strength = _f_statistic(x, basis, linear)
     if (np.abs(signs) > 4 / np.sqrt(n)).sum() < MIN_FEATURES / 2 or strength.mean() < 2:
         return False  # no pattern, or a fixed foreground
     if means.min() > 0 and means.mean() > 0.5:
         contrast = x / means[:, None]
         noisy = contrast.var(0).sum() > 1e-4 * (contrast**2).mean(0).sum()
-        if noisy and _explained(contrast, basis, linear).mean() < 2:
+        if noisy and _f_statistic(contrast, basis, linear).mean() < 2:
             return False  # a survey's depth, which multiplies the mean
-    trends, moved = linear.T @ x, strength > 3
+    trends = linear.T @ x
+    moved = strength > 3
     pattern = np.linalg.svd(trends, full_matrices=False)[2][0]
     both = moved.reshape(-1, 2).all(1)
     alike = [np.sign(y).reshape(-1, 2)[both].prod(1).sum() for y in (pattern, signs)]
@@ -217,28 +229,30 @@ def _one_seed(x: np.ndarray, means: np.ndarray, basis: np.ndarray, linear: np.nd
     r = _residuals(rest, basis)
     share = (r**2).sum() / (trends**2).sum()
     level = np.log(np.abs(r).mean(1, keepdims=True) + 1e-300)
-    if _explained(rest, basis, linear).mean() < 2:
-        return bool(share < 1e-4 or _explained(level - level.mean(), basis, linear)[0] < 5)
+    if _f_statistic(rest, basis, linear).mean() < 2:
+        return bool(share < 1e-4 or _f_statistic(level - level.mean(), basis, linear)[0] < 5)
     return bool(share < 0.05 or np.linalg.norm(linear.T @ level) < 0.15 * np.sqrt(n))
 
 
 def refuse_shared_phases(
     fields: Fields, ids: np.ndarray, parameters: np.ndarray, kind: str, remedy: str
 ) -> None:
-    """Refuse fields of different simulations `ids` (n,) that are more alike than their
-    `parameters` (n, d) explain. `kind` is the geometry's, and `remedy` is for a shared box."""
-    rows = sample_rows(fields, _one_of_each(ids) if kind == "vector" else first_rows(ids))
+    """Refuse simulations `ids` (n,) whose fields are more alike than `parameters` (n, d) explain.
+
+    `kind` names the geometry, and `remedy` tells the user how to declare a shared box.
+    """
+    rows = sample_rows(fields, _one_per_simulation(ids) if kind == "vector" else first_rows(ids))
     if len(rows) < MIN_FIELDS or not np.ptp(parameters[rows], axis=0).any():
         return
     if math.prod(fields.shape) < MIN_FEATURES:
         return
     parameters = parameters[rows]
-    basis, linear = _basis(parameters), _basis(parameters, linear=True)[:, 1:]
+    basis, linear = _polynomial_basis(parameters), _polynomial_basis(parameters, linear=True)[:, 1:]
 
     def refuse(pair: tuple[int, int] | None, r: np.ndarray) -> None:
         if pair is not None:
             a, b = sorted(rows[list(pair)])
-            correlation = _unit(r[list(pair)], 1).prod(0).sum()
+            correlation = _normalised(r[list(pair)], 1).prod(0).sum()
             raise InputError(
                 f"{fields.source}: fields {a} and {b} (counting from 0) count as different "
                 f"simulations, but are correlated by {correlation:.2f} beyond what their "
@@ -249,12 +263,12 @@ def refuse_shared_phases(
 
     if kind == "vector":
         if (x := _entries(fields, rows)).shape[1] >= MIN_FEATURES:
-            r = _unit(_residuals(_normal_scores(x), basis), 0)
+            r = _normalised(_residuals(_normal_scores(x), basis), 0)
             refuse(_outlying_pair(r, parameters) or _outlying_pair(_whitened(r), parameters), r)
             refuse(_clustered_pair(r, 0.4), r)  # two clusters may be two regimes of the physics
         return
     for x, means in _octaves(fields, rows, kind == "sphere"):
-        if _one_seed(x, means, basis, linear):
+        if _share_one_seed(x, means, basis, linear):
             raise InputError(
                 f"{fields.source}: all the simulations show the same structures, so they seem to "
                 "share one seed, or one set of seeds. With the same initial conditions "
@@ -269,19 +283,21 @@ def refuse_shared_phases(
 def refuse_reused_seeds(
     fields: Fields, ids: np.ndarray, parameters: np.ndarray, seeds: np.ndarray, name: str
 ) -> None:
-    """Refuse vectors, however short, that follow the column `name` of `seeds` (n,) across
-    simulations. This is an analysis of variance: a mere counter explains nothing."""
-    rows = sample_rows(fields, _one_of_each(ids))
+    """Refuse vectors that correlate with `seeds` (n,), the column `name`, across simulations.
+
+    It is a one-way analysis of variance, so a column that only counts realisations passes.
+    """
+    rows = sample_rows(fields, _one_per_simulation(ids))
     _, labels, sizes = np.unique(seeds[rows], return_inverse=True, return_counts=True)
     if len(rows) < MIN_FIELDS or not 1 < len(sizes) < 0.75 * len(rows):
         return
-    basis = _basis(parameters[rows])
+    basis = _polynomial_basis(parameters[rows])
     r = _residuals(_normal_scores(_entries(fields, rows)), basis)
     sums = np.zeros((len(sizes), r.shape[1]))
     np.add.at(sums, labels, r)
     between = (sums**2 / sizes[:, None]).sum()
     degrees = len(sizes) - 1, len(rows) - len(sizes) - basis.shape[1]
-    # As for one entry, since all may move together.
+    # The degrees of freedom are those of one entry, since all entries may be correlated.
     if between / degrees[0] > stats.f.isf(1e-4, *degrees) * ((r**2).sum() - between) / degrees[1]:
         raise InputError(
             f"{fields.source}: fields with the same {name!r} are correlated across simulations, so "
@@ -292,7 +308,8 @@ def refuse_reused_seeds(
 
 def channels_are_alike(fields: Fields, parameters: np.ndarray) -> bool:
     """Whether the channels have one distribution at given `parameters` (n, d)."""
-    rows, summaries = sample_rows(fields, np.arange(len(fields)))[:512], []
+    rows = sample_rows(fields, np.arange(len(fields)))[:512]
+    summaries = []
     for batch in fields.batches(None, rows):
         x = fields._stored(batch)
         slopes = np.abs(np.diff(x, axis=-1, prepend=x[..., :1]))
