@@ -173,37 +173,37 @@ def _formats(lines: list[Line], names: Collection[str], separator: str | None) -
         return
     last_width = _width([[], *rows.values()][-1])
     start = next((n for n, cells in rows.items() if _is_data(cells, last_width)), 0)
-    above = max((n for n in rows if n < start), default=0)
     first = rows.get(start, [])
+    width = _width(first)
     margin = len(first) - _width(first[::-1])  # a spreadsheet's empty columns on the left
 
-    def fit(first_line: int, width: int) -> tuple[int, int]:
+    def scored(known: int, at: int, header: list[str], first_line: int) -> _Format:
+        size = len(header) or width
         below = [n for n in rows if n >= first_line and counts[n]]
-        fitting = [n for n in below if _fits(rows[n], width)]
+        fitting = [n for n in below if _fits(rows[n], size)]
         # If no row fits, the numbers still pick the separator for the message.
-        return len(fitting), sum(2 * counts[n] - len(rows[n][:width]) for n in fitting or below)
+        numbers = sum(2 * counts[n] - len(rows[n][:size]) for n in fitting or below)
+        score = (known, len(fitting), numbers, at in rows)
+        return _Format(score, at, header, separator, first_line, size)
 
     if start:
-        yield _Format(
-            (0, *fit(start, _width(first)), False), 0, [], separator, start, _width(first)
-        )
+        yield scored(0, 0, [], start)
     expected = {*map(folded, names)}
+    above = max((n for n in rows if n < start), default=0)
     # Above rows like 0,5, a title of two words would turn decimals into two columns.
-    may_be_decimals = separator == "," and NUMBER.fullmatch(",".join(first[: _width(first)]))
+    may_be_decimals = separator == "," and NUMBER.fullmatch(",".join(first[:width]))
     for n, line in lines:
         other_ways = not may_be_decimals or len(expected & {*map(folded, _split(line, None))}) > 1
-        for header in _headers(line, separator, other_ways) if expected or n < start else ():
-            if len(header) + margin == _width(first):
+        for header in _headers(line, separator, other_ways):
+            if len(header) + margin == width:
                 header = [""] * margin + header
-            width, plain = len(header), n in rows
-            known = len(expected.intersection(map(folded, header)))
+            known = len(expected & {*map(folded, header)})
             # Names that fit no row are a title's words, unless they are most of the line.
-            if known and (fit(n + 1, width)[0] or known > max(1, width / 2)):
-                yield _Format(
-                    (known, *fit(n + 1, width), plain), n, header, separator, n + 1, width
-                )
-            elif n < start and width == _width(first) and not (plain and n != above):
-                yield _Format((0, *fit(start, width), plain), n, header, separator, start, width)
+            mostly_names = known > max(1, len(header) / 2)
+            if known and ((named := scored(known, n, header, n + 1)).score[1] or mostly_names):
+                yield named
+            elif n < start and len(header) == width and (n == above or n not in rows):
+                yield scored(0, n, header, start)
 
 
 def _reordered(cells: Sequence[str], header: Sequence[str], names: Collection[str]) -> bool | None:

@@ -24,11 +24,12 @@ def reading(path: Path, *errors: type[Exception]) -> Iterator[None]:
     """Turn a missing or damaged file, and a library's own `errors`, into an InputError."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
+    errors += (OSError, EOFError, zipfile.BadZipFile, zlib.error)
     try:
         yield
     except InputError:
         raise
-    except (OSError, EOFError, zipfile.BadZipFile, zlib.error, *errors) as error:
+    except errors as error:
         raise InputError(f"Cannot read {path}, which may be cut short: {error}") from error
 
 

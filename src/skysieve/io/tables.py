@@ -50,15 +50,30 @@ class Table:
         return [*columns.values()][found[0]] if found else None
 
 
-def _unlisted(
-    header: Sequence[str], read: Callable[[int], np.ndarray], listed: Sequence[int]
-) -> dict[str, np.ndarray]:
-    """The columns that are not `listed`, by name. Unnamed and repeated ones get a number."""
-    return {
-        name if name and header.count(name) == 1 else f"{name} column {i + 1}".strip(): read(i)
+def _table(
+    path: Path,
+    names: Sequence[str],
+    header: Sequence[str],
+    read_listed: Callable[[int], np.ndarray],
+    read_other: Callable[[int], np.ndarray],
+) -> Table:
+    """Find `names` in `header`. The other columns get a number if they lack a name of their own."""
+    listed: list[int] = []
+    for name in names:
+        if not (found := find_columns(header, name)):
+            raise InputError(f"{path} has no column {name!r}. {suggest(name, header)}")
+        if len(found) > 1:
+            raise InputError(f"{path} has {len(found)} columns called {name!r}.")
+        if found[0] in listed:
+            raise InputError(f"Two priors name the column {name!r} of {path}.")
+        listed += found
+    others = {
+        name if name and header.count(name) == 1 else f"{name} column {i + 1}".strip(): i
         for i, name in enumerate(header)
         if i not in listed
     }
+    values = np.column_stack([read_listed(i) for i in listed])
+    return Table(path, names, values, lambda: {name: read_other(i) for name, i in others.items()})
 
 
 def read_labels(path: Path, names: Sequence[str], columns: Sequence[str]) -> Table:
@@ -71,13 +86,7 @@ def read_labels(path: Path, names: Sequence[str], columns: Sequence[str]) -> Tab
     values = np.array(array, dtype=float).reshape(-1, len(columns))
     if not len(values) or not np.isfinite(values).all():
         raise InputError(f"{path} is empty, or has a value that is not finite.")
-    for name in names:
-        if list(columns).count(name) != 1:
-            raise InputError(f"`columns` must list {name!r} once. {suggest(name, columns)}")
-    chosen = [columns.index(name) for name in names]
-    return Table(
-        path, names, values[:, chosen], lambda: _unlisted(columns, lambda i: values[:, i], chosen)
-    )
+    return _table(path, names, columns, lambda i: values[:, i], lambda i: values[:, i])
 
 
 def _numbers_or_words(cells: Cells, column: int) -> np.ndarray:
@@ -100,27 +109,16 @@ def read_table(path: Path, names: Sequence[str]) -> Table:
     if _ARRAY_FILE.search(path.name):
         raise InputError(f"{path} has no header: name its columns, with `columns = [...]`.")
     cells = read_cells(path, names)
-    header, rows, listed = cells.header, cells.rows, list[int]()
-    if not header:
+    rows = cells.rows
+    if not cells.header:
         raise InputError(
             f"{path} needs a header that names each column, such as '# {' '.join(names)}'."
         )
-    for name in names:
-        if not (found := find_columns(header, name)):
-            raise InputError(f"{path} has no column {name!r}. {suggest(name, header)}")
-        if len(found) > 1:
-            raise InputError(f"{path} has {len(found)} columns called {name!r}.")
-        if found[0] in listed:
-            raise InputError(f"Two priors name the column {name!r} of {path}.")
-        listed += found
     for i, cell in enumerate(rows[-1]):
         if _SUMMARY.fullmatch(cell) and len(rows) > 2 and [r[i] for r in rows].count(cell) == 1:
             line = cells.line_numbers[-1]
             raise InputError(f"{path}, line {line}: {cell!r} is no simulation. Remove it.")
-    values = np.column_stack([cells.numbers(i) for i in listed])
-    return Table(
-        path, names, values, lambda: _unlisted(header, partial(_numbers_or_words, cells), listed)
-    )
+    return _table(path, names, cells.header, cells.numbers, partial(_numbers_or_words, cells))
 
 
 def _without_index(cells: Cells) -> Cells:
