@@ -1,44 +1,43 @@
-"""Proposals fitted to many posteriors at once, for data that the trained proposal does not know."""
+"""Adaptive importance sampling, for the checks on many fields that are far from the simulations.
 
-from dataclasses import dataclass
+The trained proposal fails for such fields, and a chain for each takes 50 times as long as this. It
+can miss all but one mode of a posterior, so it must not give a posterior that is quoted.
+"""
 
 import numpy as np
 from scipy import stats
-from scipy.special import gammaln, ndtr, softmax
+from scipy.special import ndtr, softmax
 
-from skysieve.inference.importance import LogDensity
+from skysieve.inference.importance import LogDensity, floored
 from skysieve.parameters.priors import Prior
 
-FREEDOM, LEVELS = 7, 16
-POWERS = 2.0 ** -np.arange(0, 20, 0.5)
+DEGREES_OF_FREEDOM = 7
+MAX_ROUNDS = 16
+BETAS = 2.0 ** -np.arange(0, 20, 0.5)
 
 
-@dataclass
-class Adapted:
-    """A Student's t for each observation, in coordinates where each marginal is a unit normal.
+class StudentProposal:
+    """A Student's t for each of n observations, in coordinates z where the prior is a unit normal.
 
-    Such data press their posterior against the prior's edges, which those coordinates remove.
+    Such fields press their posterior against the prior's edges, which those coordinates remove.
     """
 
-    prior: Prior
-    mean: np.ndarray
-    """(n, d)."""
-    root: np.ndarray
-    """(n, d, d)."""
+    def __init__(self, prior: Prior, n: int) -> None:
+        d = len(prior.names)
+        self.prior = prior
+        self.unit = stats.multivariate_t(np.zeros(d), df=DEGREES_OF_FREEDOM)
+        self.mean = np.zeros((n, d))
+        self.cholesky = np.tile(np.eye(d), (n, 1, 1))
 
     def _draw(
         self, rows: np.ndarray, size: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Points w and u (n, size, d), and their log density in u."""
-        d, root = self.mean.shape[1], self.root[rows]
-        t = rng.standard_normal((len(rows), size, d))
-        t /= np.sqrt(rng.chisquare(FREEDOM, (len(rows), size, 1)) / FREEDOM)
-        w = self.mean[rows, None] + t @ root.swapaxes(1, 2)
-        log_q = gammaln((FREEDOM + d) / 2) - gammaln(FREEDOM / 2) - d / 2 * np.log(FREEDOM * np.pi)
-        log_q -= (FREEDOM + d) / 2 * np.log1p((t**2).sum(-1) / FREEDOM)
-        log_q -= np.linalg.slogdet(root)[1][:, None] + stats.norm.logpdf(w).sum(-1)
-        u = self.prior.standardise(self.prior.quantile(ndtr(w.clip(-7, 7))))
-        return w, u, log_q + self.prior.log_factors(u).sum(-1)
+        """Points z and u (len(rows), size, d), and their log density in u."""
+        t = self.unit.rvs(len(rows) * size, rng).reshape(len(rows), size, -1)
+        z = self.mean[rows, None] + t @ self.cholesky[rows].swapaxes(1, 2)
+        u = self.prior.standardise(self.prior.quantile(ndtr(z.clip(-7, 7))))
+        log_q = self.unit.logpdf(t) - np.linalg.slogdet(self.cholesky[rows])[1][:, None]
+        return z, u, log_q + (self.prior.log_factors(u) - stats.norm.logpdf(z)).sum(-1)
 
     def __call__(
         self, rows: np.ndarray, size: int, rng: np.random.Generator
@@ -46,23 +45,23 @@ class Adapted:
         return self._draw(rows, size, rng)[1:]
 
     def fit(self, log_density: LogDensity, rows: np.ndarray, rng: np.random.Generator) -> None:
-        """Match the moments of draws whose weights are flattened until enough of them count."""
-        d, whole = self.mean.shape[1], np.zeros(len(rows))
+        """Match the moments of its own weighted draws, until two rounds needed no tempering."""
+        d = self.mean.shape[1]
         size = 96 * (d + 2)
-        for _ in range(LEVELS):
-            w, u, log_q = self._draw(rows, size, rng)
-            log_w = log_density(rows.repeat(size), u.reshape(-1, d)).reshape(log_q.shape) - log_q
-            log_w = np.nan_to_num(log_w, nan=-1e30, neginf=-1e30)
-            weights = softmax(POWERS[:, None, None] * log_w, axis=2)
+        untempered = np.zeros(len(rows))
+        for _ in range(MAX_ROUNDS):
+            z, u, log_q = self._draw(rows, size, rng)
+            log_p = log_density(rows.repeat(size), np.concatenate(u)).reshape(log_q.shape)
+            # The weights are raised to the largest beta that leaves a sixth of the draws effective.
+            weights = softmax(BETAS[:, None, None] * floored(log_p - log_q), axis=2)
             enough = (weights**2).sum(2) < 6 / size
             enough[-1] = True
             weights = weights[enough.argmax(0), np.arange(len(rows))][..., None]
-            self.mean[rows] = (weights * w).sum(1)
-            r = w - self.mean[rows, None]
-            self.root[rows] = np.linalg.cholesky(
-                (weights * r).swapaxes(1, 2) @ r + 1e-10 * np.eye(d)
-            )
-            whole += enough[0]
-            rows, whole = rows[whole < 2], whole[whole < 2]
+            self.mean[rows] = (weights * z).sum(1)
+            r = z - self.mean[rows, None]
+            covariance = (weights * r).swapaxes(1, 2) @ r
+            self.cholesky[rows] = np.linalg.cholesky(covariance + 1e-10 * np.eye(d))
+            untempered += enough[0]
+            rows, untempered = rows[untempered < 2], untempered[untempered < 2]
             if not len(rows):
                 break

@@ -1,14 +1,18 @@
-"""GetDist's files."""
+"""Posterior samples for GetDist: its objects, its files, and names that it can take."""
 
 import hashlib
-import io
 import re
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
+import getdist
 import numpy as np
 
 from skysieve.parameters.priors import Prior
+
+getdist.chains.print_load_details = False  # or each set of samples prints a line about burn-in
 
 GREEK = re.compile(
     "alpha|beta|[gG]amma|[dD]elta|epsilon|zeta|eta|[tT]heta|kappa|[lL]ambda|mu|nu|[xX]i|[pP]i|rho|"
@@ -39,11 +43,6 @@ def safe_names(names: Iterable[str]) -> dict[str, str]:
     return words
 
 
-def parameter_names(names: Iterable[str]) -> dict[str, str]:
-    """As `safe_names`, but GetDist tells Omega_b from omega_b, and w from w_0."""
-    return {name: safe_names([name])[name] for name in names}
-
-
 def latex(word: str) -> str:
     """A safe name as physicists print it: Omega_m is \\Omega_{\\mathrm{m}}."""
 
@@ -57,34 +56,35 @@ def latex(word: str) -> str:
     return head + (f"_{{{index if index.isdigit() else symbol(index)}}}" if index else "")
 
 
-def _range(prior: Prior, i: int, samples: np.ndarray) -> tuple[float, float]:
-    """A parameter's limits, moved in where constraints cut an end off, which GetDist would blur."""
-    marginal, values = prior.marginals[prior.names[i]], np.append(prior.reference[:, i], samples)
-    ends = np.array([values.min(), values.max()])
-    cut = np.abs(marginal.cdf(ends) - [0, 1]) > 0.01
-    low, high = np.where(
-        cut, ends + 1e-4 * np.ptp(ends) * np.array([-1, 1]), marginal.support
-    ).tolist()
-    return low, high
+def _range(prior: Prior, i: int, samples: np.ndarray) -> list[float | None]:
+    """A parameter's hard limits. Where a constraint cuts an end off, the limit moves in to it."""
+    marginal = prior.marginals[prior.names[i]]
+    limits = np.array(marginal.support)
+    if prior.is_constrained:
+        values = np.append(prior.reference[:, i], samples)
+        ends = np.array([values.min(), values.max()])
+        is_cut = np.abs(marginal.cdf(ends) - [0, 1]) > 0.01
+        limits = np.where(is_cut, ends + 1e-4 * np.ptp(ends) * np.array([-1, 1]), limits)
+    return [limit if np.isfinite(limit) else None for limit in limits]
+
+
+def to_getdist(chain: Chain, prior: Prior) -> getdist.MCSamples:
+    """The samples with their labels and the prior's limits. Derived parameters are marked so."""
+    # One name at a time: unlike a file system, GetDist tells Omega_b from omega_b, and w from w_0.
+    words = {name: safe_names([name])[name] for name in prior.all_names}
+    return getdist.MCSamples(
+        samples=chain.samples,
+        loglikes=-chain.log_posterior,
+        names=[word + "*" * (name in prior.derived) for name, word in words.items()],
+        labels=[prior.labels.get(name, latex(word)) for name, word in words.items()],
+        ranges={words[n]: _range(prior, i, chain.samples[:, i]) for i, n in enumerate(prior.names)},
+    )
 
 
 def chain_files(root: str, chain: Chain, prior: Prior) -> dict[str, bytes]:
-    """GetDist's three files. The columns are weight, minus the log posterior, and parameters."""
-    table = io.BytesIO()
-    columns = [np.ones(len(chain.samples)), -chain.log_posterior, chain.samples]
-    np.savetxt(table, np.column_stack(columns), fmt="%.12g")
-    names, ranges = "", ""
-    for i, (name, word) in enumerate(parameter_names(prior.all_names).items()):
-        marginal = prior.marginals.get(name)
-        names += f"{word}{'' if marginal else '*'}\t{prior.labels.get(name, latex(word))}\n"
-        if marginal:
-            edges = (
-                _range(prior, i, chain.samples[:, i]) if prior.is_constrained else marginal.support
-            )
-            low, high = (repr(edge) if np.isfinite(edge) else "N" for edge in edges)
-            ranges += f"{word} {low} {high}\n"
-    return {
-        f"{root}.txt": table.getvalue(),
-        f"{root}.paramnames": names.encode(),
-        f"{root}.ranges": ranges.encode(),
-    }
+    """The contents of ROOT.txt, ROOT.paramnames and ROOT.ranges, by name."""
+    samples = to_getdist(chain, prior)
+    samples.precision = "%.12g"
+    with tempfile.TemporaryDirectory() as folder:
+        samples.saveAsText(f"{folder}/chain")
+        return {root + path.suffix: path.read_bytes() for path in sorted(Path(folder).iterdir())}

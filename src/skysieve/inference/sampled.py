@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 from scipy.special import ndtri
 
-from skysieve.inference.adaptive import Adapted
+from skysieve.inference.adaptive import StudentProposal
 from skysieve.inference.importance import BLOCK, LogDensity, Propose, Weighted, importance
 from skysieve.inference.mcmc import Chains, Metropolis, Target
 from skysieve.inference.mixture import Mixture
@@ -16,14 +16,22 @@ from skysieve.parameters.weights import effective_size
 from skysieve.streams import stream
 
 EVIDENCE_SIZE = 400
-FEW = 500
-"""So few draws are one of many fields' in a check, for which chains would take too long."""
+MAX_APPROXIMATE = 500
+"""The checks on many fields take at most this many draws of each."""
 
 
 class LikelihoodPosterior(Posterior):
-    """prior(u) x likelihood(u, w), with `nuisances` w, each a unit normal, marginalised.
+    """prior(u) x likelihood(u, w), for neural likelihood estimation (NLE).
 
-    Without `propose`, every observation gets its own `chains`.
+    Args:
+        prior: of the parameters, whose standard coordinates are u.
+        cut: (n, n_probes) each observation's scale cut.
+        log_likelihood: from observations' rows (m,) and points (m, d + nuisances), to (m,).
+        propose: the proposal for importance sampling. Without it, each observation gets `chains`.
+        seed: of the chains and of the evidence.
+        nuisances: how many parameters w, each with a unit normal prior, are marginalised.
+        chains: the sampler for observations that the proposal fails.
+        approximate: whether the few draws of a check may come from `StudentProposal` instead.
     """
 
     def __init__(
@@ -35,10 +43,11 @@ class LikelihoodPosterior(Posterior):
         seed: int,
         nuisances: int = 0,
         chains: type[Chains] = Metropolis,
+        approximate: bool = True,
     ) -> None:
         super().__init__(prior, cut)
         self.log_likelihood, self.propose, self.seed = log_likelihood, propose, seed
-        self.nuisances, self.kind = nuisances, chains
+        self.nuisances, self.sampler, self.approximate = nuisances, chains, approximate
         self._chains: dict[int, Chains] = {}
 
     def _log_joint(self, rows: np.ndarray, u: np.ndarray) -> np.ndarray:
@@ -48,11 +57,12 @@ class LikelihoodPosterior(Posterior):
         return log_p
 
     def chains(self, row: int) -> Chains:
+        """One observation's chains, which are run when first asked for."""
         if row not in self._chains:
             more = {f"\0{i}": Marginal("normal", 0, 1) for i in range(self.nuisances)}
             prior = self.prior.joined(more) if more else self.prior
             target = Target(prior, lambda u: self.log_likelihood(np.full(len(u), row), u))
-            self._chains[row] = self.kind(target, stream(self.seed, "chains", row))
+            self._chains[row] = self.sampler(target, stream(self.seed, "chains", row))
         return self._chains[row]
 
     def _weighted(
@@ -60,13 +70,13 @@ class LikelihoodPosterior(Posterior):
     ) -> list[Weighted | None]:
         if self.propose is None:
             return [None] * len(rows)
-        found = importance(self._log_joint, self.propose, rows, size, rng, patient=size > FEW)
-        left, d = np.flatnonzero([weighted is None for weighted in found]), len(self.names)
-        if size <= FEW and len(left):
-            start = np.zeros((len(self), d)), np.tile(np.eye(d), (len(self), 1, 1))
-            adapted = Adapted(self.prior, *start)
-            adapted.fit(self._log_joint, rows[left], rng)
-            again = importance(self._log_joint, adapted, rows[left], size, rng)
+        adapt = self.approximate and size <= MAX_APPROXIMATE
+        found = importance(self._log_joint, self.propose, rows, size, rng, give_up_early=adapt)
+        left = np.flatnonzero([weighted is None for weighted in found])
+        if adapt and len(left):
+            student = StudentProposal(self.prior, len(self))
+            student.fit(self._log_joint, rows[left], rng)
+            again = importance(self._log_joint, student, rows[left], size, rng)
             for i, weighted in zip(left, again, strict=True):
                 found[i] = weighted
         return found
@@ -77,7 +87,8 @@ class LikelihoodPosterior(Posterior):
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
         u = np.full((len(self), size, len(self.names)), np.nan)
-        report, needs_chains = Diagnostics.of(len(self), "importance"), np.zeros(len(self), bool)
+        report = Diagnostics.of(len(self), "importance")
+        needs_chains = np.zeros(len(self), bool)
         for start in range(0, size, BLOCK):
             count = min(BLOCK, size - start)
             for rows in self._groups(count):
@@ -91,44 +102,41 @@ class LikelihoodPosterior(Posterior):
                     report.effective_size[row] += effective_size(np.bincount(chosen))
         # All at once: blocks from one chain are correlated, so their effective sizes do not add.
         for row in np.flatnonzero(needs_chains).tolist():
-            u[row], report.effective_size[row] = self._from_chains(row, size, report, rng)
+            chains = self.chains(row)
+            report.sampler[row] = chains.name
+            report.r_hat[row] = chains.convergence.r_hat
+            report.stuck[row] = chains.convergence.stuck
+            report.failed[row] = not chains.converged
+            u[row], report.effective_size[row] = np.nan, 0
+            if chains.converged:
+                draws, report.effective_size[row] = chains.draw(size, rng)
+                u[row] = draws[:, : len(self.names)]
         self.diagnostics = report
         return u
-
-    def _from_chains(
-        self, row: int, size: int, report: Diagnostics, rng: np.random.Generator
-    ) -> tuple[np.ndarray | float, float]:
-        """Draws and their effective sample size. The chains' convergence goes into `report`."""
-        chains = self.chains(row)
-        report.sampler[row], report.failed[row] = chains.name, not chains.converged
-        report.r_hat[row], report.stuck[row] = chains.convergence.r_hat, chains.convergence.stuck
-        if not chains.converged:
-            return np.nan, 0.0
-        draws, effective = chains.draw(size, rng)
-        return draws[:, : len(self.names)], effective
 
     @cached_property
     def log_evidence(self) -> np.ndarray:
         """Shape (n,), to about 0.05. It is NaN where the sampler fails."""
-        rng, values = stream(self.seed, "evidence"), []
+        rng = stream(self.seed, "evidence")
+        values = np.full(len(self), np.nan)
         for rows in self._groups(EVIDENCE_SIZE):
             for row, weighted in zip(rows, self._weighted(rows, EVIDENCE_SIZE, rng), strict=True):
-                found = weighted or self.chains(row)
-                failed = isinstance(found, Chains) and not found.converged
-                values.append(np.nan if failed else found.log_evidence)
-        return np.array(values)
+                if weighted or self.chains(row).converged:
+                    values[row] = (weighted or self.chains(row)).log_evidence
+        return values
 
     def _normal(self, u: np.ndarray) -> np.ndarray:
-        """Coordinates in which the prior has no edges."""
+        """Coordinates in which each marginal prior is a unit normal, and so has no edges."""
         return np.asarray(ndtri(self.prior.cdf(self.prior.physical(u)).clip(1e-9, 1 - 1e-9)))
 
     @cached_property
     def _marginals(self) -> list[Mixture | None]:
-        rng, every = stream(self.seed, "marginal density"), map(self.chains, range(len(self)))
+        """Densities fitted to each observation's samples, without the nuisances."""
+        rng = stream(self.seed, "marginal density")
         d = len(self.names)
         return [
             Mixture.smooth(self._normal(c.draw(8000, rng)[0][:, :d]), rng) if c.converged else None
-            for c in every
+            for c in map(self.chains, range(len(self)))
         ]
 
     def log_density(self, u: np.ndarray) -> np.ndarray:

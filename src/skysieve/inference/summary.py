@@ -8,7 +8,9 @@ import numpy as np
 from skysieve.errors import InputError
 from skysieve.parameters.priors import Prior
 
-ROUNDS, TRIALS, ELITE = 24, 96, 12
+ROUNDS = 24
+TRIALS = 96
+ELITE = 12
 
 
 def covariance(samples: np.ndarray) -> np.ndarray:
@@ -29,9 +31,13 @@ def peak(
     prior: Prior,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """Where `log_prob` is highest (n, d), by a narrowing search from the best of `samples`."""
-    n, m, d = samples.shape
-    rows, centred = np.arange(n), samples - samples.mean(1, keepdims=True)
+    """The MAP (n, d) of n posteriors, by a random search from the best of `samples` (n, m, d).
+
+    It moves all n at once, where scipy's optimisers would take one at a time.
+    """
+    n, m, _ = samples.shape
+    rows = np.arange(n)
+    centred = samples - samples.mean(1, keepdims=True)
     low, high = np.array([marginal.support for marginal in prior.marginals.values()]).T
     trials = samples[:, :1000]
     for reach in np.geomspace(0.5, 0.005, ROUNDS):
@@ -39,18 +45,28 @@ def peak(
         steps = reach * centred[:, rng.integers(m, size=TRIALS // 2)]
         best, mean = ranked[:, :1], ranked.mean(1, keepdims=True)
         trials = np.hstack([best, mean, best + steps, best - steps]).clip(low, high)
-    return np.asarray(trials[rows, log_prob(trials).argmax(1)].reshape(n, d))
+    return np.asarray(trials[rows, log_prob(trials).argmax(1)])
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Of n posteriors. The last axis follows `names`: the parameters, and then the derived ones."""
+    """Point estimates and credible intervals of n posteriors, in physical units.
+
+    `mean`, `std`, `median` and `map` have shape (n, k). The last axis follows `names`: the
+    parameters, and then the derived ones.
+
+    Example:
+        ```python
+        summary = analysis.posterior(sky).summary()
+        low, high = summary.interval(0.95)
+        ```
+    """
 
     prior: Prior
     samples: np.ndarray
-    """(n, m, k)."""
+    """(n, m, k) equally weighted draws."""
     map: np.ndarray
-    """(n, k) the point of highest joint density, in physical units."""
+    """(n, k) the maximum a posteriori: the point of highest joint density."""
 
     @property
     def names(self) -> list[str]:
@@ -69,17 +85,18 @@ class Summary:
         return np.asarray(np.median(self.samples, axis=1))
 
     def interval(self, level: float = 0.6827) -> np.ndarray:
-        """The lower and upper limits (2, n, k) of the central interval that holds `level`."""
+        """Lower and upper limits (2, n, k) of the equal-tailed interval of probability `level`."""
         if not 0 < level < 1:
             raise InputError(f"A level lies between 0 and 1, as 0.95 does, not {level!r}.")
         return np.asarray(np.quantile(self.samples, [(1 - level) / 2, (1 + level) / 2], axis=1))
 
     def figure_of_merit(self, names: Sequence[str]) -> np.ndarray:
-        """det(C)^(-1/2), shape (n,), for the covariance of the parameters `names`."""
+        """det(C)^(-1/2) (n,), with C the covariance of `names` (Thomsen et al. 2025, eq. 21)."""
         return figure_of_merit(covariance(self.samples[..., self.prior.plane(names)]))
 
     def table(self) -> dict[str, np.ndarray]:
         """Each (n, k), under its key in results.json."""
-        (low, high), (low95, high95) = self.interval(), self.interval(0.95)
+        low, high = self.interval()
+        low95, high95 = self.interval(0.95)
         centres = {"mean": self.mean, "std": self.std, "median": self.median, "map": self.map}
         return centres | {"low": low, "high": high, "low95": low95, "high95": high95}
