@@ -15,7 +15,9 @@ from common import VECTOR, finish, train
 
 from skysieve.inference.mcmc import EMCEE_STEPS, EMCEE_WALKERS
 
-POSTERIORS, SIZE, COMPARED = 1000, 1000, 4
+POSTERIORS = 1000
+SIZE = 1000
+COMPARED = 4
 PRIORS = {f"{letter}_{i}": (-1, 1) for letter in "ab" for i in range(5)}
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 import skysieve
-from skysieve.report.observation_figures import draw_contours, draw_map, draw_p_values
+from skysieve.report.contours import draw_contours
+from skysieve.report.observation_figures import draw_map, draw_p_values
 from skysieve.report.style import BLUE, ORANGE, RED, house_style, panels, rung_title
 
 analysis = skysieve.load(sys.argv[1])

@@ -96,7 +96,8 @@ def two_modes(share):
 
 
 @pytest.mark.parametrize("chains", [Metropolis, Emcee])
-def test_a_distant_mode_with_no_mass_gives_no_island(chains):
+def test_a_distant_mode_with_no_mass_gives_no_island(chains, monkeypatch):
+    monkeypatch.setattr(mcmc, "EMCEE_STEPS", 400)
     q = posterior(WIDE, two_modes(1e-10), chains=chains)
     samples = q.sample(50000, seed=0)[0]
     assert samples.max() < -0.8
@@ -107,6 +108,16 @@ def test_a_distant_mode_with_no_mass_gives_no_island(chains):
 def test_modes_get_their_own_shares():
     samples = posterior(WIDE, two_modes(0.2)).sample(10000, seed=0)[0]
     assert np.mean(samples[:, 0] > 0) == pytest.approx(0.2, abs=0.025)
+
+
+def test_a_quoted_posterior_keeps_both_modes_however_few_the_draws():
+    def poor(rows, size, rng):
+        u = rng.normal(0, 0.05, (len(rows), size, 2))
+        return u, stats.norm.logpdf(u, 0, 0.05).sum(-1)
+
+    q = posterior(WIDE, two_modes(0.2), poor, approximate=False)
+    assert np.mean(q.sample(400, seed=0)[0, :, 0] > 0) == pytest.approx(0.2, abs=0.07)
+    assert q.log_evidence[0] == pytest.approx(-np.log(12), abs=0.1)
 
 
 def test_convergence_sees_stuck_walkers_and_slow_mixing(rng):
@@ -158,6 +169,7 @@ def test_the_effective_size_is_measured_on_the_draws_handed_out(rho, rng, monkey
 
 def test_more_draws_are_worth_no_more_than_their_source(rng, monkeypatch):
     monkeypatch.setattr(mcmc, "EMCEE_WALKERS", 64)
+    monkeypatch.setattr(mcmc, "EMCEE_STEPS", 600)
     q = posterior(NORMAL, gaussian, chains=Emcee)
     q.sample(100000, seed=0)
     assert 0.9 < q.diagnostics.effective_size[0] / q.chains(0).convergence.effective_size < 1

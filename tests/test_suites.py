@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from matplotlib.figure import Figure
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 from toys import box_fields, vector_fields
@@ -97,6 +96,11 @@ def test_bias_is_not_judged_without_a_fair_baseline(vector_run, rng):
         assert vector_run.examine(vector_fields(theta, rng), theta).suite.biased is None
 
 
+def axes_of(figure):
+    figure.draw_without_rendering()
+    return figure.axes
+
+
 def test_the_figures_as_functions(box_run, rng):
     theta = rng.uniform(-1, 1, (6, 2))
     found = {
@@ -104,16 +108,37 @@ def test_the_figures_as_functions(box_run, rng):
         for name, boost in [("$\\bad$", 1), ("loud", 2)]
     }
     loud = found["loud"]
-    drawn = {
-        figures.maps_side_by_side(found): 4,
-        figures.posteriors_against_scale(loud): 1,
-        figures.evidence_distributions(found): 3,
-        figures.percentile_and_area(found): 3,
-        figures.predicted_against_true(loud.predictions, loud.names): 2,
-        figures.tarp_by_scale(found): 4,
-        figures.where_it_is_wrong(loud): 3 + len(loud.diagnosis.causes[:2]),
-    }
-    for figure, axes in drawn.items():
-        assert isinstance(figure, Figure)
-        figure.draw_without_rendering()
-        assert len(figure.axes) == axes
+    maps = axes_of(figures.maps_side_by_side(found))
+    assert [ax.get_title() for ax in maps[:2]] == ["$\\bad$, channel 0", "loud, channel 0"]
+    np.testing.assert_array_equal(maps[3].images[0].get_array(), loud.first_map[1])
+    assert maps[2].images[0].get_clim() == maps[3].images[0].get_clim()
+
+    (plane,) = axes_of(figures.posteriors_against_scale(loud))
+    inner = plane.collections[-1].get_paths()[0]  # the 68% region at the finest cut
+    assert inner.contains_points(loud.samples[-1]).mean() == pytest.approx(0.68, abs=0.08)
+
+    finest = axes_of(figures.evidence_distributions(found))[-1]
+    x, height = finest.patches[-1].get_xy().T
+    expected = loud.suite.log_evidence[:, -1].clip(x.min(), x.max()).mean()
+    assert np.trapezoid(x * height, x) == pytest.approx(expected, abs=np.ptp(x) / 60)
+
+    curves = loud.suite.percentile, loud.suite.joint_percentile, loud.suite.tarp.area
+    for ax, curve in zip(axes_of(figures.percentile_and_area(found)), curves, strict=True):
+        np.testing.assert_array_equal(ax.lines[1].get_ydata(), curve)
+
+    _, b = axes_of(figures.predicted_against_true(loud.predictions, loud.names))
+    np.testing.assert_array_equal(np.sort(b.lines[0].get_xdata()), np.sort(theta[:, 1]))
+    np.testing.assert_array_equal(b.lines[0].get_ydata(), loud.predictions.median[:, 1])
+
+    credibility, coverage = axes_of(figures.tarp_by_scale(found))[2].lines[-1].get_data()
+    below = loud.suite.tarp.fractions[:, -1, None] < credibility[:-1]
+    np.testing.assert_allclose(
+        coverage[:-1], loud.suite.tarp.weights @ below / loud.suite.tarp.weights.sum()
+    )
+
+    _, anomaly, first, *_ = axes_of(figures.where_it_is_wrong(loud))
+    np.testing.assert_array_equal(anomaly.images[0].get_array(), loud.anomaly)
+    cause = loud.diagnosis.causes[0]
+    np.testing.assert_array_equal(
+        np.sign(first.collections[0].get_offsets()[:, 1]), np.sign(cause.offsets)
+    )

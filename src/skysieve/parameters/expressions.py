@@ -11,7 +11,8 @@ import numpy as np
 
 from skysieve.errors import InputError, suggest
 
-MAX_LENGTH, MAX_DEPTH = 1000, 100
+MAX_LENGTH = 1000
+MAX_DEPTH = 100
 
 # A # would silently comment the rest out, so it becomes a syntax error.
 SPELLINGS = str.maketrans({"^": "**", "\N{MINUS SIGN}": "-", "#": "$", "≤": "<=", "≥": ">="})
@@ -65,7 +66,7 @@ class Expression:
         self._term = self._condition(tree, 0) if condition else self._number(tree, 0)
 
     def __call__(self, values: Values) -> np.ndarray:
-        """From arrays of one shape, by name. Outside a function's domain it is NaN, or false."""
+        """Evaluate on arrays of one shape. Outside a function's domain it is NaN, or false."""
         with np.errstate(all="ignore"):
             return np.broadcast_to(self._term(values), next(iter(values.values())).shape)
 

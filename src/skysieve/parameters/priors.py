@@ -1,4 +1,4 @@
-"""Priors, with their constraints and derived parameters, and the coordinates of flows."""
+"""Priors, with their constraints and derived parameters, and their standard coordinates u."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -21,13 +21,18 @@ NORMAL_EDGE = 8.0
 """A normal prior is cut off here, in sigmas, which drops a mass of 1e-15."""
 
 REFERENCE = 2**16
+"""How many Sobol points are tried at a time, to fill the prior."""
+
 MIN_VOLUME = 2e-3
 """The least share of the marginals' mass that constraints may keep."""
 
 
 @dataclass(frozen=True)
 class Marginal:
-    """One parameter's prior: (a, b) is (low, high), or (mean, sigma) for a normal."""
+    """One parameter's prior: (a, b) is (low, high), or (mean, sigma) for a normal.
+
+    The samplers call it at every step, where scipy.stats would take ten times as long.
+    """
 
     kind: Literal["uniform", "log_uniform", "normal"]
     a: float
@@ -35,7 +40,8 @@ class Marginal:
 
     @property
     def edge(self) -> float:
-        return NORMAL_EDGE if self.kind == "normal" else EDGE
+        """The largest |u| inside the prior."""
+        return EDGE if np.isfinite(self.support).all() else NORMAL_EDGE
 
     @property
     def support(self) -> tuple[float, float]:
@@ -44,9 +50,9 @@ class Marginal:
     @property
     def _affine(self) -> tuple[float, float]:
         """Mean and standard deviation of theta, or of log theta for a log-uniform."""
-        if self.kind == "normal":
+        a, b = np.log(self.support) if self.kind == "log_uniform" else self.support
+        if math.isinf(b):
             return self.a, self.b
-        a, b = np.log([self.a, self.b]) if self.kind == "log_uniform" else (self.a, self.b)
         return (a + b) / 2, (b - a) / (2 * EDGE)
 
     def standardise(self, theta: np.ndarray) -> np.ndarray:
@@ -80,11 +86,12 @@ class Marginal:
 
     def within(self, low: float, high: float) -> "Marginal":
         """The same prior, cut to the range from `low` to `high`."""
-        if self.kind == "normal":
-            reach = NORMAL_EDGE * self.b
-            low, high = max(low, self.a - reach), min(high, self.a + reach)
-            return TruncatedNormal("normal", self.a, self.b, low, high)
-        return Marginal(self.kind, max(low, self.a), min(high, self.b))
+        low, high = max(low, self.support[0]), min(high, self.support[1])
+        if self.kind != "normal":
+            return Marginal(self.kind, low, high)
+        reach = NORMAL_EDGE * self.b
+        low, high = max(low, self.a - reach), min(high, self.a + reach)
+        return TruncatedNormal("normal", self.a, self.b, low, high)
 
 
 @dataclass(frozen=True)
@@ -95,22 +102,13 @@ class TruncatedNormal(Marginal):
     high: float
 
     @property
-    def edge(self) -> float:
-        return EDGE
-
-    @property
     def support(self) -> tuple[float, float]:
         return self.low, self.high
 
-    @property
-    def _affine(self) -> tuple[float, float]:
-        return (self.low + self.high) / 2, (self.high - self.low) / (2 * EDGE)
-
     @cached_property
     def _distribution(self) -> Any:
-        return truncnorm(
-            (self.low - self.a) / self.b, (self.high - self.a) / self.b, self.a, self.b
-        )
+        low, high = (np.array(self.support) - self.a) / self.b
+        return truncnorm(low, high, self.a, self.b)
 
     def log_density(self, u: np.ndarray) -> np.ndarray:
         return np.asarray(self._distribution.logpdf(self.physical(u)) + math.log(self._affine[1]))
@@ -120,9 +118,6 @@ class TruncatedNormal(Marginal):
 
     def quantile(self, p: np.ndarray) -> np.ndarray:
         return np.asarray(self._distribution.ppf(p))
-
-    def within(self, low: float, high: float) -> Marginal:
-        return super().within(max(low, self.low), min(high, self.high))
 
 
 def marginal_of(kind: Any, *numbers: float) -> Marginal:
@@ -198,7 +193,7 @@ class Prior:
         return self.changed(marginals=self.marginals | dict(more))
 
     def without(self, names: Collection[str]) -> "Prior":
-        """Of the other parameters, with what is derived from them alone."""
+        """The prior of the other parameters, with what is derived from them alone."""
         kept = {name: m for name, m in self.marginals.items() if name not in names}
         derived: dict[str, str] = {}
         for name, text in self.derived.items():
@@ -218,11 +213,12 @@ class Prior:
         return [self.all_names.index(name) for name in names]
 
     def plane(self, names: Sequence[str]) -> list[int]:
-        """As `index`, for parameters that must be free of each other."""
+        """As `index`, but refuses a parameter that is a function of the others in `names`."""
         index = self.index(names)
         if any(name in self.derived for name in names):
-            # At any one point, a plane that is too large has a singular Jacobian.
-            theta, step = self.reference[:16, None], 1e-6 * self.reference.std(0)
+            # Such parameters have a Jacobian of deficient rank at every point.
+            theta = self.reference[:16, None]
+            step = 1e-6 * self.reference.std(0)
             values = self.with_derived(theta + np.vstack([0 * step, np.diag(step)]))
             slopes = np.nan_to_num(values[:, 1:] - values[:, :1])[..., index]
             slopes /= np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300
@@ -252,7 +248,7 @@ class Prior:
         return self._each("physical", u)
 
     def cdf(self, theta: np.ndarray) -> np.ndarray:
-        """Each marginal's own, without the constraints."""
+        """Each marginal's cumulative distribution (..., d), ignoring the constraints."""
         return self._each("cdf", theta)
 
     def quantile(self, p: np.ndarray) -> np.ndarray:
@@ -275,7 +271,8 @@ class Prior:
 
     def allows(self, theta: np.ndarray) -> np.ndarray:
         """Whether the constraints hold."""
-        values, allowed = self.values(theta), np.ones(theta.shape[:-1], bool)
+        values = self.values(theta)
+        allowed = np.ones(theta.shape[:-1], bool)
         for condition in self._conditions:
             allowed &= condition(values)
         for corner in self._corners:
@@ -288,8 +285,9 @@ class Prior:
         return np.asarray(inside & self.allows(theta))
 
     @cached_property
-    def _filled(self) -> tuple[np.ndarray, float]:
-        sobol, kept = qmc.Sobol(len(self.names), seed=0), list[np.ndarray]()
+    def _reference_and_volume(self) -> tuple[np.ndarray, float]:
+        sobol = qmc.Sobol(len(self.names), seed=0)
+        kept: list[np.ndarray] = []
         while sum(map(len, kept)) < REFERENCE / 2:
             theta = self.quantile(sobol.random(REFERENCE).clip(1e-12))
             kept.append(theta[self.allows(theta)])
@@ -303,12 +301,12 @@ class Prior:
     @property
     def reference(self) -> np.ndarray:
         """Fixed points (m, d) that fill the prior evenly."""
-        return self._filled[0]
+        return self._reference_and_volume[0]
 
     @property
     def volume(self) -> float:
         """The share of the marginals' mass that the constraints keep."""
-        return self._filled[1] if self.is_constrained else 1.0
+        return self._reference_and_volume[1] if self.is_constrained else 1.0
 
     def ranks(self, theta: np.ndarray) -> np.ndarray:
         """The share of the whole prior below each value of theta (n, d)."""
@@ -319,7 +317,7 @@ class Prior:
         return np.column_stack([np.interp(x, knots, levels) for x, knots in pairs])
 
     def draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
-        """Standard coordinates u (n, d)."""
+        """n random points of the prior (n, d), in standard coordinates."""
         theta = np.empty((0, len(self.names)))
         while len(theta) < n:
             size = min(math.ceil((n - len(theta)) / self.volume), REFERENCE)
@@ -332,7 +330,7 @@ class Prior:
         return self._each("log_density", u)
 
     def log_density(self, u: np.ndarray) -> np.ndarray:
-        """Of standard coordinates (..., d). It is -inf outside the prior."""
+        """The log density (...) of standard coordinates (..., d). It is -inf outside the prior."""
         inside = (np.abs(u) <= self.edges * (1 + 1e-6)).all(-1)
         if self.is_constrained:
             inside &= self.allows(self.physical(u.clip(-self.edges, self.edges)))

@@ -1,4 +1,7 @@
-"""Weights that make simulations stand for the stated prior, whatever they were drawn from."""
+"""Importance weights, from the distribution of the simulations' parameters to a prior.
+
+Most functions take ranks p: each parameter's quantile in the prior, from `Prior.ranks`.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,11 +21,15 @@ FALSE_ALARM = 1e-3
 MIN_EMPTY = 0.06
 """The share of a plane that must have no simulation, for a design to count as leaving it empty."""
 
-MIN_CELL, SPLIT_COST = 8, 5.0
-MAX_LEVELLING, MIN_REACHED = 3.0, 0.01
+MIN_CELL = 8
+SPLIT_COST = 5.0
+"""In nats."""
+MAX_LEVELLING = 3.0
+MIN_REACHED = 0.01
 
 
 def effective_size(weights: np.ndarray) -> float:
+    """Kish's effective sample size."""
     return float(weights.sum() ** 2 / (weights**2).sum())
 
 
@@ -44,7 +51,8 @@ def prior_weights(prior: Prior, theta: np.ndarray) -> np.ndarray:
 def _matched(p: np.ndarray, reference: np.ndarray) -> np.ndarray:
     """Weights (n,) that make the ranks p (n, d) follow those of `reference` (m, d)."""
     w = np.ones(len(p))
-    if _marginal_misfit(p) or _pairs_misfit(p, w, reference):
+    p_values = uniformity(p)
+    if min(p_values) < FALSE_ALARM / len(p_values) or _pairs_misfit(p, w, reference):
         w = _rake(p, w)
     if _pairs_misfit(p, w, reference):
         w = _rake(p, _cell_weights(p, reference)[0])
@@ -54,7 +62,7 @@ def _matched(p: np.ndarray, reference: np.ndarray) -> np.ndarray:
 def follows_closely(prior: Prior, theta: np.ndarray) -> bool:
     """Whether the means and widths of theta (n, d) are the prior's, to 2.5 / sqrt(n) or 5%.
 
-    An offset that is too small to reweight for would still pass whole into an amortised posterior.
+    An offset too small to be reweighted would still bias NPE, which learns the simulations' prior.
     """
     u = prior.standardise(theta)
     offsets = np.abs([u.mean(0), u.std(0) - 1])
@@ -63,9 +71,9 @@ def follows_closely(prior: Prior, theta: np.ndarray) -> bool:
 
 def own_marginal(values: np.ndarray) -> Marginal:
     """The distribution that simulated `values` (n,) follow, or else a flat one over their range."""
-    low, high, flat = values.min(), values.max(), []
+    low, high = values.min(), values.max()
     gap = 1 / (len(np.unique(values)) - 1)  # draws stop this short of their limits
-    flat.append(Marginal("uniform", low - gap * (high - low), high + gap * (high - low)))
+    flat = [Marginal("uniform", low - gap * (high - low), high + gap * (high - low))]
     if low > 0 and high > 2 * low:
         flat.append(Marginal("log_uniform", low * (low / high) ** gap, high * (high / low) ** gap))
     best = max(flat, key=lambda m: m.log_jacobian(values).mean())
@@ -76,9 +84,9 @@ def own_marginal(values: np.ndarray) -> Marginal:
 
 
 def levelling_weights(frame: Prior, theta: np.ndarray) -> np.ndarray:
-    """Weights (n,) that thin out crowds of simulations, with no regard to the stated prior.
+    """Capped weights (n,) that even out the density of simulations theta (n, d) over `frame`.
 
-    Corners that the design leaves empty are cut off first: their neighbours must not fill them.
+    Corners with no simulations are left out, or their neighbours would be weighted to fill them.
     """
     p, reference = frame.ranks(theta), frame.ranks(frame.reference)
     reached = np.ones(len(reference), bool)
@@ -86,15 +94,15 @@ def levelling_weights(frame: Prior, theta: np.ndarray) -> np.ndarray:
         sides = ConvexHull(p[:, pair], qhull_options="QJ").equations
         reached &= (reference[:, pair] @ sides[:, :2].T + sides[:, 2]).max(1) < 1 / len(p)
     if MIN_REACHED < reached.mean() < 1:
-        ordered = np.sort(reference[reached], axis=0)
-        p, reference = (_ranks(x, ordered) for x in (p, reference[reached]))
+        reference = reference[reached]
+        p, reference = _ranks(p, reference), _ranks(reference, reference)
     w = _matched(p, reference)
     return np.asarray(np.minimum(w / w.mean(), MAX_LEVELLING))
 
 
-def _ranks(x: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """The share of each column of `ordered` (m, d) that lies below x (n, d)."""
-    return np.column_stack([*map(np.searchsorted, ordered.T, x.T)]) / len(ordered)
+def _ranks(x: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """The share of each column of `among` (m, d) that lies below x (n, d)."""
+    return np.column_stack([*map(np.searchsorted, np.sort(among, axis=0).T, x.T)]) / len(among)
 
 
 def uniformity(p: np.ndarray) -> list[float]:
@@ -102,12 +110,7 @@ def uniformity(p: np.ndarray) -> list[float]:
     return [stats.kstest(x, "uniform").pvalue for x in (*p.T, *np.abs(2 * p.T - 1))]
 
 
-def _marginal_misfit(p: np.ndarray) -> bool:
-    tests = uniformity(p)
-    return bool(min(tests) < FALSE_ALARM / len(tests))
-
-
-def _independent(x: np.ndarray, w: np.ndarray) -> float:
+def _effective_distinct(x: np.ndarray, w: np.ndarray) -> float:
     """The effective number of distinct rows of x (n, k), with weights w. Repeats count once."""
     return effective_size(np.bincount(np.unique(x, axis=0, return_inverse=True)[1].ravel(), w))
 
@@ -126,15 +129,15 @@ def _planes(
     """
     repeats = [len(np.unique(x)) < len(x) for x in p.T]
     for pair in map(list, combinations(range(p.shape[1]), 2)):
-        n = _independent(p[:, pair], w) if all(repeats[i] for i in pair) else effective_size(w)
+        n = (
+            _effective_distinct(p[:, pair], w)
+            if all(repeats[i] for i in pair)
+            else effective_size(w)
+        )
         side = int(np.clip(np.sqrt(n / expected), 2, 6))
         share = np.bincount(_cells(p, pair, side), w, side**2) / w.sum()
-        yield (
-            pair,
-            n,
-            share,
-            np.bincount(_cells(reference, pair, side), None, side**2) / len(reference),
-        )
+        mass = np.bincount(_cells(reference, pair, side), None, side**2) / len(reference)
+        yield pair, n, share, mass
 
 
 def _pairs_misfit(p: np.ndarray, w: np.ndarray, reference: np.ndarray) -> bool:
@@ -165,17 +168,17 @@ def empty_cells(
 
 
 def _rake(p: np.ndarray, w: np.ndarray) -> np.ndarray:
-    """Rescale `w` until every marginal is flat (iterative proportional fitting).
+    """Raking: rescale `w` until every marginal of the ranks p (n, d) is flat.
 
-    Bins hold equal numbers of simulations, so they are narrow where those crowd, and are split
-    where that would leave one with much of the prior.
+    Bins are even in the mean of two cumulative distributions, the simulations' and the prior's, so
+    that none holds much of either.
     """
     count = int(np.clip(np.sqrt(len(p)) / 1.5, 5, 60))
     bins = []
     for x in p.T:
-        distinct = np.unique(x)
+        distinct, repeats = np.unique(x, return_counts=True)
         between = np.concatenate([[0.0], (distinct[1:] + distinct[:-1]) / 2, [1.0]])
-        rank = np.cumsum(np.unique(x, return_counts=True)[1]) / len(x)
+        rank = np.cumsum(repeats) / len(x)
         progress = np.floor((np.concatenate([[0.0], rank]) + between) / 2 * count + 1e-9)
         edges = between[np.unique(progress, return_index=True)[1]]
         edges[-1] = 1.0
@@ -196,7 +199,8 @@ def _cell_weights(p: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, flo
     n = len(p)
     if n < 2 * MIN_CELL or len(reference) < 20 * MIN_CELL:
         return np.ones(n), 0.0
-    ordered, below = np.sort(p, axis=0), np.arange(1, n)[:, None] / n
+    ordered = np.sort(p, axis=0)
+    below = np.arange(1, n)[:, None] / n
     edges = (ordered[1:] + ordered[:-1]) / 2
     counts = [np.searchsorted(np.sort(r), e) for r, e in zip(reference.T, edges.T, strict=True)]
     mass = (np.column_stack(counts) + 0.5) / (len(reference) + 1)
@@ -206,9 +210,11 @@ def _cell_weights(p: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, flo
     at = np.unravel_index(gains.argmax(), gains.shape)
     if gains[at] < 0:
         return np.ones(n), 0.0
-    w, gain = np.empty(n), gains[at] - SPLIT_COST
+    w = np.empty(n)
+    gain = gains[at] - SPLIT_COST
     left, lower = (x[:, at[1]] < edges[at] for x in (p, reference))
     for part, prior, share in ((left, lower, mass[at]), (~left, ~lower, 1 - mass[at])):
         within, more = _cell_weights(p[part], reference[prior])
-        w[part], gain = within * share / part.mean(), gain + more
+        w[part] = within * share / part.mean()
+        gain += more
     return (w, gain) if gain > 0 else (np.ones(n), 0.0)

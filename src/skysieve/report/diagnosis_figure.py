@@ -9,12 +9,13 @@ from skysieve.checks.diagnosis import Cause
 from skysieve.errors import InputError
 from skysieve.report.findings import Finding
 from skysieve.report.observation_figures import draw_map
-from skysieve.report.style import BLUE, GREY, RED, panels, short, styled
+from skysieve.report.style import BLUE, GREY, RED, band_axis, panels, short, styled
 
 
 def _draw_cause(ax: Axes, cause: Cause, unit: str) -> None:
     low, high = cause.bands.T
-    x, ours = np.arange(len(low)), (low >= cause.band[0]) & (high <= cause.band[1])
+    x = band_axis(ax, high, unit, cause.family == "entries")
+    departs = (low >= cause.band[0]) & (high <= cause.band[1])
     y, above, below = cause.offsets, cause.errors, -cause.errors
     if cause.fraction is not None:
         y, above, below = (100 * np.expm1(v.clip(-50, 50)) for v in (y, above, below))
@@ -22,41 +23,35 @@ def _draw_cause(ax: Axes, cause: Cause, unit: str) -> None:
         y, above, below = (v / cause.errors for v in (y, above, below))
     ax.bar(x, above - below, 1, below, color=GREY, alpha=0.25, linewidth=0)
     ax.axhline(0, color=GREY, linewidth=0.8)
-    ax.scatter(x, y, 16, [RED if inside else BLUE for inside in ours], zorder=3)
-    ticks = x[:: -len(x) // 6]
-    ax.set_xticks(ticks, [f"{float(f'{k:.3g}'):g}" for k in high[ticks]])
+    ax.scatter(x, y, 16, np.where(departs, RED, BLUE), zorder=3)
     ax.yaxis.set_major_locator(MaxNLocator(5))
-    reach = 2 * np.abs(y[ours]).max()
+    reach = 2 * np.abs(y[departs]).max()
     ax.set_ylim(
         max(-reach, min(below.min(), y.min()) - reach / 20),
         min(reach, max(above.max(), y.max()) + reach / 20),
     )
-    edge = "band's upper edge" + f" [{unit}]" * bool(unit)
-    ax.set(
-        title=short(cause.statistic, 40),
-        xlabel="entry" if cause.family == "entries" else edge,
-        ylabel="observed - expected" + (" [σ]" if cause.fraction is None else " [%]"),
-    )
+    ax.set_title(short(cause.statistic, 40))
+    ax.set_ylabel("observed - expected" + (" [σ]" if cause.fraction is None else " [%]"))
 
 
 @styled
 def where_it_is_wrong(finding: Finding) -> Figure:
-    """The two clearest departures against scale, and the map of anomalies beside the field."""
-    causes, anomaly = finding.diagnosis.causes[:2], finding.diagnosis.anomaly
+    """The field beside its anomaly map, and the two most discrepant statistics against scale."""
+    causes = finding.diagnosis.causes[:2]
+    anomaly = finding.anomaly
     if not causes and anomaly is None:
         raise InputError("There is nothing to draw: no statistic departs clearly.")
     figure, axes = panels(len(causes) + 2 * (anomaly is not None), 2, 4.2, 3.3)
     for ax, cause in zip(axes[::-1], causes[::-1], strict=False):
         _draw_cause(ax, cause, finding.unit)
     if anomaly is not None:
-        flat = finding.anomaly
-        assert flat is not None
+        is_cube = np.ndim(finding.diagnosis.anomaly) == 3
         draw_map(axes[0], finding.pictures[-1][0])
-        image = draw_map(axes[1], flat, cmap="Reds", vmin=0.3, vmax=max(1.5, np.nanmax(flat)))
+        image = draw_map(axes[1], anomaly, "Reds", vmin=0.3, vmax=max(1.5, np.nanmax(anomaly)))
         figure.colorbar(image, ax=axes[1], shrink=0.85)
-        if np.nanmin(flat) < 1 < np.nanmax(flat):
-            outline = np.nan_to_num(flat.T if image.get_size() != flat.shape else flat)
+        if np.nanmin(anomaly) < 1 < np.nanmax(anomaly):
+            outline = np.nan_to_num(np.asarray(image.get_array()))
             axes[1].contour(outline, [1], colors="black", linewidths=0.8)
-        axes[0].set_title("the field" if anomaly.ndim < 3 else "the field's middle slice")
-        axes[1].set_title("anomaly" if anomaly.ndim < 3 else "largest anomaly along axis 0")
+        axes[0].set_title("the field's middle slice" if is_cube else "the field")
+        axes[1].set_title("largest anomaly along axis 0" if is_cube else "anomaly")
     return figure

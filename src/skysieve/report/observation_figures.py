@@ -9,29 +9,21 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
-from scipy.ndimage import gaussian_filter
 
 from skysieve.checks.ranks import ALPHA, Verdict
 from skysieve.errors import InputError
+from skysieve.report import style
+from skysieve.report.contours import draw_marginal, label_marginal
 from skysieve.report.findings import Finding
-from skysieve.report.style import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    RED,
-    panels,
-    rung_axis,
-    rung_title,
-    short,
-    styled,
-)
+from skysieve.report.style import BLUE, GREEN, GREY, ORANGE, RED, panels, short, styled
 
-MAX_CHANNELS, MAX_CORNER, MAX_PICTURES = 8, 11, 8
+MAX_CHANNELS = 8
+MAX_CORNER = 11
+MAX_PICTURES = 8
 
 
 def draw_map(ax: Axes, picture: np.ndarray, cmap: str = "magma", **limits: Any) -> AxesImage:
-    """A tall strip is laid on its side. Masked pixels are grey."""
+    """Show a map, with masked pixels in grey. A tall strip is laid on its side."""
     picture = picture.T if picture.shape[0] > 2 * picture.shape[1] else picture
     ax.set(xticks=[], yticks=[], facecolor="#dddddd")
     ax.spines[:].set_visible(False)
@@ -39,13 +31,14 @@ def draw_map(ax: Axes, picture: np.ndarray, cmap: str = "magma", **limits: Any) 
 
 
 def three_rungs(n: int) -> list[int]:
+    """The coarsest, a middle and the finest of n rungs."""
     return sorted({0, n // 3 if n > 6 else n // 2, n - 1})
 
 
 def pictures(
     shown: Sequence[np.ndarray], scales: np.ndarray, unit: str, names: Sequence[str]
 ) -> Figure:
-    """`shown` has, for each rung, images (channels, ny, nx) or curves (channels, entries)."""
+    """The field at each rung, from images (channels, ny, nx) or curves (channels, entries)."""
     rungs = np.unique(np.linspace(0, len(scales) - 1, MAX_PICTURES).round().astype(int))
     channels = min(len(shown[0]), MAX_CHANNELS)
     sides = shown[0].shape[1:]
@@ -64,14 +57,15 @@ def pictures(
             ax.set(xlabel="entry", xlim=(-0.5, len(picture) - 0.5), ylim=(-reach, reach))
             ax.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         if channel == 0:
-            ax.set_title(rung_title(scales[rungs[column]], unit))
+            ax.set_title(style.rung_title(scales[rungs[column]], unit))
         if column == 0 and len(shown[0]) > 1:
             ax.set_ylabel(short(names[channel], 14))
     return figure
 
 
 def draw_p_values(ax: Axes, verdict: Verdict, unit: str) -> None:
-    x = rung_axis(ax, verdict.scales, unit)
+    """The p-value against scale. Of many fields, the median and the central 68%."""
+    x = style.rung_axis(ax, verdict.scales, unit)
     low, median, high = np.quantile(verdict.p_values, [0.16, 0.5, 0.84], axis=0)
     if len(verdict.p_value) > 1:
         ax.fill_between(x, low, high, color=BLUE, alpha=0.2, linewidth=0)
@@ -92,7 +86,7 @@ def p_values(verdict: Verdict, unit: str) -> Figure:
     """The p-value at each rung. Beside it, each test's, or for many fields the share failing."""
     figure, (left, right) = panels(2, 2, 4.8, 3.2)
     draw_p_values(left, verdict, unit)
-    x = rung_axis(right, verdict.scales, unit)
+    x = style.rung_axis(right, verdict.scales, unit)
     if len(verdict.p_value) == 1:
         p = verdict.test_p_values[0].T
         right.imshow(-np.log10(p), cmap="Reds", vmin=0.7, vmax=3.5, aspect="auto")
@@ -111,27 +105,12 @@ def p_values(verdict: Verdict, unit: str) -> Figure:
     return figure
 
 
-def draw_contours(ax: Axes, x: np.ndarray, y: np.ndarray, colour: str, filled: bool) -> None:
-    """The 68% and 95% regions. Smoothing reflects at the edges, which may be the prior's."""
-    counts, *edges = np.histogram2d(x, y, bins=44)
-    widths = [0.9 * len(v) ** (-1 / 6) * 44 * v.std() / (np.ptp(v) or 1) for v in (x, y)]  # Scott
-    density = np.pad(gaussian_filter(counts, widths, mode="reflect"), 1)
-    ordered = np.sort(density.ravel())[::-1]
-    levels = ordered[np.searchsorted(np.cumsum(ordered) / ordered.sum(), [0.95, 0.68])]
-    grid = [np.concatenate([e[:1], (e[1:] + e[:-1]) / 2, e[-1:]]) for e in edges]
-    for level, alpha in zip(levels, (0.25, 0.5), strict=True):
-        if filled:
-            ax.contourf(*grid, density.T, [level, 2 * ordered[0]], colors=colour, alpha=alpha)
-        else:
-            ax.contour(*grid, density.T, [level], colors=colour, linewidths=1, linestyles="--")
-
-
 def corner(
     sets: Sequence[tuple[str, np.ndarray, str, bool]],
     names: Sequence[str],
     truth: np.ndarray | None,
 ) -> Figure:
-    """`sets` holds a label, samples (m, d), a colour, and whether to fill the contours."""
+    """A corner plot. Each of `sets` is a label, samples (m, d), a colour and whether to fill."""
     sets = [entry for entry in sets if np.isfinite(entry[1]).all()]
     d = min(len(names), MAX_CORNER)
     size = min(max(10.0, 1.15 * d), 2.0 + 1.7 * d)
@@ -142,25 +121,13 @@ def corner(
             ax.set_axis_off()
             continue
         for _, samples, colour, filled in sets:
-            if i == j:
-                counts, edges = np.histogram(samples[:, i], 40)
-                curve = gaussian_filter(counts.astype(float), 1.2, mode="reflect")
-                centres = (edges[1:] + edges[:-1]) / 2
-                ax.plot(centres, curve / curve.max(), "-" if filled else "--", color=colour)
-            else:
-                draw_contours(ax, samples[:, j], samples[:, i], colour, filled)
-        if truth is not None:
-            ax.axvline(truth[j], color="black", linewidth=0.8)
-            if i > j:
-                ax.axhline(truth[i], color="black", linewidth=0.8)
-        ax.xaxis.set_major_locator(MaxNLocator(4 if d < 5 else 3))
-        ax.yaxis.set_major_locator(NullLocator() if i == j else MaxNLocator(4))
-        ax.tick_params(labelleft=j == 0, labelsize=8 if d < 8 else 7)
-        ax.set(xlabel=short(names[j]) * (i == d - 1), ylabel=short(names[i]) * (j == 0 < i))
-    for i in range(d):
-        axes[i, i].set_ylim(0, 1.08)
-        for ax in axes[i, :i]:
-            ax.set_ylim(axes[i, i].get_xlim())
+            draw_marginal(ax, samples, (j, i), colour, filled)
+        label_marginal(ax, names, (j, i), truth)
+        ax.locator_params(axis="x" if i == j else "both", nbins=4 if d < 5 else 3)
+        ax.tick_params(labelsize=8 if d < 8 else 7)
+        ax.label_outer()
+    for i, j in zip(*np.tril_indices(d, -1), strict=True):
+        axes[i, j].set_ylim(axes[i, i].get_xlim())
     lines = [Line2D([], [], color=c, ls="-" if filled else "--") for *_, c, filled in sets]
     where: Any = "upper right" if d > 1 else "outside upper right"
     figure.legend(lines, [label for label, *_ in sets], loc=where)
@@ -169,7 +136,7 @@ def corner(
 
 @styled
 def posteriors_against_scale(finding: Finding) -> Figure:
-    """The CAMELS paper's Figure 4: the posterior at three cuts, for pairs of parameters in turn."""
+    """The posterior at three scale cuts, in pairs of parameters (CAMELS paper, Figure 4)."""
     if np.isnan(finding.samples).any():
         raise InputError("There is nothing to draw: it is blinded, or a sampler failed.")
     scales, names = finding.verdict.scales, finding.names
@@ -177,19 +144,11 @@ def posteriors_against_scale(finding: Finding) -> Figure:
     pairs = [(min(i, max(d - 2, 0)), min(i + 1, d - 1)) for i in range(0, d, 2)]
     figure, axes = panels(len(pairs), 4, 3.6 if d > 2 else 5.2, 3.5)
     rungs = dict(zip(three_rungs(len(scales))[::-1], (BLUE, ORANGE, GREY), strict=False))
-    for ax, (a, b) in zip(axes, pairs, strict=True):
+    for ax, pair in zip(axes, pairs, strict=True):
         for j, colour in reversed(rungs.items()):
-            if a == b:
-                ax.hist(finding.samples[j, :, a], 40, density=True, histtype="step", color=colour)
-            else:
-                draw_contours(ax, finding.samples[j, :, a], finding.samples[j, :, b], colour, True)
-        if finding.truth is not None:
-            ax.axvline(finding.truth[a], color="black", linewidth=0.8)
-            ax.axhline(finding.truth[b] if a != b else 0, color="black", linewidth=0.8)
-        ax.set(xlabel=short(names[a]), ylabel=short(names[b]) if a != b else "density")
-    lines = [Line2D([], [], color=colour, linewidth=5, alpha=0.6) for colour in rungs.values()]
-    labels = [rung_title(scales[j], finding.unit) for j in rungs]
-    figure.legend(lines, labels, loc="outside upper center", ncols=3, fontsize=8)
+            draw_marginal(ax, finding.samples[j], pair, colour)
+        label_marginal(ax, names, pair, finding.truth)
+    style.legend_above(figure, {style.rung_title(scales[j], finding.unit): rungs[j] for j in rungs})
     return figure
 
 
@@ -206,7 +165,7 @@ def tightening(
     q = np.quantile(samples, [0.025, 0.16, 0.5, 0.84, 0.975], axis=1)
     colours = [BLUE if k <= trusted_scale else RED for k in scales]
     for i, (ax, name) in enumerate(zip(axes, names, strict=True)):
-        x = rung_axis(ax, scales, unit)
+        x = style.rung_axis(ax, scales, unit)
         ax.vlines(x, q[0, :, i], q[4, :, i], colours, linewidth=1)
         ax.vlines(x, q[1, :, i], q[3, :, i], colours, linewidth=5)
         ax.plot(x, q[2, :, i], "_", color="white", markersize=5)

@@ -7,22 +7,13 @@ from matplotlib.figure import Figure
 
 from skysieve.checks.coverage import LEVELS, Coverage
 from skysieve.checks.validation import Predictions
-from skysieve.report.style import (
-    BLUE,
-    GREY,
-    ORANGE,
-    panels,
-    rung_axis,
-    rung_colours,
-    rung_label,
-    short,
-    styled,
-)
+from skysieve.report import style
+from skysieve.report.style import BLUE, GREY, ORANGE, panels, short, styled
 
 
 @styled
 def predicted_against_true(predictions: Predictions, names: Sequence[str]) -> Figure:
-    """The CAMELS paper's Figures 7 and 8, for the parameters whose true values are known."""
+    """Posterior medians and 68% intervals against the truth (CAMELS paper, Figures 7 and 8)."""
     known = np.flatnonzero(np.isfinite(predictions.truth).all(0)).tolist()
     figure, axes = panels(len(known), 3, 3.3, 3.1)
     low, median, high = predictions.low.T, predictions.median.T, predictions.high.T
@@ -33,26 +24,25 @@ def predicted_against_true(predictions: Predictions, names: Sequence[str]) -> Fi
         ends = [min(truth.min(), np.nanmin(low[i])), max(truth.max(), np.nanmax(high[i]))]
         ax.plot(ends, ends, color="black", linewidth=0.8)
         rmse = np.sqrt(np.nanmean((predictions.mean[:, i] - truth) ** 2))
-        ax.set(
-            xlabel=f"true {short(names[i])}", ylabel="inferred", title=f"r.m.s. error {rmse:.2g}"
-        )
+        ax.set(xlabel=f"true {short(names[i])}", ylabel="inferred", title=f"RMSE {rmse:.2g}")
     return figure
 
 
 def coverage_curves(coverage: Coverage, unit: str) -> Figure:
+    """Expected coverage at each rung, by TARP and by HPD regions, and the information gained."""
     figure, (*tests, gain) = panels(3, 3, 3.4, 3.2)
-    colours = rung_colours(len(coverage.scales))
+    colours = style.rung_colours(len(coverage.scales))
     for i, (ax, name) in enumerate(zip(tests, ("TARP", "HPD"), strict=True)):
         band = 2 * coverage.curve_errors[:, i].mean(0)
         ax.fill_between(LEVELS, LEVELS - band, LEVELS + band, color=GREY, alpha=0.25, linewidth=0)
         for k, curve, colour in zip(coverage.scales, coverage.curves[:, i], colours, strict=True):
-            ax.plot(LEVELS, curve, color=colour, linewidth=1.2, label=rung_label(k))
+            ax.plot(LEVELS, curve, color=colour, linewidth=1.2, label=style.rung_label(k))
         ax.set(title=name, xlabel="credibility", ylabel="coverage", xlim=(0, 1), ylim=(0, 1))
     tests[0].legend(ncols=1 + len(colours) // 9, fontsize=8)
-    x = rung_axis(gain, coverage.scales, unit)
+    x = style.rung_axis(gain, coverage.scales, unit)
     gain.errorbar(x, coverage.information_bits, coverage.information_errors, fmt="o-", color=BLUE)
     gain.axhline(0, color=GREY, linewidth=0.8)
-    gain.set(title="information over the prior", ylabel="bits")
+    gain.set(title="information gain", ylabel="bits")
     return figure
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm, Normalize
 from matplotlib.figure import Figure
 
 from skysieve.geometry.pixels import Pixels
@@ -13,10 +14,11 @@ from skysieve.report.style import GREY, panels, styled
 from skysieve.survey.footprint import coordinates
 from skysieve.survey.survey import Survey
 
-SMOOTHING_ARCMIN, WIDTH = 20.0, 640
+SMOOTHING_ARCMIN = 20.0
+WIDTH = 640
 
 
-def _graticule(ax: Axes, directions: np.ndarray, extent: list[float]) -> None:
+def _graticule(ax: Axes, directions: np.ndarray, extent: Any) -> None:
     ra, dec = coordinates(directions)
     style: dict[str, Any] = {"colors": GREY, "linewidths": 0.3, "linestyles": "solid", "zorder": 0}
     ax.contour(dec, np.arange(-60, 61, 30), extent=extent, **style)
@@ -30,30 +32,24 @@ def sky_maps(survey: Survey, maps: np.ndarray) -> Figure:
     footprint = survey.footprint
     smoothing = beam(np.radians(SMOOTHING_ARCMIN / 60), min(footprint.rings.lmax, 600))
     pixels = Pixels(footprint.nside, footprint.pixels)
+    extent: Any
     places, directions, extent = pixels.plane(footprint.rotation, WIDTH)
     figure, axes = panels(len(maps), 4, 4.0, 0.6 + 3.3 * np.clip(np.divide(*places.shape), 0.4, 1))
     for ax, name, x in zip(axes, survey.columns, maps, strict=True):
         is_kappa = name.startswith("kappa")
         x = footprint.rings.filtered(x[None], smoothing)[0] if is_kappa else x
         low, high = np.quantile(x, [0.005, 0.995])
-        colours = (
-            ("RdBu_r", -max(-low, high), max(-low, high)) if is_kappa else ("viridis", low, high)
-        )
+        colours = Normalize(low, high)
+        title = "galaxies in a pixel"
+        if is_kappa:
+            colours = CenteredNorm(halfrange=max(-low, high))
+            title = f"smoothed by {SMOOTHING_ARCMIN:g} arcmin"
         _graticule(ax, directions, extent)
-        picture = ax.imshow(
-            np.where(places >= 0, x[places], np.nan),
-            colours[0],
-            vmin=colours[1],
-            vmax=colours[2],
-            origin="lower",
-            extent=(extent[0], extent[1], extent[2], extent[3]),
-        )
-        figure.colorbar(picture, ax=ax, shrink=0.7)
-        ax.set_title(
-            f"{name}, smoothed by {SMOOTHING_ARCMIN:g} arcmin"
-            if is_kappa
-            else f"{name}, galaxies in a pixel"
-        )
+        picture = np.where(places >= 0, x[places], np.nan)
+        cmap = "RdBu_r" if is_kappa else "viridis"
+        image = ax.imshow(picture, cmap, colours, origin="lower", extent=extent)
+        figure.colorbar(image, ax=ax, shrink=0.7)
+        ax.set_title(f"{name}, {title}")
         ax.set_axis_off()
     figure.suptitle(
         f"{footprint.area:.0f} deg² at nside {footprint.nside}. Equatorial north is up and east is "
@@ -65,7 +61,7 @@ def sky_maps(survey: Survey, maps: np.ndarray) -> Figure:
 
 @styled
 def source_bias(points: Sequence[Mapping[str, float]], biases: np.ndarray) -> Figure:
-    """The DES paper's Figure 5, from skies' parameters and source biases (n, bins)."""
+    """The source galaxy `biases` (n, bins) at n cosmologies, `points` (DES paper, Figure 5)."""
     figure, axes = panels(biases.shape[1], 4, 3.4, 2.9)
     x, y = ([point[name] for point in points] for name in ("Omega_m", "sigma_8"))
     for i, ax in enumerate(axes):

@@ -1,9 +1,10 @@
-"""What all figures share."""
+"""The colours, layout and axes that all figures share."""
 
 import base64
 import io
+import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ParamSpec
 
@@ -12,6 +13,7 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from skysieve.report.words import printable
 
@@ -29,15 +31,24 @@ SETTINGS: Any = {
 }
 
 
+def _not_from_getdist(record: logging.LogRecord) -> bool:
+    return record.module != "mcsamples"
+
+
 @contextmanager
 def house_style() -> Iterator[None]:
+    """Our settings, whatever the user's, and no warnings about glyphs or GetDist's grids."""
     with matplotlib.style.context(["default", SETTINGS]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        yield
+        logging.getLogger().addFilter(_not_from_getdist)
+        try:
+            yield
+        finally:
+            logging.getLogger().removeFilter(_not_from_getdist)
 
 
 def styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
-    """For figures that users also draw themselves, outside the report."""
+    """Decorates a figure that users also draw outside the report, to apply `house_style`."""
     return house_style()(draw)
 
 
@@ -47,6 +58,25 @@ def panels(count: int, columns: int, width: float, height: float) -> tuple[Figur
     rows = -(-count // columns)
     figure = Figure(figsize=(max(width * columns, 4), height * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
+
+
+def legend_above(figure: Figure, colours: Mapping[str, str]) -> None:
+    """One legend for all the panels, from each label's colour."""
+    lines = [Line2D([], [], color=colour, linewidth=3) for colour in colours.values()]
+    figure.legend(lines, list(colours), loc="outside upper center", ncols=3, fontsize=8)
+
+
+def with_unit(label: str, unit: str) -> str:
+    return f"{label} [{unit}]" if unit else label
+
+
+def band_axis(ax: Axes, upper_edges: np.ndarray, unit: str, is_entry: bool) -> np.ndarray:
+    """Put a statistic's bands, or a vector's entries, at even steps along x, and return those."""
+    x = np.arange(len(upper_edges))
+    ticks = x[:: -len(x) // 6]
+    ax.set_xticks(ticks, [f"{float(f'{k:.3g}'):g}" for k in upper_edges[ticks]])
+    ax.set_xlabel("entry" if is_entry else with_unit("band's upper edge", unit))
+    return x
 
 
 def short(name: str, most: int = 28) -> str:
@@ -66,7 +96,7 @@ def rung_axis(ax: Axes, scales: Sequence[float] | np.ndarray, unit: str) -> np.n
     """Put the rungs at even steps along x, and return their positions."""
     x = np.arange(len(scales))
     ax.set_xticks(x, [rung_label(k) for k in scales], rotation=60 if len(scales) > 7 else 0)
-    ax.set(xlabel="scale cut" + (f" [{unit}]" if unit else ""), xlim=(-0.4, len(x) - 0.6))
+    ax.set(xlabel=with_unit("scale cut", unit), xlim=(-0.4, len(x) - 0.6))
     return x
 
 

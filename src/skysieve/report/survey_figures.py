@@ -10,25 +10,16 @@ from matplotlib.ticker import NullFormatter
 
 from skysieve.geometry.harmonics import healpix
 from skysieve.geometry.pixels import Pixels
+from skysieve.report import style
 from skysieve.report.observation_figures import MAX_CHANNELS
-from skysieve.report.style import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    RED,
-    panels,
-    rung_colours,
-    short,
-    styled,
-)
+from skysieve.report.style import BLUE, GREEN, GREY, ORANGE, RED, panels, short, styled
 from skysieve.survey.redshifts import Z
 from skysieve.survey.survey import Survey
 
 
 @styled
 def redshift_distributions(survey: Survey) -> Figure:
-    """Figure 1."""
+    """n(z) of each source and lens bin (DES paper, Figure 1)."""
     both = {"sources": survey.sources.nz, "lenses": survey.lenses.nz}
     samples = {kind: nz for kind, nz in both.items() if len(nz)}
     figure, axes = panels(len(samples), 2, 4.6, 2.8)
@@ -43,7 +34,7 @@ def redshift_distributions(survey: Survey) -> Figure:
 
 @styled
 def parameter_design(theta: np.ndarray, names: Sequence[str]) -> Figure:
-    """Figure 3: the simulations' first three parameters (n, d), in pairs."""
+    """The first three of the simulations' parameters (n, d), in pairs (DES paper, Figure 3)."""
     pairs = list(combinations(range(min(len(names), 3)), 2)) or [(0, 0)]
     figure, axes = panels(len(pairs), 3, 3.3, 3.0)
     for ax, (a, b) in zip(axes, pairs, strict=True):
@@ -54,10 +45,12 @@ def parameter_design(theta: np.ndarray, names: Sequence[str]) -> Figure:
 
 @styled
 def footprint_and_cutouts(survey: Survey) -> Figure:
-    """Figure 4: the footprint on the sky, and its copies on a simulated sky."""
-    footprint, (figure, axes) = survey.footprint, panels(2, 2, 4.8, 2.8)
-    v = Pixels(4, np.arange(192)).plane(np.eye(3), 500)[1]
-    on_sky, v = np.isfinite(v[..., 0]), np.nan_to_num(v, nan=1)
+    """The footprint on the sky, and its copies on a simulated sky (DES paper, Figure 4)."""
+    footprint = survey.footprint
+    figure, axes = panels(2, 2, 4.8, 2.8)
+    v = Pixels(4, np.arange(192)).plane(np.eye(3), 500)[1]  # directions on a full-sky picture
+    on_sky = np.isfinite(v[..., 0])
+    v = np.nan_to_num(v, nan=1)
     copies = np.zeros(12 * footprint.nside**2)
     copies[footprint.cutouts] = np.arange(1, len(footprint.cutouts) + 1)[:, None]
     images = footprint.locate(v) >= 0, copies[healpix(footprint.nside).vec2pix(v)]
@@ -73,14 +66,14 @@ def footprint_and_cutouts(survey: Survey) -> Figure:
 
 @styled
 def spectra_under_cuts(spectra: np.ndarray, cuts: Sequence[str], channels: Sequence[str]) -> Figure:
-    """Figures A.2 and A.3, from C_l (1 + len(cuts), channels, l): raw, and then after each cut."""
+    """C_l (1 + len(cuts), channels, l), raw and after each cut (DES paper, Figures A.2, A.3)."""
     figure, axes = panels(min(len(channels), MAX_CHANNELS), 4, 2.7 if len(channels) > 2 else 5, 2.7)
     edges = np.unique(np.geomspace(2, spectra.shape[2], 50).round().astype(int))
     bands = np.add.reduceat(spectra, edges[:-1], 2) / np.diff(edges)
     ell = (edges[1:] + edges[:-1] - 1) / 2
     for ax, name, (raw, *cut) in zip(axes, channels, bands.swapaxes(0, 1) + 1e-300, strict=False):
         ax.plot(ell, raw, color=GREY, linewidth=3, alpha=0.6, label="raw")
-        for cl, label, colour in zip(cut, cuts, rung_colours(len(cuts)), strict=True):
+        for cl, label, colour in zip(cut, cuts, style.rung_colours(len(cuts)), strict=True):
             ax.plot(ell, cl, color=colour, linewidth=1.1, label=label)
         ax.set(xscale="log", yscale="log", title=short(name), xlabel="multipole")
         ax.set_ylim(1e-4 * np.median(raw), 3 * raw.max())
