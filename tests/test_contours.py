@@ -32,7 +32,10 @@ def test_a_density_keeps_its_height_at_an_edge_and_its_tail_elsewhere(rng):
 
 def test_constant_and_dependent_columns_are_drawn_in_silence(rng, capfd, caplog):
     a = rng.standard_normal(300)
-    axes = corner_axes(np.column_stack([a, 2 * a, 0 * a]), ["$\\bad$", "twice", "constant"])
+    axes = corner_axes(
+        np.column_stack([a, 2 * a, np.sin(a) ** 2 + np.cos(a) ** 2]),
+        ["$\\bad$", "twice", "constant"],
+    )
     assert axes[2, 0].get_xlabel() == "$\\bad$"
     assert axes[1, 0].collections and not axes[2, 0].collections
     assert capfd.readouterr() == ("", "") and not caplog.records

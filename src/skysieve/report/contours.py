@@ -50,8 +50,8 @@ def draw_marginal(
 ) -> None:
     """Contours of two columns of `samples` (m, d), or the density if `pair` names one twice."""
     x, y = samples[:, pair].T
-    if not (np.ptp(x) and np.ptp(y)):
-        return  # a constant has no density
+    if any(np.ptp(v) <= 1e-11 * np.abs(v).max() for v in (x, y)):
+        return  # a constant, up to rounding, has no density
     if pair[0] != pair[1]:
         draw_contours(ax, x, y, colour, filled)
     else:

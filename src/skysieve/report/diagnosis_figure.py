@@ -45,7 +45,7 @@ def where_it_is_wrong(finding: Finding) -> Figure:
     for ax, cause in zip(axes[::-1], causes[::-1], strict=False):
         _draw_cause(ax, cause, finding.unit)
     if anomaly is not None:
-        is_cube = np.ndim(finding.diagnosis.anomaly) == 3
+        is_cube = finding.diagnosis.anomaly is not None and finding.diagnosis.anomaly.ndim == 3
         draw_map(axes[0], finding.pictures[-1][0])
         image = draw_map(axes[1], anomaly, "Reds", vmin=0.3, vmax=max(1.5, np.nanmax(anomaly)))
         figure.colorbar(image, ax=axes[1], shrink=0.85)
