@@ -20,7 +20,7 @@ from survey_spectra import DES, RELEASED
 import skysieve
 from skysieve.checks.robustness import Shift
 from skysieve.inference.summary import covariance, figure_of_merit
-from skysieve.pipeline.hybrid import Hybrid
+from skysieve.summaries.statistics_stage import Statistics
 from skysieve.survey.systematics import Systematics
 
 INF, SKIES = np.inf, 25
@@ -107,14 +107,16 @@ def nonlinear_bias(analysis, mocks, others):
 
 def main(folder, nside):
     # The same mocks are looked at many times, and measuring them is the slow part.
-    measured, measure = {}, Hybrid.standardised
+    measured, measure = {}, Statistics.__call__
 
-    def remembered(self, fields):
-        if (key := fields.verify()) not in measured:
-            measured[key] = measure(self, fields)
-        return measured[key]
+    def remembered(self, data):
+        if data.simulated or self in data.computed:
+            return measure(self, data)
+        if (key := (data.fields.verify(), data.rows.tobytes())) not in measured:
+            measured[key] = measure(self, data)
+        return data.once(self, lambda: measured[key])
 
-    Hybrid.standardised = remembered
+    Statistics.__call__ = remembered
     folder.mkdir(exist_ok=True)
     analysis = skysieve.run(config := configure(folder, nside), folder / "run")
     model, results = skysieve.ForwardModel(config), analysis.results

@@ -15,28 +15,35 @@ from common import finish
 from des_analysis import PROBES, configure
 
 import skysieve
-from skysieve.checks.validation import Mocks
+from skysieve.checks.calibrator import HeldOut
+from skysieve.checks.validation import try_coverage
 from skysieve.config.analysis import parse_config, read_config
 from skysieve.recipes.job import open_source
 from skysieve.store.run_folder import RunFolder
+
+COSMOLOGIES = 125
 
 
 def main(folder):
     if not (folder / "run").exists():
         skysieve.run(configure(folder, 128), folder / "run")
-    trained, config = skysieve.load(folder / "run")._trained, read_config(folder / "des.toml")
+    estimator = skysieve.load(folder / "run")._model.estimator
+    design, config = estimator.design, read_config(folder / "des.toml")
     settings = {"seed": 2, "simulations": config.simulations.model_dump(exclude_unset=True)}
-    settings["simulations"]["shells"]["n"] = 125
+    settings["simulations"]["shells"]["n"] = COSMOLOGIES
     source = open_source(parse_config(settings, folder), folder)
     with RunFolder(folder / "new").locked() as new:
-        measured = trained.measure(source.fields(new))
-    rows, theta = np.arange(len(source.ids)), source.parameters[:, : len(source.inferred)]
-    mocks, figures = Mocks(rows, theta, np.ones(len(rows)), source.ids), {}
+        data = skysieve.FieldSet.of(source.fields(new))
+        summaries = estimator.compressor.at_rungs(data)
+    theta, figures = source.parameters[:, : len(source.inferred)], {}
+    mocks = HeldOut(data.rows, summaries, theta, np.ones(len(data)), source.ids)
     for name, scale in PROBES.items():
-        cuts = trained.cuts.rungs if name == "combined" else trained.cuts.parse(scale)[None]
-        t = trained.summaries(measured.fields, rows, measured.projected, cuts).unbind(1)
-        each = [trained.posterior(x, np.tile(c, (len(x), 1))) for x, c in zip(t, cuts, strict=True)]
-        found = trained.try_out(each, mocks, cuts.max(1), None).coverage
+        cuts = design.cuts.rungs if name == "combined" else design.cuts.parse(scale)[None]
+        each = [
+            estimator.posterior(t, np.tile(cut, (len(t), 1)), design.prior)
+            for t, cut in zip(estimator.compressor(data, cuts).swapaxes(0, 1), cuts, strict=True)
+        ]
+        found = try_coverage(estimator, each, mocks, cuts.max(1), None).coverage
         figures[name] = {
             "p": found.p_value,
             "passes": found.passes,

@@ -10,22 +10,34 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 from common import finish
 
+from skysieve import FieldSet, Job, StageFiles
 from skysieve.config.analysis import read_config
-from skysieve.summaries import vmim
-from skysieve.pipeline.hybrid import Hybrid
-from skysieve.pipeline.inputs import design_of
+from skysieve.recipes.des_paper import DesPaperOnTheSphere
+from skysieve.recipes.job import _design, open_source
 from skysieve.simulations.design import UserParts
-from skysieve.recipes.job import open_source
 from skysieve.simulations.split import Split
 from skysieve.store.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "tests"))
+
+
+def unweighted(source, fields):
+    """In place of `Simulations`, which cannot weigh or split so few."""
+    rows = np.arange(len(fields))
+    return SimpleNamespace(
+        fields=fields,
+        theta=source.parameters[:, : len(source.inferred)],
+        flat_weights=np.ones(len(rows)),
+        split=Split(rows[:4], rows[4:6], rows[6:]),
+        take=lambda rows: FieldSet(fields, rows, simulated=True),
+    )
 
 
 def main(folder, nside):
@@ -34,20 +46,19 @@ def main(folder, nside):
     with patch.object(surveys, "BENCHMARKS", {}):
         surveys.write_cosmogrid(folder / "CosmoGrid", "v11", nside, runs=1)
     text = (ROOT / "examples/des_y3_cosmogrid.toml").read_text().replace("= 512", f"= {nside}")
-    (folder / "a.toml").write_text(
-        text.replace("skies = 20", "skies = 1").replace("ws = 5", "ws = 1")
-    )
+    text = text.replace("skies = 20", "skies = 1").replace("ws = 5", "ws = 1")
+    (folder / "a.toml").write_text(text + "\n[training]\nsteps = 3\nbatch = 4\n")
     start, config = time.perf_counter(), read_config(folder / "a.toml")
-    source, rng = open_source(config, folder), np.random.default_rng(0)
-    design, fields = design_of(config, source, UserParts()), source.fields(RunFolder(folder / "run"))
-    trained, rows = Hybrid(design, 0, UserParts(), np.empty(0)), np.arange(len(fields))
-    features, network = trained.features, trained.model.compressor.network
-    features.statistics.fit(fields, rows[:2], rng)
-    network.batch, u = 4, design.prior.standardise(source.parameters[:, : len(design.priors)])
-    projected = np.zeros((len(rows), 1, features.projection.width), "f4")
-    split = Split(rows[:4], rows[4:6], rows[6:])
-    examples = vmim.Examples(features, fields, projected, u, np.ones(len(u)), source.ids, split)
-    history = vmim.train(trained.model, examples, 3, 0, folder / "checkpoints")["network"]
+    source, recipe = open_source(config, folder), DesPaperOnTheSphere()
+    recipe.prepare(source, config)
+    design = recipe.design(_design(config, source, UserParts()))
+    fields = source.fields(RunFolder(folder / "run"))
+    compressor = recipe.build(design).estimator.compressor
+    linear, network = compressor.linear, compressor.network
+    compressor.statistics.fixed.fit(fields, np.arange(2), np.random.default_rng(0))
+    linear.stored = np.zeros((len(fields), 1, linear.width), "f4")  # the network ignores these
+    job = Job(config, unweighted(source, fields), {}, {})
+    history = compressor.train(job, StageFiles(folder))["network"]
     finish(
         parameters=design.prior.names,
         weights=sum(weight.numel() for weight in network.parameters()),

@@ -19,6 +19,7 @@ from common import BOX, VECTOR, finish, train
 from stand_in_gpu import stand_in
 
 import skysieve
+from skysieve import FieldSet
 
 N, PRIORS = 110, {"amp": (0.6, 1.4)}
 SPHERE = 'kind = "sphere"\nordering = "ring"\nmask = "mask.npy"'
@@ -62,16 +63,16 @@ def compare(name, folder, device):
             analysis.posterior(x[:3], np.inf, together=True).sample(10, seed=0)
     here = outcome(skysieve.load(analysis.path, device="cpu"), x[:4])
     return {
-        "summaries": (here[0] - there[0]).abs().max().item(),
+        "summaries": np.abs(here[0] - there[0]).max(),
         "mean_sigmas": (np.abs((here[1] - there[1]).mean(1)) / here[1].std(1)).max(),
     }
 
 
 def outcome(analysis, x):
     """The summaries at every rung, and posterior draws at the finest."""
-    trained = analysis._trained
-    t = trained.measure(trained.design.open(x)).summaries
-    return t, trained.at_rungs(t)[-1].sample(200, seed=0)
+    estimator = analysis._model.estimator
+    t = estimator.compressor.at_rungs(FieldSet.of(estimator.design.open(x)))
+    return t, estimator.at_rungs(t)[-1].sample(200, seed=0)
 
 
 def main(names):

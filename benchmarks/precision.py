@@ -15,36 +15,49 @@ import numpy as np
 import torch
 from common import finish, train
 
+from skysieve.config.analysis import parse_config
 from skysieve.devices import HOST, has_bfloat16
-from skysieve.geometry import Cuts, SmoothedBox
-from skysieve.inference.folded import Summariser
+from skysieve.recipes.job import open_job
 from skysieve.summaries.resnet import Periodic
 
 BATCH, STEPS = 16, 4
 
 
-def plain(model, x, k):
-    g = model.prepare(x, k)
+def new_compressor():
+    """The preset's, for 256^2 maps and two parameters. Nothing is simulated."""
+    maps = {"kind": "lognormal", "n": 200, "pixels": 256, "side_mpc_h": 25.0}
+    config = parse_config({"preset": "camels-paper", "simulations": maps}, Path())
+    return open_job(config, Path())[1].estimator.compressor
+
+
+def plain(model, g, context):
     with patch.object(Periodic, "forward", torch.nn.Conv2d.forward):
-        return model.network(torch.cat([g, model.code(k)[..., None, None].expand_as(g)], 1))
+        return model.network(torch.cat([g, context[..., None, None].expand_as(g)], 1))
 
 
-RECIPES = {
-    "plain": plain,
-    "channels_last": lambda model, x, k: model(x, k),
-    "bfloat16": lambda model, x, k: model(x, k, bfloat16=True),
-}
+def channels_last(model, g, context):
+    return model(torch.empty(0), g, context)
+
+
+def bfloat16(model, g, context):
+    model.trains_in_bfloat16 = True
+    return channels_last(model, g, context)
+
+
+RECIPES = {"plain": plain, "channels_last": channels_last, "bfloat16": bfloat16}
 
 
 def maps_per_second(summarise):
     torch.manual_seed(0)
-    model = Summariser(Cuts(SmoothedBox(256, 25.0), 1), 2, True)
+    compressor, cut = new_compressor(), np.full((BATCH, 1), 10.0)
+    model = compressor.model.train()
     optimiser, seconds = torch.optim.AdamW(model.parameters(), fused=True), []
     x, theta = torch.randn(BATCH, 1, 256, 256).double().exp(), torch.rand(BATCH, 2)
     for _ in range(1 + STEPS):
         start = time.perf_counter()
         optimiser.zero_grad()
-        model.flow(summarise(model, x, np.full(BATCH, 10.0))).log_prob(theta).mean().backward()
+        t = summarise(model, compressor.network_input(x, cut), compressor.context(cut))
+        model.flow(t).log_prob(theta).mean().backward()
         optimiser.step()
         seconds.append(time.perf_counter() - start)
     return BATCH / np.median(seconds[1:])

@@ -21,8 +21,7 @@ import numpy as np
 from common import BOX, finish
 
 import skysieve
-from skysieve.pipeline.inputs import Inputs
-from skysieve.pipeline.stages import Stages
+from skysieve import running, stage
 
 PIXELS, GIGABYTES = 256, (0.5, 5.0)
 
@@ -61,15 +60,15 @@ def measure(folder):
     def timed(function, name_of):
         def call(*arguments, **options):
             start, result = time.perf_counter(), function(*arguments, **options)
-            seconds[name_of(result)] = time.perf_counter() - start
+            seconds[name_of(*arguments)] = time.perf_counter() - start
             return result
 
         return call
 
     threading.Thread(target=watch, daemon=True).start()
     with (
-        patch.object(Stages, "stage", timed(Stages.stage, lambda name: name.split("-")[0])),
-        patch.object(Inputs, "open", timed(Inputs.open, lambda inputs: "checking")),
+        patch.object(stage, "_update", timed(stage._update, lambda fitted, *_: fitted.name)),
+        patch.object(running, "open_job", timed(running.open_job, lambda *_: "checking")),
     ):
         skysieve.run(folder / "analysis.toml", folder / "run")
     finish(seconds=seconds, megabytes=peak[0])

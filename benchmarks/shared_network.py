@@ -8,64 +8,79 @@ nothing to the shared run, is tried again for the uncut maps only. `ratio` is th
 cuts, of the shared network's median figure of merit over theirs, on 250 held-out mocks.
 """
 
+import shutil
 import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 from common import finish
 
 import skysieve
+from skysieve.checks.validation import try_coverage
 from skysieve.config.analysis import read_config
-from skysieve.pipeline.hybrid import Hybrid
-from skysieve.pipeline.hybrid_stages import HybridStages
-from skysieve.pipeline.inputs import Inputs
-from skysieve.pipeline.likelihood_stages import LikelihoodStages
+from skysieve.inference.nle import NLE
+from skysieve.inference.npe_or_nle import NPEorNLE
+from skysieve.recipes.job import open_job
 from skysieve.simulations.design import UserParts
+from skysieve.stage import fit_stages, in_order
 from skysieve.store.run_folder import RunFolder
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "des_y3_small.toml"
 CUTS = {"both, uncut": [np.inf] * 2, "clustering at 64": [np.inf, 64], "lensing at 128": [128, 0]}
 
 
-def trained_alone(inputs, fields, shared, cut, folder):
+class OneFieldLikelihood(NLE):
+    """Without the learning curve and the likelihood of fields together, which are not used here."""
+
+    has_learning_curve = _has_shared = False
+
+
+class LikelihoodRoute(NPEorNLE):
+    likelihood_kind = OneFieldLikelihood
+
+    def wanted(self, job):
+        return "likelihood"
+
+
+def recipe_for_one(cut):
+    class OneCut(skysieve.Recipe):
+        estimator = LikelihoodRoute
+
+        def design(self, design):
+            design = replace(design, network=bool(np.isinf(cut).all()), baseline=False)
+            design.cuts.draw = lambda n, rng: np.tile(cut, (n, 1))
+            return design
+
+    return OneCut
+
+
+def trained_alone(run, cut, folder):
     """With the shared run's fixed statistics and their regressions, which hold for every cut."""
-    trained = Hybrid(
-        replace(inputs.design, network=bool(np.isinf(cut).all())),
-        inputs.config.seed,
-        UserParts(),
-        np.empty(0),
-    )
-    for stage in ("statistics", "projection"):
-        trained.load(stage, shared.folders[stage])
-    with (
-        patch.object(trained.cuts, "draw", lambda n, rng: np.tile(cut, (n, 1))),
-        patch.object(type(trained.likelihoods), "shares", False),  # neither is used here
-        patch.object(LikelihoodStages, "_bits_lost", lambda *arguments: None),
-    ):
-        stages = HybridStages(inputs, RunFolder(folder), trained, fields)
-        compressor = stages.stage(stages.compressor)
-        LikelihoodStages(inputs, stages.folder, trained, fields).update(compressor, "likelihood")
-    return trained
+    own = UserParts(recipe=recipe_for_one(cut))
+    job, model = open_job(read_config(EXAMPLE), EXAMPLE.parent, own)
+    job.simulations.fetch(RunFolder(run))
+    for stage in in_order([model.estimator.compressor.linear]):
+        for stored in run.glob(f"stages/{stage.name}-*"):
+            shutil.copytree(stored, folder / "stages" / stored.name)
+    fit_stages(in_order([model.estimator]), job, RunFolder(folder))
+    return model.estimator, job.simulations
 
 
 def main(run):
-    config = read_config(EXAMPLE).model_copy(update={"observations": {}, "contaminations": {}})
     analysis = skysieve.load(run) if (run / "report.html").exists() else skysieve.run(EXAMPLE, run)
-    inputs, shared = Inputs.open(config, EXAMPLE.parent, UserParts()), analysis._trained
-    inputs = replace(inputs, design=replace(inputs.design, baseline=False))
-    fields, mocks, figures = inputs.source.fields(RunFolder(run)), shared.mocks.from_prior(250), {}
-    rows = shared.held_out.rows[mocks.index]
+    shared, figures = analysis._model, {}
+    mocks = shared.validation.mocks.at_most(250)
     for name, cut in CUTS.items():
+        cuts, tested = np.tile(cut, (len(mocks.rows), 1)), []
         with tempfile.TemporaryDirectory() as folder:
-            alone, tested = trained_alone(inputs, fields, shared, np.array(cut), Path(folder)), []
-            for model in (shared, alone):
-                t = model.simulated(fields, rows, np.array([cut]))[:, 0]
-                posterior = model.posterior(t, np.tile(cut, (len(rows), 1)))
-                tested.append(model.try_out([posterior], mocks, np.zeros(1), None))
-        merits = [np.nanmedian(one.widths.merit) for one in tested]
+            alone, simulations = trained_alone(run, np.array(cut), Path(folder))
+            for estimator in (shared.estimator, alone):
+                t = estimator.compressor.at(simulations.take(mocks.rows), cuts)
+                posterior = estimator.posterior(t, cuts, estimator.design.prior)
+                tested.append(try_coverage(estimator, [posterior], mocks, np.zeros(1), None))
+        merits = [np.nanmedian(one.merit) for one in tested]
         figures[name] = {
             "ratio": merits[0] / merits[1],
             "merits": merits,

@@ -22,8 +22,8 @@ from skysieve.geometry.graph import as_tensor, gaussian_kernels
 from skysieve.geometry.harmonics import pixel_area
 from skysieve.geometry.pixels import Pixels
 from skysieve.geometry.sphere import FWHM
-from skysieve.summaries.deepsphere import Chebyshev
 from skysieve.summaries.chebyshev_resnet import ChebyshevResNet
+from skysieve.summaries.deepsphere import Chebyshev
 from skysieve.survey import des_y3
 from skysieve.survey.footprint import Footprint
 

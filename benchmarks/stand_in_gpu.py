@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from skysieve import analysis
+from skysieve import running
 from skysieve.geometry import beams
 from skysieve.training import team
 
@@ -113,7 +113,7 @@ def stand_in():
     with (
         Mode(),
         patch.object(team, "choose", lambda name: device()),
-        patch.object(analysis, "choose", lambda name: device()),
+        patch.object(running, "choose", lambda name: device()),
         patch.object(beams, "normal", _normal),
     ):
         yield CALLS

@@ -18,15 +18,10 @@ import numpy as np
 import torch
 from common import finish, train
 
-from skysieve.inference import folded as camels_paper
-from skysieve.summaries import vmim
-from skysieve.inference.posterior import FlowPosterior
-from skysieve.io.fields import Fields
-from skysieve.parameters.priors import Marginal, Prior
-from skysieve.training.loop import fit
+from skysieve import FieldSet, Recipe
+from skysieve.recipes.camels_paper import CamelsPaper
 
 TARGET, LIMIT, NEW, DRAWS = 0.7, 1200.0, 400, 100
-PRIOR = Prior({name: Marginal("uniform", *ends) for name, ends in exact_field.PRIORS.items()})
 UNCUT = np.full((NEW, 1), np.inf)
 
 
@@ -67,33 +62,27 @@ class Race:
         return {"reached_s": self.reached, "ran_s": self.seconds, "best": self.best, "cores": busy}
 
 
-def watched(module, look):
-    """Calls look(model) after each validation of the networks that `module` trains."""
+def watched(recipe, new, look):
+    """Calls look(sample) after each validation of the compressor, but not of the baseline's."""
+    validate = recipe.compressor.validation_loss
 
-    def watched_fit(model, loss, validate, *arguments, **options):
-        return fit(model, loss, lambda m: (validate(m), look(m))[0], *arguments, **options)
+    def sample(compressor, model):
+        """`model` has the weights that were validated, which may be a running average."""
+        with patch.object(compressor, "model", model):
+            t = compressor.at(FieldSet.of(compressor.design.open(new)), UNCUT)
+            return recipe.estimator(compressor).npe(t, UNCUT).sample(DRAWS, seed=0)
 
-    return patch.object(module, "fit", watched_fit)
+    def validate_and_look(compressor, model, *batch):
+        losses = validate(compressor, model, *batch)
+        if compressor.name == "compressor":
+            look(lambda: sample(compressor, model))
+        return losses
+
+    return patch.object(recipe.compressor, "validation_loss", validate_and_look)
 
 
 def default(theta, x, new, race):
-    examples, fields, kind = [], Fields.observed(new, (1, *new.shape[1:])), vmim.Examples
-
-    def sample(model):
-        features = examples[0].features
-        z = features.standardiser(
-            features.statistics(features.read(fields, np.arange(NEW))).numpy(force=True)
-        )
-        t = vmim.summarise(
-            model, features, fields, np.arange(NEW), features.project(z), UNCUT[:, None]
-        )
-        code = features.code(UNCUT)
-        return FlowPosterior(PRIOR, UNCUT, model.flow, t[:, 0], code, PRIOR).sample(DRAWS, seed=0)
-
-    with (
-        watched(vmim, lambda model: race.look(lambda: sample(model))),
-        patch.object(vmim, "Examples", lambda *a: examples.append(kind(*a)) or examples[-1]),
-    ):
+    with watched(Recipe, new, race.look):
         ladder = f"[scales]\nladder = {exact_field.LADDER}"
         analysis = train(".", x, theta, exact_field.PRIORS, settings=ladder)[0]
     found = race.result()
@@ -106,12 +95,7 @@ def default(theta, x, new, race):
 def preset(theta, x, new, race):
     """It takes logarithms, so the fields are raised by a constant."""
     offset = 1 - x.min()
-
-    def sample(model):
-        t = model(model.cuts.geometry.tensor(new[:, None] + offset).double(), UNCUT[:, 0])
-        return camels_paper.FoldedPosterior(PRIOR, UNCUT, model.flow, t).sample(DRAWS, seed=0)
-
-    with suppress(Stop), watched(camels_paper, lambda m: race.look_or_stop(lambda: sample(m))):
+    with suppress(Stop), watched(CamelsPaper, new + offset, race.look_or_stop):
         train(".", x + offset, theta, exact_field.PRIORS, preset="camels-paper")
     return race.result()
 
