@@ -63,8 +63,8 @@ def trained_alone(run, cut, folder):
     job.simulations.fetch(RunFolder(run))
     for stage in in_order([model.estimator.compressor.linear]):
         for stored in run.glob(f"stages/{stage.name}-*"):
-            shutil.copytree(stored, folder / "stages" / stored.name)
-    fit_stages(in_order([model.estimator]), job, RunFolder(folder))
+            shutil.copytree(stored, folder.path / "stages" / stored.name)
+    fit_stages(in_order([model.estimator]), job, folder)
     return model.estimator, job.simulations
 
 
@@ -75,7 +75,7 @@ def main(run):
     for name, cut in CUTS.items():
         cuts, tested = np.tile(cut, (len(mocks.rows), 1)), []
         with tempfile.TemporaryDirectory() as folder:
-            alone, simulations = trained_alone(run, np.array(cut), Path(folder))
+            alone, simulations = trained_alone(run, np.array(cut), RunFolder(Path(folder)))
             for estimator in (shared.estimator, alone):
                 t = estimator.compressor.at(simulations.take(mocks.rows), cuts)
                 posterior = estimator.posterior(t, cuts, estimator.design.prior)
