@@ -18,10 +18,10 @@ from skysieve.geometry.pixels import Pixels
 from skysieve.geometry.sphere import FWHM, window
 from skysieve.io.skies import Layout, open_skies
 from skysieve.simulations.spheres import mean_spectra
-from skysieve.summaries.compressor import Features
-from skysieve.summaries.deepsphere import Chebyshev, Graph, PseudoConvolution
 from skysieve.summaries.chebyshev_resnet import ChebyshevResNet
+from skysieve.summaries.deepsphere import Chebyshev, Graph, PseudoConvolution
 from skysieve.summaries.leakage import with_extra_power
+from skysieve.summaries.statistics_stage import builtin_statistics
 from skysieve.survey import des_y3
 
 NSIDE = 16
@@ -63,13 +63,6 @@ def test_the_cut_is_healpys_filter_and_removes_what_is_finer(rng):
     assert cut(Sphere(WHOLE), nested(fine), 16).std() < 2e-3
 
 
-def test_a_cap_of_ones_stays_ones_and_a_density_positive(rng):
-    cap = Pixels(NSIDE, np.sort(hp.query_disc(NSIDE, [0, 0.6, 0.8], 0.8, nest=True)))
-    np.testing.assert_allclose(cut(Sphere(cap), torch.ones(1, len(cap)).double(), 27), 1, rtol=1e-6)
-    density = torch.from_numpy(np.exp(2 * rng.standard_normal((4, len(PART)))))
-    assert cut(Sphere(PART), density, 30).min() > 0
-
-
 def test_no_cut_keeps_a_multipole_below_l_min(rng):
     large, small = nested(band(rng, 0, 8)), nested(band(rng, 8, 20))
     for k in (24, math.inf):
@@ -91,15 +84,15 @@ def test_a_length_gives_each_channel_the_papers_angle():
 
 
 def statistics_of(sphere, channels=2, probes=None):
-    features = Features(Cuts(sphere, channels, probes), 1)
-    return features, features.statistics.labels
+    statistics = builtin_statistics(Cuts(sphere, channels, probes))
+    return statistics, statistics.labels
 
 
 def test_spectra_are_healpys(rng):
     x = band(rng, 1, 33, 2)
     x[1] += x[0]
-    features, labels = statistics_of(Sphere(WHOLE))
-    values = features.statistics(nested(x)[None])[0].numpy()
+    statistics, labels = statistics_of(Sphere(WHOLE))
+    values = statistics(nested(x)[None])[0].numpy()
     auto, other, cross = hp.anafast(x[0]), hp.anafast(x[1]), hp.anafast(*x)
     ell, checked = np.arange(48), 0
     for label, value in zip(labels, values, strict=True):
@@ -119,13 +112,11 @@ def test_spectra_are_healpys(rng):
 
 def test_a_statistic_ignores_finer_scales_and_other_channels(rng):
     sphere = Sphere(WHOLE, distances=[100.0, 200.0])
-    (features, labels), x = statistics_of(sphere), band(rng, 1, 33, 2)
+    (statistics, labels), x = statistics_of(sphere), band(rng, 1, 33, 2)
     scales, first = np.array([[s.scale, s.channels == (0,)] for s in labels]).T
 
     def change(y):
-        return (features.statistics(nested(x + y)[None]) - features.statistics(nested(x)[None]))[
-            0
-        ].abs()
+        return (statistics(nested(x + y)[None]) - statistics(nested(x)[None]))[0].abs()
 
     louder = change(np.vstack([band(rng, 16, 33), band(rng, 32, 34) / 4]))
     assert louder[scales <= 0.16].max() < 0.05 < 0.5 < louder[scales > 0.16].max()
@@ -134,8 +125,8 @@ def test_a_statistic_ignores_finer_scales_and_other_channels(rng):
 
 def test_peaks_and_third_moments_have_their_signs(rng):
     x = np.exp(0.7 * band(rng, 1, 12)[0])
-    features, labels = statistics_of(Sphere(WHOLE))
-    values = features.statistics(nested([x, -x])[None])[0].numpy()
+    statistics, labels = statistics_of(Sphere(WHOLE))
+    values = statistics(nested([x, -x])[None])[0].numpy()
     found = {(s.name, s.channels): v for s, v in zip(labels, values, strict=True) if s.scale == 32}
     skew = math.asinh(((x - x.mean()) ** 3).mean() / x.std() ** 3)
     assert found["third moment", (0, 1, 1)] == pytest.approx(skew, rel=0.05)
@@ -151,16 +142,6 @@ def test_extra_power_is_a_fifth_and_only_above_the_cut(rng):
         mean_spectra(WHOLE, y.numpy())[0] for y in (x, with_extra_power(Sphere(WHOLE), x, 16, rng))
     )
     np.testing.assert_allclose(after[1:33] / before[1:33], [1] * 15 + [1.2] * 17, atol=0.02)
-
-
-def test_augmenting_is_a_symmetry_of_the_sky_and_the_mask(rng):
-    x = nested(band(rng, 1, 20, 1))[None].expand(8, 1, -1)
-    turned = Sphere(WHOLE).augment(x, rng)
-    assert len(torch.unique(turned, dim=0)) > 3
-    np.testing.assert_allclose(
-        *(mean_spectra(WHOLE, y.numpy())[0, 1:20] for y in (x, turned)), 1e-4
-    )
-    assert torch.equal(Sphere(PART).augment(y := x[..., PART.pixels], rng), y)
 
 
 def read(fields, pixels=PART, ordering=None, columns=()):

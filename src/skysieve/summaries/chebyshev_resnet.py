@@ -33,7 +33,7 @@ class ChebyshevResNet(Network):
     def __init__(self, pixels: Pixels, on: list[int], summaries: int) -> None:
         super().__init__()
         if not (nside := pixels.nside >> POOLINGS):
-            raise InputError(f"des-paper needs nside {2**POOLINGS} or more, not {pixels.nside}.")
+            raise InputError(f"This network needs nside {2**POOLINGS} or more, not {pixels.nside}.")
         self.on, self.features, self.padding = on, summaries, Padding(pixels, nside)
         coarse = Pixels(nside, self.padding.coarse)
         graphs = [Graph(laplacian(coarse.children(nside * step))) for step in (4, 2, 1)]

@@ -174,22 +174,22 @@ class SurveySource(Source):
 
     def verify(self) -> Any:
         values = [self._values[name] for name in sorted(self._values)]
-        key = [self.model.signature(), self.model.noise_signature(), self.settings.draws, values]
-        return key + self.model.file_signature()
+        signal, noise, files = self.model.signature()
+        return [signal, noise, self.settings.draws, values, *files]
 
     def field(self, row: int) -> np.ndarray:
         """Of the fiducial mocks, which need no stored simulation."""
         return np.asarray(list(self.model.mocks(row + 1))[-1].maps, float)
 
     def keep_mocks(self, folder: RunFolder) -> None:
-        keep_all(self._listed, folder.path)
+        keep_all(self._listed, folder)
 
     def fields(self, folder: RunFolder) -> Fields:
         self.keep_mocks(folder)
         if self.settings.folder:
             shards = resolve(self.base, self.settings.folder)
         else:
-            shards = folder.kept("shards", self.model.signature())
+            shards = folder.kept("shards", self.model.signature().signal)
         values = {name: self._values[name] for name in self._free}
         drawn = _Drawn(self.model.simulate(shards), self.config.seed, self.settings.draws, values)
         shape, size = (self.channels, len(self.pixels)), self.channels * len(self.pixels)
@@ -214,7 +214,7 @@ class SurveySource(Source):
         fault, seed = parse_contamination(contamination), self._seed("twins")
         draw = partial(self.model.twins, *fault, n, seed=seed)
         draw()  # it checks the request, and draws nothing until it is iterated
-        key = [self.model.mock_signature(n, *systematics.twins(*fault)), seed]
+        key = [self.model.signature(n, *systematics.twins(*fault)), seed]
         return self._list(contamination, n, 2, draw, key)
 
     def observation(self, entry: Observation) -> tuple[Fields, np.ndarray, None]:
@@ -232,5 +232,5 @@ class SurveySource(Source):
 
         draw()
         faults = systematics.twins(*fault)[0] if fault else CLEAN
-        key = [self.model.mock_signature(n, faults), seed, sorted(changes.items())]
+        key = [self.model.signature(n, faults), seed, sorted(changes.items())]
         return self._list(kind, n, 1, draw, key)[0], np.array([point[n] for n in self.inferred])
