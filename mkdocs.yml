@@ -54,25 +54,23 @@ nav:
       - A first analysis: first-analysis.md
       - The notebook (a file): tutorial.ipynb
       - Your own maps: own-maps.md
-      - Reading the verdict: verdict.md
-      - Python: python.md
+      - The verdict: verdict.md
       - Validation: validation.md
+      - Python: python.md
   - CAMELS and DES:
       - CAMELS: camels.md
       - DES and the sphere: sphere.md
       - Survey mocks: survey.md
       - Catalogues: catalogues.md
   - Going further:
-      - Your own parts: own-parts.md
-      - Cores and clusters: clusters.md
-      - GPUs: gpus.md
+      - Extending skysieve: extending.md
+      - Cores, clusters and GPUs: clusters.md
   - How it works:
       - Method: method.md
-      - Inference: inference.md
       - The two papers: papers.md
       - Benchmarks: benchmarks.md
   - Reference:
-      - Conventions and units: conventions.md
+      - Terms and units: conventions.md
       - Configuration: configuration.md
       - Every key: keys.md
       - Commands: commands.md

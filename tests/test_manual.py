@@ -54,12 +54,32 @@ def test_the_papers_table_names_code_and_tests_that_exist():
     assert len(rows) > 40
 
 
-def test_every_key_is_described_and_every_public_name_is_listed():
+def test_every_key_is_described():
     keys = "\n".join(reference.keys())
     assert '| `route` | `"auto"`, `"flow"`, `"likelihood"` | `"auto"` |' in keys
     assert "| `skies` | integer (≥ 1, ≤ 1,000) | `1` |" in keys
-    listed = re.findall(r"^::: .*\.(\w+)$", (DOCS / "api.md").read_text(encoding="utf-8"), re.M)
-    assert set(skysieve.__all__) <= set(listed)
+
+
+def test_the_api_lists_every_public_name_under_its_own_module():
+    listed = re.findall(r"^::: (.*)$", (DOCS / "api.md").read_text(encoding="utf-8"), re.M)
+    public = {f"{getattr(skysieve, name).__module__}.{name}" for name in skysieve.__all__}
+    assert set(listed) == public | {"skysieve.figures"}
+
+
+def test_contributing_follows_a_field_in_under_15_lines_of_code_that_exists():
+    text = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
+    section = text.partition("## One field")[2].partition("\n## ")[0]
+    assert 5 < len(section.strip().splitlines()[1:]) - section.count("\n\n") < 15
+    names = re.findall(r"`(\w+(?:\.\w+)+)`", text)
+    for name in set(names) - {"results.json", "mkdocs.yml"}:
+        resolve_name(f"skysieve.{name}")
+    assert len(names) > 15
+
+
+def test_every_example_that_the_manual_names_exists():
+    text = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
+    named = set(re.findall(r"examples/\w+\.\w+", text))
+    assert named and not [name for name in named if not (ROOT / name).is_file()]
 
 
 @pytest.mark.parametrize("name", ["README.md", "CONTRIBUTING.md"])
