@@ -69,7 +69,7 @@ def test_the_api_lists_every_public_name_under_its_own_module():
 def test_contributing_follows_a_field_in_under_15_lines_of_code_that_exists():
     text = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
     section = text.partition("## One field")[2].partition("\n## ")[0]
-    assert 5 < len(section.strip().splitlines()[1:]) - section.count("\n\n") < 15
+    assert 5 < len(section.splitlines()) < 15
     names = re.findall(r"`(\w+(?:\.\w+)+)`", text)
     for name in set(names) - {"results.json", "mkdocs.yml"}:
         resolve_name(f"skysieve.{name}")
