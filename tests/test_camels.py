@@ -8,6 +8,8 @@ import torch
 import zuko
 from scipy import stats
 from scipy.integrate import trapezoid
+from skysieve.inference.folded import FoldedPosterior, evidence_flow
+from skysieve.pipeline.inputs import Inputs
 from stand_ins import FIDUCIAL, latin_hypercube, write_set
 
 import skysieve
@@ -15,10 +17,8 @@ from skysieve import InputError
 from skysieve.config.analysis import read_config
 from skysieve.geometry import SmoothedBox
 from skysieve.inference import folded as camels_paper
-from skysieve.inference.folded import FoldedPosterior, evidence_flow
 from skysieve.io import camels
 from skysieve.parameters.priors import Marginal, Prior
-from skysieve.pipeline.inputs import Inputs
 from skysieve.simulations.design import UserParts
 from skysieve.simulations.split import paper_split
 from skysieve.summaries.resnet import Periodic, resnet10t

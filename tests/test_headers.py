@@ -15,6 +15,7 @@ from astropy.table import Table
 from astropy.utils.masked import Masked
 from astropy.wcs import WCS
 from scipy import stats
+from skysieve.pipeline.inputs import design_of
 from toys import edit, write_analysis
 
 from skysieve import InputError
@@ -25,10 +26,9 @@ from skysieve.io.fields import Fields, read_mask
 from skysieve.io.healpix import read_sparse
 from skysieve.io.redshifts import read_redshifts
 from skysieve.io.units import unit_factor
-from skysieve.parallel.parcel import Parcel
-from skysieve.pipeline.inputs import design_of
-from skysieve.simulations.design import Design, UserParts
+from skysieve.parallel.payload import Payload
 from skysieve.recipes.job import open_source
+from skysieve.simulations.design import Design, UserParts
 from skysieve.simulations.sources import resolve_files
 from skysieve.store.files import to_json
 
@@ -451,7 +451,7 @@ def test_a_file_of_many_fields_is_opened_once_and_again_by_a_worker(tmp_path, rn
     fields, opened, plain = Fields.observed(tmp_path / "part*.npz", (1, 5)), [], arrays.on_disk
     monkeypatch.setattr(arrays, "on_disk", lambda *a: opened.append(a) or plain(*a))
     assert values(fields).sum() == 250 and len(opened) == 2
-    assert Parcel.of(fields.read)(np.array([29, 30]))[:, 0, 0].tolist() == [0, 1]
+    assert Payload(fields.read)(np.array([29, 30]))[:, 0, 0].tolist() == [0, 1]
 
 
 def test_files_of_unlike_fields_are_refused(tmp_path):

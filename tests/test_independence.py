@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
+from skysieve.pipeline.inputs import Inputs
 from toys import BOX, PRIORS, VECTOR, edit, filtered, wavenumbers, write_analysis
 
 from skysieve import InputError
 from skysieve.config.analysis import read_config
 from skysieve.io.fields import Fields
 from skysieve.io.tables import read_table
-from skysieve.pipeline.inputs import Inputs
 from skysieve.simulations.copies import find_originals
 from skysieve.simulations.design import UserParts
 from skysieve.simulations.groups import find_groups

@@ -5,15 +5,15 @@ import pytest
 import torch
 from scipy import stats
 from scipy.integrate import trapezoid
+from skysieve.inference.folded import FoldedPosterior
 
 from skysieve import InputError
-from skysieve.inference.folded import FoldedPosterior
-from skysieve.summaries.heads import PosteriorFlow
 from skysieve.inference.posterior import FlowPosterior
 from skysieve.parameters.priors import Marginal, Prior
 from skysieve.parameters.support import refuse_uncovered
 from skysieve.parameters.weights import effective_size, prior_weights
 from skysieve.streams import seeded_torch
+from skysieve.summaries.heads import PosteriorFlow
 from skysieve.training.loop import Schedule, fit
 
 MARGINALS = {

@@ -11,10 +11,10 @@ import skysieve
 from skysieve import InputError
 from skysieve.inference import likelihood, mcmc, tempering
 from skysieve.inference.density import Batch, Ensemble
-from skysieve.summaries.heads import MixtureHead
-from skysieve.inference.sigmoid_flow import SigmoidFlow
 from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood
+from skysieve.inference.sigmoid_flow import SigmoidFlow
 from skysieve.streams import seeded_torch
+from skysieve.summaries.heads import MixtureHead
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from astropy.io import fits
+from skysieve.pipeline.inputs import Inputs
 from toys import filtered, wavenumbers, write_analysis
 
 import skysieve
@@ -10,7 +11,6 @@ from skysieve.config.analysis import read_config
 from skysieve.geometry import Patch
 from skysieve.io.arrays import open_array
 from skysieve.io.fields import Fields, read_mask
-from skysieve.pipeline.inputs import Inputs
 from skysieve.simulations.design import UserParts
 from skysieve.summaries.flat_statistics import FlatStatistics
 

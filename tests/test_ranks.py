@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from skysieve.checks.ranks import Calibration, rank_p_values
 from skysieve.checks.chi_squared import ChiSquared
+from skysieve.checks.ranks import Calibration, rank_p_values
 from skysieve.summaries.emulator import Emulator
 
 SCALES, TESTS = np.array([1.0, 2.0, 4.0, np.inf]), ["x", "y", "z"]

@@ -6,16 +6,16 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from skysieve.pipeline import stages
 from toys import edit, small_analysis
 
 import skysieve
 from skysieve import InputError
 from skysieve.examples import prepare_demo
-from skysieve.summaries.heads import PosteriorFlow
-from skysieve.pipeline import stages
 from skysieve.store import run_folder
 from skysieve.store.files import RowWriter, is_whole, write_tensors
 from skysieve.store.run_folder import RunFolder
+from skysieve.summaries.heads import PosteriorFlow
 from skysieve.summaries.statistics import VectorStatistics
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")

@@ -131,7 +131,7 @@ def test_peaks_and_third_moments_have_their_signs(rng):
     skew = math.asinh(((x - x.mean()) ** 3).mean() / x.std() ** 3)
     assert found["third moment", (0, 1, 1)] == pytest.approx(skew, rel=0.05)
     assert found["third moment", (0, 0, 1)] == pytest.approx(-skew, rel=0.05)
-    assert found["skewness of x", (0,)] == pytest.approx(skew, rel=0.05)
+    assert found["skewness of the field", (0,)] == pytest.approx(skew, rel=0.05)
     peaks, voids = (found[f"count of {name} beyond 2 sigma", (0,)] for name in ("peaks", "voids"))
     assert peaks > 1.1 * voids
 

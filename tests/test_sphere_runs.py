@@ -8,6 +8,7 @@ import gaussian_skies as skies
 import healpy as hp
 import numpy as np
 import pytest
+from skysieve.pipeline.inputs import Inputs
 from surveys import DES, configure, model_of
 from toys import write_analysis
 
@@ -16,7 +17,6 @@ from skysieve import InputError, figures
 from skysieve.checks.breakdown import Breakdown
 from skysieve.config.analysis import read_config
 from skysieve.inference.sigmoid_flow import Compression
-from skysieve.pipeline.inputs import Inputs
 from skysieve.simulations.design import UserParts
 from skysieve.store.files import read_record
 from skysieve.store.run_folder import RunFolder

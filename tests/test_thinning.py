@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-
 from skysieve.pipeline.likelihood_stages import MAX_FIELDS, LikelihoodStages
+
 from skysieve.simulations.split import split_by_simulation
 from skysieve.simulations.thinning import thin, thinned_weights
 

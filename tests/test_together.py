@@ -7,8 +7,8 @@ from toys import small_analysis, vector_fields, write_analysis
 
 import skysieve
 from skysieve import InputError
-from skysieve.inference.nuisances import relevant_nuisances
 from skysieve.inference import convergence
+from skysieve.inference.nuisances import relevant_nuisances
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
 

@@ -13,6 +13,7 @@ from skysieve.errors import InputError
 from skysieve.simulations.design import Design
 from skysieve.simulations.observations import Observed, Twins
 from skysieve.simulations.simulations import Simulations
+from skysieve.store.code import PYTHON, code_digest
 from skysieve.store.files import read_json, write_json
 from skysieve.store.run_folder import NOTES, RunFolder
 from skysieve.store.stage_files import StageFiles
@@ -41,7 +42,8 @@ class Stage(ABC):
     """One step of an analysis, which fits, saves and loads itself.
 
     Its folder is named by a hash of its `version`, its `settings` and its `inputs`' names. So a
-    rerun fits it again exactly when one of those has changed.
+    rerun fits it again exactly when one of those has changed. For a user's own stage, an edit to
+    its code counts too.
     """
 
     name: str
@@ -108,7 +110,9 @@ def in_order(stages: Iterable[Stage]) -> list[Stage]:
 
 def _update(stage: Stage, job: Job, folder: RunFolder) -> None:
     team, inputs = job.team, [folder.stages[s.name] for s in stage.inputs if s.is_fitted]
-    path = folder.stage(stage.name, stage.version, stage.author, stage.settings(job), inputs)
+    code = {"code": {PYTHON: code_digest(type(stage))}} if stage.author else {}
+    settings = [*stage.settings(job), *code.values()]
+    path = folder.stage(stage.name, stage.version, stage.author, settings, inputs)
     files = StageFiles(path)
     # Setting the count also stops MKL choosing its own. A pass over the fields sets it, so a
     # resumed run that skips the pass must too, or it could round differently.
@@ -116,7 +120,7 @@ def _update(stage: Stage, job: Job, folder: RunFolder) -> None:
     if team.decide(str(path.resolve()), lambda: folder.needs_work(path, inputs)):
         notes = stage.fit(job, files) if team.leads or stage.distributed else None
         if team.leads:
-            write_json(path / NOTES, notes or {})
+            write_json(path / NOTES, (notes or {}) | code)
             folder.finish(path, stage.version, stage.author)
     team.barrier()
     if team.leads:
@@ -137,6 +141,16 @@ def fit_stages(stages: list[Stage], job: Job, folder: RunFolder) -> None:
             _update(stage, job if i < shared else replace(job, team=job.team.alone()), folder)
 
 
+def _refuse_edited(stage: Stage, files: StageFiles) -> None:
+    """Whatever was calibrated on the old code's output would be wrong for the new code's."""
+    fitted = read_json(files.path / NOTES)["code"]
+    if PYTHON in fitted and fitted[PYTHON] != code_digest(type(stage)):
+        raise InputError(
+            f"{stage.author} has been edited since this run was trained. Restore it, or call "
+            "skysieve.run again, which refits only what depends on it."
+        )
+
+
 def load_stages(stages: list[Stage], folder: RunFolder) -> None:
     """Load each of `stages` that the finished run in `folder` has."""
     by_name = {stage.name: stage for stage in stages}
@@ -150,4 +164,7 @@ def load_stages(stages: list[Stage], folder: RunFolder) -> None:
         if record["version"] > stage.version:
             raise InputError(f"A later release made the {name} of {folder.path}. Upgrade skysieve.")
     for stage in (stage for stage in stages if stage.name in folder.manifest["records"]):
-        stage.open(folder.finished(stage.name))
+        files = folder.finished(stage.name)
+        if stage.author:
+            _refuse_edited(stage, files)
+        stage.open(files)

@@ -109,11 +109,11 @@ class Robustness:
 
     def best_below(self, trusted: np.ndarray, ladder: np.ndarray) -> np.ndarray:
         """The cuts (n, n_probes) for data whose probes are `trusted` (n, n_probes) that far."""
-        limits = self.limits[np.searchsorted(ladder, trusted.max(1))] * (
-            trusted.max(1)[:, None] > 0
-        )
+        finest = trusted.max(1)
+        limits = np.where(finest[:, None] > 0, self.limits[np.searchsorted(ladder, finest)], 0)
         fits = (self.tried <= np.minimum(trusted, self.cut)[:, None]).all(2) & self.passed
-        best = self.tried[np.where(fits, self.merits, -1).argmax(1)] * fits.any(1)[:, None]
+        best = self.tried[np.where(fits, self.merits, -1).argmax(1)]
+        best = np.where(fits.any(1, keepdims=True), best, 0)
         return np.where((limits <= trusted).all(1)[:, None], limits, best)
 
     def allows(self, cuts: np.ndarray, ladder: np.ndarray) -> np.ndarray:

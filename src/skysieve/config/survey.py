@@ -43,7 +43,7 @@ class MapFile(Section):
         return {"file": data} if isinstance(data, str) else data
 
 
-class Sample(Section):
+class GalaxySample(Section):
     """What the source and lens samples have in common."""
 
     nz: Words | None = None
@@ -55,7 +55,7 @@ class Sample(Section):
     """The galaxies' density in each bin."""
 
 
-class SourceSample(Sample):
+class SourceSample(GalaxySample):
     """The galaxies whose shapes are measured. Each key overrides the built-in `survey`."""
 
     n_eff: PerBin | None = None
@@ -84,7 +84,7 @@ class SourceSample(Sample):
         return self
 
 
-class LensSample(Sample):
+class LensSample(GalaxySample):
     """The galaxies that are counted. Each key overrides the built-in `survey`."""
 
     weights: Annotated[list[MapFile], BeforeValidator(_listed)] | None = None

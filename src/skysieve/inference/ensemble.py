@@ -19,7 +19,7 @@ from skysieve.training.loop import Schedule
 EMBEDDING = 8
 
 
-class Stack(nn.Module):
+class MLPs(nn.Module):
     """`count` independent MLPs, on inputs (count, sizes[0], n). They start by returning 0."""
 
     def __init__(self, count: int, sizes: Sequence[int]) -> None:
@@ -88,11 +88,11 @@ class Ensemble(Density):
         self.paired = paired
         for name, index in zip(("below", "left"), torch.tril_indices(d, d, -1), strict=True):
             self.register_buffer(name, index, persistent=False)
-        self.trunk = Stack(members, [context, 64, 64, 64, EMBEDDING + 3 * d + len(self.below)])
+        self.trunk = MLPs(members, [context, 64, 64, 64, EMBEDDING + 3 * d + len(self.below)])
         self.warp = nn.Parameter(torch.tensor([0.1, 0.0]).repeat_interleave(members * d))
         inputs = d + context + EMBEDDING + 1
         self.first = nn.Parameter(torch.randn(members, d * hidden, inputs) / math.sqrt(context + 2))
-        self.mixtures = Stack(members * d, [hidden, hidden, 3 * components])
+        self.mixtures = MLPs(members * d, [hidden, hidden, 3 * components])
         self.register_buffer("offsets", torch.linspace(-0.5, 0.5, components)[:, None], False)
         mask = F.pad(torch.ones(d, d).tril(-1), (0, inputs - d), value=1)
         self.register_buffer("earlier", mask.repeat_interleave(hidden, 0), persistent=False)

@@ -6,6 +6,7 @@ import numpy as np
 
 from skysieve.errors import InputError
 from skysieve.inference.posterior import Posterior
+from skysieve.inference.sampled import LikelihoodPosterior
 from skysieve.parameters.priors import Prior
 from skysieve.simulations.observations import Observed
 from skysieve.stage import Stage
@@ -50,6 +51,8 @@ class PosteriorEstimator(Stage):
 
     def for_publication(self, posterior: Posterior) -> Posterior:
         """The same posterior with the sampler for quoted results, where the checks use another."""
+        if isinstance(posterior, LikelihoodPosterior):
+            posterior.approximate = False
         return posterior
 
     def at_rungs(self, t: np.ndarray) -> list[Posterior]:

@@ -76,7 +76,9 @@ class NPEorNLE(PosteriorEstimator):
 
     def wanted(self, job: Job) -> str:
         """ "flow" for NPE, "likelihood" for NLE, or "auto" to compare them."""
-        route = self.follows.route if self.follows else job.config.inference.route
+        route: str = job.config.inference.route
+        if self.follows:
+            route = "flow" if self.follows.route == "flow" else "likelihood"
         return route if self._npe_is_valid(job) else "likelihood"
 
     def check(self, job: Job) -> None:

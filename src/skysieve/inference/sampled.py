@@ -31,7 +31,6 @@ class LikelihoodPosterior(Posterior):
         seed: of the chains and of the evidence.
         nuisances: how many parameters w, each with a unit normal prior, are marginalised.
         chains: the sampler for observations that the proposal fails.
-        approximate: whether the few draws of a check may come from `StudentProposal` instead.
     """
 
     def __init__(
@@ -43,11 +42,13 @@ class LikelihoodPosterior(Posterior):
         seed: int,
         nuisances: int = 0,
         chains: type[Chains] = Metropolis,
-        approximate: bool = True,
     ) -> None:
         super().__init__(prior, cut)
         self.log_likelihood, self.propose, self.seed = log_likelihood, propose, seed
-        self.nuisances, self.sampler, self.approximate = nuisances, chains, approximate
+        self.nuisances, self.sampler = nuisances, chains
+        self.approximate = True
+        """Whether a few draws may come from `StudentProposal`. It can miss a mode, so it serves
+        the checks alone."""
         self._chains: dict[int, Chains] = {}
 
     def _log_joint(self, rows: np.ndarray, u: np.ndarray) -> np.ndarray:

@@ -34,7 +34,7 @@ class SumOfSigmoids(zuko.transforms.MonotonicTransform):
         return y, slope.log()
 
 
-class Block(nn.Module):
+class SigmoidBlock(nn.Module):
     """ActNorm, a conditional linear map U S V^T, and an autoregressive sum of sigmoids."""
 
     def __init__(self, d: int) -> None:
@@ -92,7 +92,7 @@ class SigmoidFlow(Density):
             *(zuko.nn.Residual(nn.SiLU(), layers) for layers in inner),
             nn.Linear(64, EMBEDDING),
         )
-        self.blocks = nn.ModuleList(Block(features) for _ in range(BLOCKS))
+        self.blocks = nn.ModuleList(SigmoidBlock(features) for _ in range(BLOCKS))
         self.register_buffer("centre", torch.zeros(features + given))
         self.register_buffer("spread", torch.ones(features + given))
 
@@ -132,7 +132,7 @@ class SigmoidFlow(Density):
         context = self._context(at).repeat_interleave(size, 0)
         z = like(context, rng.standard_normal((len(context), self.d), np.float32))
         for block in reversed(self.blocks):
-            assert isinstance(block, Block)
+            assert isinstance(block, SigmoidBlock)
             z = block.inverse(z, context)
         x = self.centre[: self.d] + self.spread[: self.d] * z
         return x.view(1, -1, size, self.d), self._log_prob(x, context).view(1, -1, size)

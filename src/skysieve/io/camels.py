@@ -76,7 +76,7 @@ def read_parameters(path: Path) -> dict[str, np.ndarray]:
 
 
 @dataclass(frozen=True)
-class Selection:
+class MapFiles:
     """One set of one suite. Without `grid`, the 2-D maps; with it, 3-D grids of that size."""
 
     folder: Path

@@ -17,7 +17,7 @@ MIN_EQUAL = 0.75
 """Two fields match if both have that many of the sampled values, and that share of them agree."""
 
 
-class Sample(TypedDict):
+class PixelSample(TypedDict):
     """Some of a field's values, as hashes that are too short to give them away."""
 
     channels: list[int]
@@ -54,13 +54,13 @@ def _pixels(fields: Fields) -> np.ndarray:
     return np.arange(np.prod(fields.shape[1:])) if fields.pixels is None else fields.pixels
 
 
-def _sample(field: np.ndarray, pixels: np.ndarray) -> Sample:
+def _sample(field: np.ndarray, pixels: np.ndarray) -> PixelSample:
     """Sample a field, without zeros and the median, which many maps of counts have in common."""
     values = field.ravel()
     places = np.flatnonzero((values != 0) & (values != np.median(values)))
     places = stream(0, "fingerprint").choice(places, min(SAMPLED, len(places)), replace=False)
     channels, index = np.unravel_index(places, field.shape)
-    return Sample(
+    return PixelSample(
         channels=channels.tolist(),
         pixels=pixels[index].tolist(),
         hashes=_hashes(values[places]).tolist(),
@@ -68,7 +68,7 @@ def _sample(field: np.ndarray, pixels: np.ndarray) -> Sample:
     )
 
 
-def _agrees(field: np.ndarray, pixels: np.ndarray, mask: np.ndarray, sample: Sample) -> bool:
+def _agrees(field: np.ndarray, pixels: np.ndarray, mask: np.ndarray, sample: PixelSample) -> bool:
     channels, wanted, hashes = np.array(
         [sample["channels"], sample["pixels"], sample["hashes"]], int
     )
@@ -81,13 +81,13 @@ def _agrees(field: np.ndarray, pixels: np.ndarray, mask: np.ndarray, sample: Sam
     return bool(len(equal) >= max(enough, 1) and equal.mean() >= MIN_EQUAL)
 
 
-def fingerprints(fields: Fields) -> dict[str, Sample]:
+def fingerprints(fields: Fields) -> dict[str, PixelSample]:
     """For each field, a digest of all its values and a sample of them."""
     pixels = _pixels(fields)
     return {_digest(field): _sample(field, pixels) for field in _each(fields)}
 
 
-def recognised(fields: Fields, known: Mapping[str, Sample | None]) -> set[str]:
+def recognised(fields: Fields, known: Mapping[str, PixelSample | None]) -> set[str]:
     """The digests of the `known` fields that are among `fields`, whole or for the most part."""
     found: set[str] = set()
     pixels = _pixels(fields)

@@ -11,12 +11,15 @@ import numpy as np
 from skysieve.errors import InputError, suggest
 from skysieve.geometry.harmonics import healpix
 from skysieve.io.arrays import open_array, split_location
-from skysieve.io.headers import UNSEEN as UNSEEN
-from skysieve.io.headers import blanked, coordinates_of, header_of, missing_values, ordering_of
-from skysieve.io.opening import FITS as FITS
-from skysieve.io.opening import HDF5
-from skysieve.io.opening import fits_tables as fits_tables
-from skysieve.io.opening import open_fits as open_fits
+from skysieve.io.headers import (
+    UNSEEN,
+    blanked,
+    coordinates_of,
+    header_of,
+    missing_values,
+    ordering_of,
+)
+from skysieve.io.opening import FITS, HDF5, fits_tables, open_fits
 from skysieve.io.tables import read_numbers
 from skysieve.io.units import stated_unit
 

@@ -40,12 +40,6 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).upper()
 
 
-def frame_of(file: Any, hdu: Any) -> tuple[str, list[float]]:
-    """A table's coordinates, as a letter or "", and the rotation of its axes."""
-    table = MapTable(Path(file.filename()), file, hdu)
-    return table.coordinates, table.angles
-
-
 def _field_tables(path: Path, file: Any) -> list[MapTable]:
     """The first table of maps, and those with the same columns. A catalogue's others are not."""
     tables = [MapTable(path, file, hdu) for hdu in file if hasattr(hdu, "columns")]
@@ -61,7 +55,7 @@ def _open_tables(path: Path) -> list[MapTable]:
 
 
 @dataclass(frozen=True)
-class Tables:
+class MapTables:
     """HEALPix FITS files, with a field in each table and a channel in each column."""
 
     places: list[tuple[Path, int | None]]
@@ -76,7 +70,7 @@ class Tables:
     files: KeptOpen = field(default_factory=lambda: KeptOpen(_open_tables))
 
     @classmethod
-    def open(cls, locations: Sequence[Path]) -> "Tables":
+    def open(cls, locations: Sequence[Path]) -> "MapTables":
         """The coordinates, POLCCONV and each column's unit are the first that any file states."""
         places: list[tuple[Path, int | None]] = []
         units: dict[str, str] = {}
@@ -108,10 +102,10 @@ class Tables:
 
 
 def open_skies(fields: Any) -> tuple[Any, str]:
-    """`Tables` or an array, from paths or from memory, and what to call it."""
+    """`MapTables` or an array, from paths or from memory, and what to call it."""
     paths = paths_in(fields)
     is_fits = paths and all(path.suffix.lower() in FITS for path in paths)
-    return Tables.open(paths) if is_fits else open_fields(fields), name_of(fields)
+    return MapTables.open(paths) if is_fits else open_fields(fields), name_of(fields)
 
 
 @dataclass(frozen=True)
@@ -134,7 +128,7 @@ class Layout:
 
     def fields(self, stored: Any, source: str, pixels: Pixels) -> Fields:
         """From what `open_skies` gives. A pixel that is UNSEEN or BAD_DATA reads as NaN."""
-        if isinstance(stored, Tables):
+        if isinstance(stored, MapTables):
             n = len(stored.places)
 
             def read(rows: np.ndarray) -> np.ndarray:

@@ -140,12 +140,6 @@ class Boundary:
         terms = zip(self.coefficients, self.names, strict=True)
         return np.asarray(self.limit - sum(c * values[name] for c, name in terms))
 
-    def __str__(self) -> str:
-        if len(self.names) > 1:
-            return f"{' and '.join(self.names)} within their convex hull"
-        (name,), (sign,) = self.names, self.coefficients
-        return f"{name} {'≤' if sign > 0 else '≥'} {self.limit / sign:.4g}"
-
 
 class Prior:
     """A product of named marginals, kept where the `constraints` hold and inside the `boundaries`.

@@ -253,8 +253,8 @@ class CamelsPaper(Recipe):
     together, geometries, has_anomaly_map = JointScores, ("box",), False
 
     def design(self, design: Design) -> Design:
-        if design.own.names:
-            raise InputError(f"{design.preset} does not support your own {design.own.names[0]}.")
+        if own := design.own.summaries:
+            raise InputError(f"{design.preset} does not support your own {own[0]}.")
         if design.prior.is_constrained:
             raise InputError(
                 f"{design.preset} needs simulations that fill the prior's box, and these leave "

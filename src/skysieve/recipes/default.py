@@ -81,6 +81,8 @@ class Recipe:
         has_baseline = design.baseline and any(map(is_two_point, statistics.labels))
         baseline = self.baseline(coupling, estimator) if has_baseline else None
         pool = ReplicaPool(calibrator)
+        # Only mean scores can take in a test that `JointGoodnessOfFit` does not know.
+        together = JointScores if any(test.author for test in calibrator.tests) else self.together
         return Model(
             design=design,
             estimator=estimator,
@@ -92,7 +94,7 @@ class Recipe:
             mask_leak=MaskLeak(estimator),
             sky=SkyNotesStage(design),
             pool=pool,
-            together=self.together(calibrator, pool),
+            together=together(calibrator, pool),
         )
 
 

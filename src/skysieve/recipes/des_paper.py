@@ -147,7 +147,7 @@ class MapsOrSpectra(nn.Module):
         return t
 
 
-class Spectra(LinearCompression):
+class LinearSpectra(LinearCompression):
     """It passes the spectra on as they are."""
 
     def regress(self, z: np.ndarray, *others: np.ndarray) -> np.ndarray:
@@ -245,10 +245,10 @@ class DesPaperOnTheSphere(DesPaper):
         source.smooth([float(f"{x:.5g}") for x in beams], [float(f"{x:.3g}") for x in noise])
 
     def design(self, design: Design) -> Design:
-        if design.own.names:
-            raise InputError(f"{design.preset} does not support your own {design.own.names[0]}.")
+        if own := design.own.summaries:
+            raise InputError(f"{design.preset} does not support your own {own[0]}.")
         return replace(design, probes={})
 
     def baseline(self, coupling: MaskCoupling, main: PosteriorEstimator) -> PosteriorEstimator:
-        spectra = Spectra(coupling, is_two_point, BASELINE)
+        spectra = LinearSpectra(coupling, is_two_point, BASELINE)
         return EmceePosterior(SphereCompressor(spectra, two_point=True), main)

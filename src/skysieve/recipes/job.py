@@ -111,6 +111,7 @@ def _build(recipe: Recipe, design: Design, device: torch.device) -> Model:
     """It is built on the host, so that a seed gives the same weights on every device."""
     model = recipe.build(design)
     move(model.stages, device)
+    model.estimator.compressor.statistics.standardiser.cpu()  # it works on NumPy arrays
     return model
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from skysieve.errors import InputError
 from skysieve.io.fields import Fields
-from skysieve.io.fingerprints import Sample, fingerprints, recognised
+from skysieve.io.fingerprints import PixelSample, fingerprints, recognised
 from skysieve.simulations.observations import Observed
 from skysieve.stage import Job
 from skysieve.store.files import to_json
@@ -26,7 +26,7 @@ from skysieve.store.run_folder import RunFolder
 SEALED, DIGESTS = "sealed.bin", "digests.json"
 
 
-def _hidden(run: RunFolder) -> dict[str, Sample | None]:
+def _hidden(run: RunFolder) -> dict[str, PixelSample | None]:
     """The blinded fields, by digest. They may have changed since the run was opened."""
     current = RunFolder(run.path) if (run.path / MANIFEST).exists() else run
     return dict(current.manifest.get("blinded", {}))

@@ -16,6 +16,7 @@ from skysieve.report import style
 from skysieve.report.contours import draw_marginal, label_marginal
 from skysieve.report.findings import Finding
 from skysieve.report.style import BLUE, GREEN, GREY, ORANGE, RED, panels, short, styled
+from skysieve.report.words import label_of_test
 
 MAX_CHANNELS = 8
 MAX_CORNER = 11
@@ -93,11 +94,11 @@ def p_values(verdict: Verdict, unit: str) -> Figure:
         for (i, j), value in np.ndenumerate(p if len(x) <= 10 else p[:0]):
             colour = "white" if value < 0.004 else "black"
             right.text(j, i, f"{value:.2g}", ha="center", va="center", size=8, color=colour)
-        right.set_yticks(range(len(p)), verdict.tests)
+        right.set_yticks(range(len(p)), [*map(label_of_test, verdict.tests)])
         right.set_xlim(-0.5, len(x) - 0.5)
     else:
         for test, p in zip(verdict.tests, np.moveaxis(verdict.test_p_values, 2, 0), strict=True):
-            right.plot(x, (p <= ALPHA).mean(0), ".-", linewidth=1, label=test)
+            right.plot(x, (p <= ALPHA).mean(0), ".-", linewidth=1, label=label_of_test(test))
         right.plot(x, (verdict.p_values <= ALPHA).mean(0), "o-", color="black", label="all tests")
         right.axhline(ALPHA, color=RED, linestyle="--", linewidth=1)
         right.set(ylabel="share of fields with p ≤ 0.05", ylim=(-0.02, 1.02))

@@ -183,6 +183,7 @@ def render(
         results=results,
         observations=observations,
         figures=images,
+        label_of_test=words.label_of_test,
         coverage_sentence=words.coverage_sentence(results),
         leak_sentence=words.leak_sentence(results),
         sentences={

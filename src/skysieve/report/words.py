@@ -17,6 +17,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
 
 
+def label_of_test(name: str) -> str:
+    return "chi-squared too low" if name == TYPICAL else name
+
+
 def p_text(found: Results) -> str:
     text = f"{'approximate ' * found['approximate']}p = {found['p_value']:.2g}"
     if found["p_value"] <= found["smallest_p_value"]:

@@ -51,10 +51,14 @@ class UserParts:
                 raise InputError(f"`{name}` must be callable, not {type(part).__name__}.")
 
     @property
+    def summaries(self) -> list[str]:
+        """Which of "statistics" and "network" are given."""
+        return [name for name in ("statistics", "network") if getattr(self, name) is not None]
+
+    @property
     def names(self) -> list[str]:
-        """Of those that are given, and that a trained model needs."""
-        parts = ("statistics", "network", "recipe")
-        return [name for name in parts if getattr(self, name) is not None]
+        """The parts that are given, and that a trained model needs."""
+        return self.summaries + ["recipe"] * (self.recipe is not None)
 
 
 def pack_mask(mask: np.ndarray) -> dict[str, Any]:

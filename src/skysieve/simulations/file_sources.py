@@ -178,7 +178,7 @@ class CamelsSource(StoredSource):
             raise InputError(f"simulations.fields lists a field twice: {settings.fields}.")
         self.check_independence = settings.check_independence
         chosen = settings.model_dump(exclude={"kind", "folder", "check_independence"})
-        self.selection = camels.Selection(resolve(base, settings.folder), **chosen)
+        self.selection = camels.MapFiles(resolve(base, settings.folder), **chosen)
         fields, table, self.ids = self.selection.open()
         box = BoxGeometry(
             kind="box", side_mpc_h=camels.SIDE_MPC_H, dimensions=3 if settings.grid else 2

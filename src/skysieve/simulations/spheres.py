@@ -15,8 +15,9 @@ from skysieve.geometry.pixels import Pixels
 from skysieve.geometry.sphere import MAX_NSIDE
 from skysieve.io.fields import Fields
 from skysieve.io.headers import header_of
-from skysieve.io.healpix import FITS, fits_tables, nside_of, open_fits, read_sparse
-from skysieve.io.skies import Layout, Tables, frame_of
+from skysieve.io.healpix import MapTable, nside_of, read_sparse
+from skysieve.io.opening import FITS, fits_tables, open_fits
+from skysieve.io.skies import Layout, MapTables
 from skysieve.simulations.design import pack_mask
 
 
@@ -38,7 +39,7 @@ def lay_out_skies(
 ) -> tuple[Pixels, Layout, Fields]:
     """Of simulations, as `open_skies` gives them."""
     ordering, pixels, header = geometry.ordering, None, header_of(stored)
-    if isinstance(stored, Tables):
+    if isinstance(stored, MapTables):
         frame = stored.columns, stored.coordinates, stored.angles, stored.units, header.polarisation
         layout, size = Layout(len(stored.columns), ordering, ordering, *frame), 12 * stored.nside**2
     elif len(shape := tuple(stored.shape or ())) in (2, 3):
@@ -55,7 +56,8 @@ def lay_out_skies(
         pixels = read_pixels(geometry, mask, layout.coordinates)
         if mask.suffix.lower() in FITS and not layout.coordinates:
             with open_fits(mask) as file:
-                layout = replace(layout, coordinates=frame_of(file, fits_tables(file)[0])[0])
+                table = MapTable(mask, file, fits_tables(file)[0])
+            layout = replace(layout, coordinates=table.coordinates)
         if size not in (len(pixels), 12 * pixels.nside**2):
             raise InputError(
                 f"{source} has {size} pixels, but the mask has {len(pixels)} of nside "

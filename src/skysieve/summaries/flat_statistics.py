@@ -161,7 +161,7 @@ class FlatStatistics(FixedStatistics):
             yield name, ONE_POINT, (0.0, k), (values - mean) / std
 
     def _spectra(self, level: Level, g: Tensor, g_modes: Tensor) -> Iterator[Term]:
-        """The power of g, its skew spectrum <g g^2>, and its channels' correlations."""
+        """The Gaussianised field's power, skew spectrum <g g^2> and channels' correlations."""
         bands, uncut = self._bands[level.k], level.k == math.inf
         delta = level.centred(g)
         squared = level.grid.modes(delta**2)

@@ -113,7 +113,7 @@ class HybridCompressor(VMIMCompressor):
             self.model = self.new_model().eval()
         is_vector = isinstance(design.cuts.geometry, Vector)
         is_short = is_vector and math.prod(design.field_shape) <= MAX_ENTRIES
-        self.passes_entries = is_short and self.may_pass_entries and not design.own.names
+        self.passes_entries = is_short and self.may_pass_entries and not design.own.summaries
 
     def new_network(self) -> Network:
         own, cuts, context = self.design.own.network, self.design.cuts, self.statistics.context_size

@@ -15,7 +15,7 @@ CELLS = {2: 48, 3: 16}
 
 
 class LocalStatistics:
-    """Near each cell, for each channel: the mean of g, and its log power in the finest octaves."""
+    """Near each cell, for each channel: the field's mean, and its finest octaves' log power."""
 
     def __init__(self, geometry: Flat) -> None:
         self.geometry, grid = geometry, geometry.grid
@@ -58,7 +58,7 @@ class LocalStatistics:
 
 
 class SkyCells:
-    """The same in coarse HEALPix pixels, of the mean of g, its variance and its finest power."""
+    """The same in coarse HEALPix pixels, of the field's mean, its variance and its finest power."""
 
     def __init__(self, sphere: Sphere) -> None:
         self.pixels, steps = (

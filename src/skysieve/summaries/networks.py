@@ -69,7 +69,7 @@ class FlatNetwork(Network):
     """A narrow CNN that halves the resolution at each layer. It wraps round a box.
 
     A homogeneous field's sufficient statistics are spatial means, so the features are the means
-    of every layer. It sees g and its Laplacian, since the finest scales hold little of g's power.
+    of every layer. It sees the field and its Laplacian, since the finest scales hold little power.
     """
 
     def __init__(self, geometry: Flat, channels: int, context: int) -> None:

@@ -17,6 +17,7 @@ from numpy.lib import format as npy
 
 from skysieve.errors import InputError
 from skysieve.geometry.harmonics import symmetric
+from skysieve.io.arrays import read_npy_header
 from skysieve.io.hdf5 import dataset, open_hdf5, with_columns
 from skysieve.survey.cosmology import Cosmology, Point
 from skysieve.survey.redshifts import mean_redshift
@@ -101,9 +102,7 @@ def shell_table(path: Path, root: Path, entry: Entry) -> np.ndarray:
 def _npz_rows(path: Path, rows: np.ndarray, count: int) -> Iterator[np.ndarray]:
     """Stream the ascending `rows`. `open_array` would unpack every shell to disk first."""
     with _open_zip(path) as archive, archive.open("shells.npy") as file:
-        old = npy.read_magic(file) == (1, 0)
-        header = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-        shape, fortran, dtype = header
+        shape, fortran, dtype = read_npy_header(file)
         if len(shape) != 2 or shape[0] != count or fortran or dtype.kind not in "fiu":
             raise InputError(f"{path} should hold {count} rows of counts, not {dtype} {shape}.")
         start, size = file.tell(), shape[1] * dtype.itemsize

@@ -11,7 +11,8 @@ from skysieve.config import survey as config
 from skysieve.errors import InputError
 from skysieve.io.arrays import files_of
 from skysieve.io.catalogues import read_chunks, read_whole
-from skysieve.io.healpix import FITS, Sparse, read_sparse
+from skysieve.io.healpix import Sparse, read_sparse
+from skysieve.io.opening import FITS
 from skysieve.io.redshifts import read_redshifts
 from skysieve.simulations.sources import resolve
 from skysieve.survey import buzzard, des_y3
@@ -45,7 +46,7 @@ def read_mask(settings: config.SurveySimulations, base: Path) -> Sparse | None:
     return mask
 
 
-def _redshifts(sample: config.Sample, kind: str, des: bool, base: Path) -> np.ndarray:
+def _redshifts(sample: config.GalaxySample, kind: str, des: bool, base: Path) -> np.ndarray:
     if sample.nz is None and not des:
         raise InputError(f"The {kind} sample needs `nz`.")
     nz = des_y3.redshifts(kind)
@@ -73,7 +74,7 @@ def _redshifts(sample: config.Sample, kind: str, des: bool, base: Path) -> np.nd
     return nz
 
 
-def _numbers(sample: config.Sample, nz: np.ndarray) -> np.ndarray:
+def _numbers(sample: config.GalaxySample, nz: np.ndarray) -> np.ndarray:
     return np.array(sample.bins or range(1, len(nz) + 1))
 
 

@@ -11,7 +11,8 @@ from skysieve.errors import InputError
 from skysieve.geometry.harmonics import healpix
 from skysieve.io.catalogues import CHUNK, MAPS_VERSION, warn_of_outdated_maps
 from skysieve.io.hdf5 import dataset, open_hdf5
-from skysieve.io.healpix import FITS, UNSEEN, open_fits
+from skysieve.io.headers import UNSEEN
+from skysieve.io.opening import FITS, open_fits
 from skysieve.survey.catalogues import CatalogueMaps
 from skysieve.survey.footprint import Footprint
 from skysieve.survey.shapes import Shapes
