@@ -15,7 +15,6 @@ from astropy.table import Table
 from astropy.utils.masked import Masked
 from astropy.wcs import WCS
 from scipy import stats
-from skysieve.pipeline.inputs import design_of
 from toys import edit, write_analysis
 
 from skysieve import InputError
@@ -27,7 +26,7 @@ from skysieve.io.healpix import read_sparse
 from skysieve.io.redshifts import read_redshifts
 from skysieve.io.units import unit_factor
 from skysieve.parallel.payload import Payload
-from skysieve.recipes.job import open_source
+from skysieve.recipes.job import _design, open_source
 from skysieve.simulations.design import Design, UserParts
 from skysieve.simulations.sources import resolve_files
 from skysieve.store.files import to_json
@@ -50,7 +49,7 @@ def simulations(folder, geometry, fields="fields.npy", rows=4):
     edit(path, "fields.npy", fields)
     config = read_config(path)
     source = open_source(config, folder, None)
-    return source, Design(**json.loads(to_json(asdict(design_of(config, source, UserParts())))))
+    return source, Design(**json.loads(to_json(asdict(_design(config, source, UserParts())))))
 
 
 def values(fields):

@@ -2,15 +2,14 @@
 
 import numpy as np
 import pytest
-from skysieve.pipeline.inputs import Inputs
 from toys import BOX, PRIORS, VECTOR, edit, filtered, wavenumbers, write_analysis
 
 from skysieve import InputError
 from skysieve.config.analysis import read_config
 from skysieve.io.fields import Fields
 from skysieve.io.tables import read_table
+from skysieve.recipes.job import open_job
 from skysieve.simulations.copies import find_originals
-from skysieve.simulations.design import UserParts
 from skysieve.simulations.groups import find_groups
 from skysieve.simulations.independence import refuse_shared_phases
 
@@ -232,7 +231,7 @@ def test_groups_are_found_in_any_row_order(tmp_path, rng, name):
 def opened(config, key=""):
     edit(config, 'kind = "arrays"', f'kind = "arrays"\n{key}')
     try:
-        return Inputs.open(read_config(config), config.parent, UserParts())
+        return open_job(read_config(config), config.parent)[0].simulations
     finally:
         edit(config, f'kind = "arrays"\n{key}', 'kind = "arrays"')
 

@@ -5,10 +5,9 @@ import pytest
 import torch
 from scipy import stats
 from scipy.integrate import trapezoid
-from skysieve.inference.folded import FoldedPosterior
 
 from skysieve import InputError
-from skysieve.inference.posterior import FlowPosterior
+from skysieve.inference.npe import FlowPosterior, FoldedPosterior
 from skysieve.parameters.priors import Marginal, Prior
 from skysieve.parameters.support import refuse_uncovered
 from skysieve.parameters.weights import effective_size, prior_weights
@@ -40,7 +39,7 @@ def random_posterior(prior, t, frame=None):
         flow = PosteriorFlow(frame.edges, 2, 1)
         for weight in flow.parameters():
             weight.data += 0.06 * torch.randn_like(weight)
-    return FlowPosterior(prior, np.ones((1, 1)), flow, torch.tensor([t]), torch.zeros(1, 1), frame)
+    return FlowPosterior(prior, np.ones((1, 1)), flow, torch.tensor([[*t, 0.0]]), frame)
 
 
 @pytest.mark.parametrize("t", [[0.3, -1.0], [3.0, -2.5]])

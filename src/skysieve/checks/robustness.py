@@ -114,7 +114,7 @@ class Robustness:
         fits = (self.tried <= np.minimum(trusted, self.cut)[:, None]).all(2) & self.passed
         best = self.tried[np.where(fits, self.merits, -1).argmax(1)]
         best = np.where(fits.any(1, keepdims=True), best, 0)
-        return np.where((limits <= trusted).all(1)[:, None], limits, best)
+        return np.where((limits <= trusted).all(1, keepdims=True), limits, best)
 
     def allows(self, cuts: np.ndarray, ladder: np.ndarray) -> np.ndarray:
         """Which `cuts` (n, n_probes) were shown to pass, or lie between cuts that were.
