@@ -21,11 +21,7 @@ from skysieve.errors import InputError, SamplingError, UntrustedScaleWarning
 from skysieve.geometry import Scale
 from skysieve.inference.posterior import Posterior
 from skysieve.parameters.priors import Prior
-from skysieve.parameters.support import (
-    cut_sentence,
-    cut_to_simulations,
-    refuse_uncovered,
-)
+from skysieve.parameters.support import cut_sentence, cut_to_simulations, refuse_uncovered
 from skysieve.progress import console
 from skysieve.recipes.model import Model
 from skysieve.report import blinding

@@ -70,10 +70,8 @@ class AnomalyStage(Stage):
     def _arguments(self, data: FieldSet) -> tuple[np.ndarray, np.ndarray]:
         """The local features of the uncut fields, and their parameters at the finest rung."""
         assert self.local is not None
-        geometry, transform = (
-            self.design.cuts.geometry,
-            self.compressor.statistics.fixed.preprocessing,
-        )
+        geometry = self.design.cuts.geometry
+        transform = self.compressor.statistics.fixed.preprocessing
         raw = (data.fields.tensor(r, geometry.device) for r in data.fields.batches(None, data.rows))
         uncut = (geometry.cut(x, x.new_full(x.shape[:2], np.inf)) for x in raw)
         features = np.concatenate([self.local(transform(transform.rescale(x))) for x in uncut])

@@ -117,10 +117,8 @@ class Bootstrap:
             amounts = rng.multinomial(boxes, np.full(k, 1 / k), count) * size / sum(sizes)
             first += mix(amounts, group_means(self.r, self.ids, size))
             second += mix(amounts, group_means(self.r**2, self.ids, size))
-        uncertainty, residuals = (
-            np.sqrt(self.leverage[self.ids[rows], None]),
-            group_means(self.r, self.ids),
-        )
+        uncertainty = np.sqrt(self.leverage[self.ids[rows], None])
+        residuals = group_means(self.r, self.ids)
         error = mix(uncertainty * rng.standard_normal((count, k)) / np.sqrt(k), residuals)
         error += self.misfit[self.ids[rows]]
         # No polynomial keeps the statistics' tightest relations, or knows their scatter exactly.

@@ -29,10 +29,8 @@ def diagnose(
         tests, u = goodness.at_rungs[j], compressor.estimates(data)[:, j]
         if probes and len(failing) == 1 and not verdict.passes[row]:
             # Its fault drags the joint estimate, and would make the other probes look wrong.
-            tests, u = (
-                probes.tests.goodness[failing[0]][j],
-                probes.estimates(data)[:, failing[0], j],
-            )
+            tests = probes.tests.goodness[failing[0]][j]
+            u = probes.estimates(data)[:, failing[0], j]
         statistics = compressor.statistics
         return causes(tests, statistics(data), u, draws, Vocabulary.of(statistics))
 

@@ -89,10 +89,8 @@ class ProbeTest(_ResidualTest):
 
     def fit(self, job: Job, files: StageFiles) -> None:
         (data, training), held = self.training_set(job), job.simulations.validation
-        allowed, validation = (
-            self.statistics.fixed.alone(self.design.cuts),
-            (self.statistics(held), self.estimates(held)),
-        )
+        allowed = self.statistics.fixed.alone(self.design.cuts)
+        validation = (self.statistics(held), self.estimates(held))
         twins = self.twins(job, self.estimates)
         files.write(
             "probes",

@@ -67,10 +67,8 @@ class ProbeTests:
         """`allowed` is (n_probes, n_scales, p). `validation` is z and u. `used` picks the tests."""
         self = cls([], [], [])
         for p, rungs in enumerate(allowed):
-            each, moved = (
-                list(enumerate(rungs)),
-                [t for t in twins if np.ptp(t[0], 0)[:, rungs[-1]].any()],
-            )
+            each = list(enumerate(rungs))
+            moved = [t for t in twins if np.ptp(t[0], 0)[:, rungs[-1]].any()]
             weights = bonferroni_weights(names_of_tests(training.labels, bool(moved)))
             weights = weights if used is None else np.where(used, weights, 1e-300)
             self.goodness.append(

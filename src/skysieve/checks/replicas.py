@@ -32,11 +32,9 @@ class ReplicaPool:
 
     @cached_property
     def rows(self) -> np.ndarray:
-        ids, fitted, box = (
-            self.calibrator.table.ids,
-            self.calibrator.table.fitted,
-            self.design.box_size,
-        )
+        ids = self.calibrator.table.ids
+        fitted = self.calibrator.table.fitted
+        box = self.design.box_size
         rng = stream(self.design.seed, "together")
         chosen = rng.permutation(np.unique(ids[fitted]))[:MAX_SIMULATIONS]
         # Universes are drawn from whole boxes, so no simulation is thinned to less than one.
@@ -91,9 +89,7 @@ class ReplicaPool:
         self, data: FieldSet, boxes: np.ndarray, draws: np.ndarray, cut: np.ndarray
     ) -> Predictive:
         """For the fields' mean, given posterior `draws` (m, d) at `cut` (n_probes,)."""
-        z, used = (
-            self.statistics(data)[:, self._spectra],
-            self.statistics.allowed(cut)[self._spectra],
-        )
+        z = self.statistics(data)[:, self._spectra]
+        used = self.statistics.allowed(cut)[self._spectra]
         rng = stream(self.design.seed, "replicas")
         return self.predictor(box_sizes(boxes))(z.mean(0), draws, used, rng)

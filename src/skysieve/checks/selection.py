@@ -61,10 +61,8 @@ class CutSelection(Stage):
         if len(np.unique(mocks.ids[has_cut])) > 1:
             kept, cut = mocks.take(has_cut), cut[has_cut]
             t = estimator.compressor.at(job.simulations.take(kept.rows), cut)
-            posteriors, tested = (
-                [estimator.posterior(t, cut, design.prior)],
-                job.config.coverage.parameters,
-            )
+            posteriors = [estimator.posterior(t, cut, design.prior)]
+            tested = job.config.coverage.parameters
             coverage = try_coverage(
                 estimator, posteriors, kept, np.array([np.nan]), tested
             ).coverage

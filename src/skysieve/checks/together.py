@@ -156,10 +156,8 @@ class JointGoodnessOfFit(JointScores):
 
     def __init__(self, calibrator: Calibrator, pool: ReplicaPool) -> None:
         super().__init__(calibrator, pool)
-        self.linear, self.statistics = (
-            calibrator.compressor.linear,
-            calibrator.compressor.statistics,
-        )
+        self.linear = calibrator.compressor.linear
+        self.statistics = calibrator.compressor.statistics
         self.p = len(self.statistics.labels)
         self.labels = [*self.statistics.labels] + [
             Statistic(f"scatter of {name} between fields", Family.AGREEMENT, (), k, (0.0, k))

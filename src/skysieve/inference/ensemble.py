@@ -135,10 +135,8 @@ class Ensemble(Density):
     def start(self, batch: Batch) -> None:
         at = self(batch.c, batch.kept)
         kept, context, examples = at.kept[0].T.float(), at.c[0].T, batch.x.to(at.c.device)
-        values, w = (
-            torch.cat([examples[0].T, context]),
-            F.pad(kept, (0, 0, 0, len(context)), value=1),
-        )
+        values = torch.cat([examples[0].T, context])
+        w = F.pad(kept, (0, 0, 0, len(context)), value=1)
         count = w.sum(1, keepdim=True).clamp(min=1)
         self.centre.copy_((w.double() * values).sum(1, keepdim=True) / count)
         spread = ((w * (values - self.centre) ** 2).sum(1, keepdim=True) / count).sqrt()
@@ -175,11 +173,9 @@ class Ensemble(Density):
 
     def _warped(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """y (members, D, N, n) and log dy/dx. A sinh undoes as much of a logarithm as suits."""
-        (a, b), centre, spread = (
-            self._bend(),
-            self.centre[: self.d, None],
-            self.spread[: self.d, None],
-        )
+        (a, b) = self._bend()
+        centre = self.centre[: self.d, None]
+        spread = self.spread[: self.d, None]
         v = a * (x.permute(0, 3, 1, 2).contiguous() - centre) / spread + b
         kept = v.clamp(-15, 15)  # against overflow; what is cut off must cost, or it would be used
         up, down = kept.exp() / 2, (-kept).exp() / 2

@@ -146,11 +146,9 @@ class NLE(PosteriorEstimator):
         return Pairs(s, kept, context, u, weights, groups[rows])
 
     def fit(self, job: Job, files: StageFiles) -> Notes:
-        simulations, seed, (rows, held) = (
-            job.simulations,
-            self.design.seed,
-            self._rows(job.simulations),
-        )
+        simulations = job.simulations
+        seed = self.design.seed
+        (rows, held) = self._rows(job.simulations)
         u = self.design.frame.standardise(simulations.theta[rows])
         nuisances, quantiles = shared_nuisances(
             simulations, rows, u, self.statistics.of_simulations

@@ -26,12 +26,7 @@ class FlowPosterior(Posterior):
     """
 
     def __init__(
-        self,
-        prior: Prior,
-        cut: np.ndarray,
-        flow: PosteriorFlow,
-        c: Tensor,
-        frame: Prior,
+        self, prior: Prior, cut: np.ndarray, flow: PosteriorFlow, c: Tensor, frame: Prior
     ) -> None:
         super().__init__(prior, cut)
         self.flow, self.c, self.frame = flow, c, frame

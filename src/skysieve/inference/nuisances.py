@@ -104,11 +104,9 @@ def shared_nuisances(
             columns.append(frame.standardise(parameter.values[rows])[:, None])
             quantiles.append(frame.standardise(parameter.prior.quantile(LEVELS)))
     unstated = [p.values[rows] for p in simulations.nuisances if p.prior is None]
-    known, others, groups = (
-        np.hstack(columns),
-        np.reshape(unstated, (-1, len(rows))).T,
-        groups[rows],
-    )
+    known = np.hstack(columns)
+    others = np.reshape(unstated, (-1, len(rows))).T
+    groups = groups[rows]
     if others.size:
         part = np.unique(np.linspace(0, len(rows) - 1, 4000).astype(int))
         kept = relevant_nuisances(statistics(rows[part]), known[part], others[part], groups[part])

@@ -113,10 +113,8 @@ class SigmoidFlow(Density):
         return context
 
     def _log_prob(self, x: Tensor, context: Tensor) -> Tensor:
-        z, total = (
-            (x - self.centre[: self.d]) / self.spread[: self.d],
-            -self.spread[: self.d].log().sum(),
-        )
+        z = (x - self.centre[: self.d]) / self.spread[: self.d]
+        total = -self.spread[: self.d].log().sum()
         for block in self.blocks:
             z, log_slope = block(z, context)
             total = total + log_slope

@@ -15,10 +15,7 @@ MAX_REDSHIFT = 6.0
 MAX_NEGATIVE = 0.05
 """The share of a bin's integral that may be negative."""
 MIDDLES = ("zmid", "zcenter", "zcentre", "z", "redshift")
-EDGES = (
-    *("zlow", "zlo", "zlower", "zmin", "zleft"),
-    *("zhigh", "zhi", "zupper", "zmax", "zright"),
-)
+EDGES = (*("zlow", "zlo", "zlower", "zmin", "zleft"), *("zhigh", "zhi", "zupper", "zmax", "zright"))
 NO_BIN = re.compile(r".*(err|sigma|std).*")
 TOTAL = re.compile(r".*(total|combined|nontomo).*|(n|nz|n\(z\)|dndz|bins?)?(tot|sum|all)(bins)?")
 

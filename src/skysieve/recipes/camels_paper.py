@@ -136,10 +136,8 @@ class ResNetCompressor(VMIMCompressor):
 
     def network_input(self, x: Tensor, cut: np.ndarray) -> Tensor:
         """Raw maps (n, channels, N, N), smoothed first and transformed after."""
-        x, model = (
-            self.geometry.cut(x, self.geometry.tensor(cut.copy()).expand(x.shape[:2])),
-            self.model,
-        )
+        x = self.geometry.cut(x, self.geometry.tensor(cut.copy()).expand(x.shape[:2]))
+        model = self.model
         g = ((x + model.offset).clamp(min=1e-300).log10() - model.mean) / model.std
         return g.clamp(-100, 100).float()
 
@@ -171,10 +169,8 @@ class ResNetCompressor(VMIMCompressor):
         split, settings = job.simulations.split, job.config.simulations
         gas = isinstance(settings, Camels) and [f.lower() for f in settings.fields] == ["mgas"]
         batch = job.team.batch(job.config.training.batch or BATCH)
-        epoch, rate = (
-            max(1, len(split.training) // batch),
-            peak_rates(gas, self.design.any_scale)[name],
-        )
+        epoch = max(1, len(split.training) // batch)
+        rate = peak_rates(gas, self.design.any_scale)[name]
         schedule = Epochs(job.steps or EPOCHS[name] * epoch, rate, WEIGHT_DECAY, epoch)
         return Phase("network", schedule, batch, batch, True, len(split.validation))
 

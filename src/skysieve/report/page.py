@@ -141,10 +141,7 @@ def _suite_figures(findings: Mapping[str, Finding]) -> dict[str, Figure]:
 
 
 def render(
-    model: Model,
-    results: Mapping[str, Any],
-    findings: Mapping[str, Finding],
-    run: RunFolder,
+    model: Model, results: Mapping[str, Any], findings: Mapping[str, Finding], run: RunFolder
 ) -> str:
     notes = model.sky.result
     with house_style():

@@ -169,10 +169,7 @@ def describe(model: Model, counts: Mapping[str, Any], findings: Mapping[str, Fin
             n: {"rate": rate[i], "error": error[i]} for i, n in enumerate(prior.names)
         },
         "coverage": _coverage(validation.coverage),
-        "procedure": {
-            "coverage": procedure and _coverage(procedure),
-            "refused": selection.refused,
-        },
+        "procedure": {"coverage": procedure and _coverage(procedure), "refused": selection.refused},
         "robustness": selection.robustness and _robustness(selection.robustness, cuts),
         "two_point": validation.gains and _gains(validation.gains, prior.all_names),
         "probes": {

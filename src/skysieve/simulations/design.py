@@ -180,10 +180,8 @@ class Design:
 
     def in_prior(self, u: np.ndarray) -> np.ndarray:
         """Points (..., d) from the frame's coordinates to the prior's, moved into both boxes."""
-        theta, edges = (
-            self.frame.physical(u.clip(-self.frame.edges, self.frame.edges)),
-            self.prior.edges,
-        )
+        theta = self.frame.physical(u.clip(-self.frame.edges, self.frame.edges))
+        edges = self.prior.edges
         return np.asarray(self.prior.standardise(theta).clip(-edges, edges))
 
     def subset(self, names: list[str] | None) -> list[int]:

@@ -5,13 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from skysieve.config.analysis import (
-    Arrays,
-    BoxGeometry,
-    Camels,
-    Config,
-    Observation,
-)
+from skysieve.config.analysis import Arrays, BoxGeometry, Camels, Config, Observation
 from skysieve.errors import InputError, suggest
 from skysieve.io import camels
 from skysieve.io.arrays import open_array

@@ -8,13 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from skysieve.config.analysis import (
-    BoxGeometry,
-    Config,
-    Function,
-    LognormalBoxes,
-    SphereGeometry,
-)
+from skysieve.config.analysis import BoxGeometry, Config, Function, LognormalBoxes, SphereGeometry
 from skysieve.errors import InputError, suggest
 from skysieve.geometry import Box
 from skysieve.io.arrays import open_array

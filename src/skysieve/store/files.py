@@ -126,10 +126,8 @@ class RowWriter:
     def __init__(self, path: Path, shape: tuple[int, ...], dtype: str, block: int = BLOCK) -> None:
         self.path, self.rows, self.dtype = path, shape[0], dtype
         self.growing, self.synced = path.with_suffix(".unfinished"), path.with_suffix(".synced")
-        self.header, self.row = (
-            npy_header(shape, dtype),
-            math.prod(shape[1:]) * np.dtype(dtype).itemsize,
-        )
+        self.header = npy_header(shape, dtype)
+        self.row = math.prod(shape[1:]) * np.dtype(dtype).itemsize
         if path.exists() and not is_whole(path):
             console.print(f"{path} was cut short. The rest is made again.", soft_wrap=True)
             write_json(self.synced, self.rows)

@@ -177,10 +177,8 @@ class MixtureHead(nn.Module):
     def forward(self, c: Tensor, widen: float = 0.0) -> MixtureSameFamily:
         (x,) = beside(self, c)
         logits, means, entries = (part(x).unflatten(-1, (GAUSSIANS, -1)) for part in self.parts)
-        roots, (i, j) = (
-            x.new_zeros(*means.shape, self.d),
-            like(x, np.array(np.tril_indices(self.d))),
-        )
+        roots = x.new_zeros(*means.shape, self.d)
+        (i, j) = like(x, np.array(np.tril_indices(self.d)))
         roots[..., i, j] = torch.where(i == j, F.softplus(entries) + 1e-4, entries)
         normals = MultivariateNormal(means, scale_tril=roots * math.exp(widen), validate_args=False)
         weights = Categorical(logits=logits[..., 0], validate_args=False)

@@ -61,10 +61,8 @@ class SkyCells:
     """The same in coarse HEALPix pixels, of the field's mean, its variance and its finest power."""
 
     def __init__(self, sphere: Sphere) -> None:
-        self.pixels, steps = (
-            sphere.pixels,
-            math.ceil(math.log(len(sphere.pixels) / CELLS[2] ** 2, 4)),
-        )
+        self.pixels = sphere.pixels
+        steps = math.ceil(math.log(len(sphere.pixels) / CELLS[2] ** 2, 4))
         parents = self.pixels.parents(max(1, sphere.nside >> max(2, steps)))[1]
         counts = np.bincount(parents)
         # A cell that is mostly masked would be noisier than the rest.
