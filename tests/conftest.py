@@ -2,14 +2,11 @@ import sys
 
 import numpy as np
 import pytest
+from shortcuts import STUBS, including, patched
 from toys import BOX, SHARED, VECTOR, box_fields, vector_fields, write_analysis
 
 import skysieve
 from skysieve.cli import main
-from skysieve.inference.nle import NLE
-from skysieve.report import page, style
-
-DRAWN = ("test_report", "test_cli", "test_sphere_runs", "test_blinding")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -20,14 +17,9 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("runs" if shares else item.path.stem))
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _unwatched(request):
-    """Figures are painted, and likelihoods refitted on fewer simulations, only where tests look."""
-    with pytest.MonkeyPatch.context() as patch:
-        if request.path.stem not in DRAWN:
-            patch.setattr(page, "data_uri", lambda figure: "")
-        if request.path.stem not in ("test_validation", "test_cli"):
-            patch.setattr(NLE, "has_learning_curve", False)
+@pytest.fixture(scope="session", autouse=True)
+def _shortcuts():
+    with patched(STUBS, STUBS):
         yield
 
 
@@ -57,6 +49,7 @@ def shared():
 
 
 @pytest.fixture(scope="session")
+@including("learning curve")
 def vector_run(tmp_path_factory):
     """A well-trained run whose exact posterior is known."""
     folder = tmp_path_factory.mktemp("vector")
@@ -73,6 +66,7 @@ HOSTILE = '<img src=x onerror="document.title=1"> $\\bad$ [red]/../sky'
 
 
 @pytest.fixture(scope="session")
+@including("page", "images")
 def box_run(tmp_path_factory):
     """Two probes, two fields for each simulation, and four observations."""
     folder = tmp_path_factory.mktemp("box")
@@ -98,6 +92,4 @@ def box_run(tmp_path_factory):
         universe = {{ fields = "universe.npy", together = true }}
     """
     config = write_analysis(folder, box_fields(theta.repeat(2, 0), rng), theta, BOX, extra=extra)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(page, "data_uri", style.data_uri)
-        return skysieve.run(config, out=folder / "run")
+    return skysieve.run(config, out=folder / "run")

@@ -5,7 +5,9 @@ import pytest
 from scipy import stats
 from toys import (
     BOX,
+    NO_NETWORK,
     NOISE,
+    PosteriorOnly,
     box_fields,
     filtered,
     small_analysis,
@@ -133,7 +135,7 @@ def test_posterior_is_for_the_stated_prior_not_the_simulated_one(tmp_path, rng):
     """Flat simulations, a normal prior on a, and a normal one on the nuisance b that adds to it."""
     theta = rng.uniform([-2.5, -2], [2.5, 2], (8000, 2))
     x = theta.sum(1, keepdims=True) + 0.5 * rng.standard_normal((8000, 1))
-    extra = "[marginalised]\nb = { normal = [0.4, 0.5] }\n[training]\nsteps = 300"
+    extra = NO_NETWORK + "[marginalised]\nb = { normal = [0.4, 0.5] }\n[training]\nsteps = 300"
     config = write_analysis(tmp_path, x, theta, priors="a = { normal = [0, 0.7] }", extra=extra)
     analysis = skysieve.run(config, tmp_path / "run")
     samples = analysis.posterior([[1.4]], scale=np.inf).sample(4000, seed=0)
@@ -159,6 +161,6 @@ def test_the_network_adds_what_the_statistics_miss(tmp_path, rng):
         extra += '\n[inference]\nroute = "flow"'
         extra += "\n[scales]\nladder = [inf]\n[validation]\ntwo_point = false"
         config = write_analysis(tmp_path, x, theta, BOX, "a = { uniform = [-1, 1] }", extra, "a")
-        coverage = skysieve.run(config, tmp_path / "run").results["coverage"]
-        bits.append(coverage["information_bits"][0])
+        analysis = skysieve.run(config, tmp_path / "run", recipe=PosteriorOnly)
+        bits.append(analysis.results["coverage"]["information_bits"][0])
     assert bits[1] > bits[0] + 0.3

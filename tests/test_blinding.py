@@ -1,16 +1,19 @@
+import io
 import json
 import re
 import shutil
-import subprocess
-import sys
+import warnings
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from shortcuts import including
 from toys import edit, small_analysis, vector_fields
 
 import skysieve
 from skysieve import InputError, figures
+from skysieve.cli import app
 from skysieve.geometry.pixels import Pixels
 from skysieve.io.fields import Fields
 from skysieve.io.fingerprints import fingerprints, recognised
@@ -28,14 +31,18 @@ OBSERVATIONS = """
 
 
 def command(*words):
-    done = subprocess.run(
-        [sys.executable, "-m", "skysieve", *words], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout + done.stderr
+    """All that it prints or warns of."""
+    with (
+        redirect_stdout(io.StringIO()) as printed,
+        redirect_stderr(printed),
+        warnings.catch_warnings(record=True, action="always") as warned,
+    ):
+        assert not app([*map(str, words)], standalone_mode=False)
+    return printed.getvalue() + "".join(str(warning.message) for warning in warned)
 
 
 @pytest.fixture(scope="module")
+@including("page")
 def original(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("blind"), np.random.default_rng(7)
     sky, mock = vector_fields(np.array([[0.37, -0.62], [0.0, 0.0]]), rng)
@@ -88,6 +95,7 @@ def test_a_blind_section_has_no_figure_of_the_parameters(folder):
     assert "The posterior" in mock
 
 
+@including("page")
 def test_python_keeps_the_secret_under_any_name(folder):
     analysis, sky, mock = (
         skysieve.load(folder / "run"),
@@ -136,6 +144,7 @@ def test_fields_that_were_not_checked_stay_blind(folder):
         skysieve.load(run).posterior(folder / "mock.npy")
 
 
+@including("page")
 def test_only_unblind_lifts_it_and_later_edits_are_on_record(folder):
     config, run = folder / "analysis.toml", folder / "run"
     edit(config, ", blind = true", "")

@@ -8,19 +8,18 @@ import torch
 import zuko
 from scipy import stats
 from scipy.integrate import trapezoid
+from shortcuts import including
 from stand_ins import FIDUCIAL, latin_hypercube, write_set
+from toys import job_of
 
 import skysieve
 from skysieve import InputError
 from skysieve.config.analysis import read_config
 from skysieve.geometry import SmoothedBox
-from skysieve.inference import folded as camels_paper
-from skysieve.inference.folded import FoldedPosterior, evidence_flow
+from skysieve.inference.folded import FoldedPosterior
 from skysieve.io import camels
 from skysieve.parameters.priors import Marginal, Prior
-from skysieve.pipeline.inputs import Inputs
-from skysieve.simulations.design import UserParts
-from skysieve.simulations.split import paper_split
+from skysieve.recipes import camels_paper
 from skysieve.summaries.resnet import Periodic, resnet10t
 from skysieve.training.loop import Epochs
 
@@ -50,20 +49,21 @@ def configure(folder, keys='suite = "Astrid"\nfields = "Mtot"', top=""):
 
 
 def opened(*arguments):
-    config = configure(*arguments)
-    return Inputs.open(read_config(config), config.parent, UserParts())
+    return job_of(configure(*arguments)).simulations
 
 
 def test_fields_are_channels_and_each_suite_has_its_priors(folder):
     observations = '[observations]\ncv = { suite = "simba" }\nown = { suite = "Astrid" }'
-    inputs = opened(folder, f'suite = "astrid"\nfields = ["Mstar", "Mtot"]\n{observations}')
-    assert inputs.design.priors["A_AGN2"] == ("log_uniform", 0.25, 4.0)
-    assert not inputs.counts()["reweighted"]
+    keys = f'suite = "astrid"\nfields = ["Mstar", "Mtot"]\n{observations}'
+    job = job_of(configure(folder, keys))
+    simulations = job.simulations
+    assert simulations.design.priors["A_AGN2"] == ("log_uniform", 0.25, 4.0)
+    assert not simulations.counts()["reweighted"]
     stars = np.load(folder / "Astrid/Maps_Mstar_Astrid_LH_z=0.00.npy")
-    np.testing.assert_array_equal(inputs.source.stored.read(np.array([31]))[0, 0], stars[31])
+    np.testing.assert_array_equal(simulations.source.stored.read(np.array([31]))[0, 0], stars[31])
     table = np.loadtxt(folder / "Astrid/params_LH_Astrid.txt")
-    np.testing.assert_array_equal(inputs.theta[[29, 30]], table[[1, 2]])
-    other, own = inputs.observations.values()
+    np.testing.assert_array_equal(simulations.theta[[29, 30]], table[[1, 2]])
+    other, own = job.observations.values()
     np.testing.assert_array_equal(other.truth[0], [0.3, 0.8, *[np.nan] * 4])
     np.testing.assert_array_equal(own.truth[0], FIDUCIAL)
     assert own.boxes.tolist() == [0] * 15 + [1] * 15
@@ -77,9 +77,9 @@ def test_grids_and_old_table_names(tmp_path, rng, spelling):
     np.save(folder / f"Grids_Mgas_SIMBA_LH_8_z={spelling}.npy", rng.random((100, 8, 8, 8)))
     np.save(folder / "Grids_Mgas_SIMBA_LH_8_z=0.0.npy", np.zeros(3))
     np.savetxt(folder / "params_SIMBA.txt", latin_hypercube("SIMBA", 100, rng))
-    inputs = opened(folder, 'suite = "SIMBA"\nfields = "Mgas"\ngrid = 8\nredshift = 0.5')
-    assert inputs.design.field_shape == (1, 8, 8, 8)
-    assert inputs.design.priors["A_AGN2"] == ("log_uniform", 0.5, 2.0)
+    simulations = opened(folder, 'suite = "SIMBA"\nfields = "Mgas"\ngrid = 8\nredshift = 0.5')
+    assert simulations.design.field_shape == (1, 8, 8, 8)
+    assert simulations.design.priors["A_AGN2"] == ("log_uniform", 0.5, 2.0)
 
 
 def test_labels_are_cross_checked(folder):
@@ -174,7 +174,7 @@ def test_the_papers_smoothing_split_and_schedule():
     np.testing.assert_allclose(smooth[0, 0, 0], wave * np.exp(-((0.4 * np.pi) ** 2) / 2), atol=1e-5)
     order = np.arange(1000)
     np.random.default_rng(1).shuffle(order)
-    split = paper_split(np.arange(15000) // 15, np.ones(1000, bool))
+    split = camels_paper.CamelsPaper().split(None, np.arange(15000) // 15, np.ones(1000))
     assert set(split.calibration // 15) == set(order[950:])
     assert (len(split.training), len(split.validation)) == (13500, 750)
     rates = [camels_paper.peak_rates(gas, cut) for cut in (True, False) for gas in (False, True)]
@@ -189,7 +189,7 @@ def test_the_papers_smoothing_split_and_schedule():
         assert 1e-4 * ours.rate(7 * epoch + 3) == pytest.approx(theirs.get_last_lr()[0])
         optimiser.step()
         theirs.step()
-    assert len(evidence_flow().transform.transforms) == 8
+    assert len(camels_paper.maf(40, 1).transform.transforms) == 8
 
 
 def test_the_mafs_posterior_is_folded_into_the_prior():
@@ -209,9 +209,10 @@ def test_the_mafs_posterior_is_folded_into_the_prior():
 
 
 @pytest.mark.parametrize("preset", ["camels-paper", "camels-paper-unsmoothed"])
+@including("page")
 def test_the_preset_trains_and_reports(folder, preset, monkeypatch):
     """With small flows, since the report's searches of the paper's take most of a minute."""
-    monkeypatch.setattr(camels_paper, "_maf", partial(zuko.flows.MAF, transforms=2))
+    monkeypatch.setattr(camels_paper, "maf", partial(zuko.flows.MAF, transforms=2))
     smoothed = preset == "camels-paper"
     keys = f"""suite = "Astrid"\nfields = "Mstar"
         [priors]\nOmega_m.uniform = [0.1, 0.5]
@@ -230,8 +231,27 @@ def test_the_preset_trains_and_reports(folder, preset, monkeypatch):
     assert 0.1 <= samples.min() < samples.max() <= 0.5
     with pytest.raises(InputError, match="out of range"):
         analysis.posterior(x, scale=46.0 if smoothed else 7.0)
-    with pytest.raises(InputError, match="each field alone"):
-        analysis.check(x, together=True)
+    if smoothed:
+        assert_goes_beyond_the_paper(analysis, folder)
+
+
+def assert_goes_beyond_the_paper(analysis, folder):
+    """Fields together, the predictive check, and another prior."""
+    x = np.load(folder / "Astrid/Maps_Mstar_Astrid_CV_z=0.00.npy")
+    for fields, approximate in ((x[:15], False), (x, True)):
+        verdict = analysis.check(fields, together=True)
+        assert (verdict.tests, verdict.approximate) == (["evidence"], approximate)
+        assert verdict.passes.tolist() == [True]
+        assert analysis.check(1e9 * fields + 1e20, together=True).passes.tolist() == [False]
+    assert not analysis.explain(1e9 * x + 1e20, together=True).passes
+    samples = analysis.posterior(x, 45.0, together=True).sample(200, seed=0)
+    assert samples.shape == (1, 200, 1) and 0.1 <= samples.min() < samples.max() <= 0.5
+    assert analysis.predictive(x[0], 45.0).p_value > 0.02
+    assert analysis.predictive(1e3 * x[0], 45.0).p_value <= 0.05
+    narrow = analysis.posterior(x[0], 45.0, priors={"Omega_m": {"normal": [0.3, 0.001]}})
+    samples = narrow.sample(2000, seed=0)
+    assert samples.mean() == pytest.approx(0.3, abs=0.001)
+    assert samples.std() == pytest.approx(0.001, rel=0.1)
 
 
 def test_the_example_configurations_are_valid():

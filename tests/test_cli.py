@@ -7,6 +7,7 @@ import tomllib
 import numpy as np
 import pytest
 import torch
+from shortcuts import including
 from toys import BOX, edit, small_analysis
 
 import skysieve
@@ -135,6 +136,7 @@ def test_a_failed_verdict_is_still_exit_status_0(vector_run, tmp_path):
     assert done.stdout.splitlines()[-1] == "Report: out/report.html"
 
 
+@including("page", "learning curve")
 def test_a_small_demo_and_its_mocks(command, tmp_path, monkeypatch):
     small = 'kind = "lognormal"\nn = 120\npixels = 16\n[training]\nsteps = 10'
     text = examples.template("demo.toml").replace('kind = "lognormal"', small)

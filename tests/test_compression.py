@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from toys import filtered, wavenumbers
+from toys import filtered, statistics_of, wavenumbers
 
 from skysieve.geometry import Box, Cuts, Vector
-from skysieve.summaries.compressor import Features
 from skysieve.summaries.flat_statistics import FlatStatistics
+from skysieve.summaries.leakage import MaskCoupling
+from skysieve.summaries.linear import LinearCompression
 from skysieve.summaries.networks import FlatNetwork
 from skysieve.summaries.preprocessing import Preprocessing, Standardiser, resolution
 from skysieve.summaries.regression import relevance_regression
@@ -22,14 +23,19 @@ KINDS = {
 }
 
 
+def linear_of(cuts):
+    return LinearCompression(MaskCoupling(statistics_of(cuts)), lambda label: True)
+
+
 def test_probes_that_are_cut_differently_are_weighed_as_their_errors_say(rng):
     """Each probe has a poor entry on large scales, and a good one on small scales."""
     cuts, noise = Cuts(Vector(2, [1.0, 2.0]), 2, {"a": [0], "b": [1]}, [1.0, np.inf]), [1, 0.2] * 2
-    projection, u = Features(cuts, 1).projection, rng.standard_normal((8000, 1))
+    projection, u = linear_of(cuts), rng.standard_normal((8000, 1))
     z = u + noise * rng.standard_normal((8000, 4))
-    projection.fit(z[:4000], u[:4000], np.ones(4000), np.arange(4000))
+    projection.statistics.standardiser.fit(z, 1e-15)
+    projection.regress(z[:4000], u[:4000], np.ones(4000), np.arange(4000))
     for cut, precision in (([np.inf, 1], 28), ([np.inf, np.inf], 53), ([1, 1], 3), ([0, 1], 2)):
-        estimate = projection.select(projection(z[4000:]), np.tile(cut, (4000, 1)))[:, -1:]
+        estimate = projection.select(projection.project(z[4000:]), np.tile(cut, (4000, 1)))[:, -1:]
         assert (estimate - u[4000:]).std() == pytest.approx(precision**-0.5, rel=0.05)
 
 
@@ -63,13 +69,13 @@ def test_statistics_are_finite_and_do_not_depend_on_units(kind, magnitude, rng):
 def test_a_constant_entry_is_tolerated_and_a_tiny_one_survives(rng):
     x = np.column_stack([np.full(1000, 0.049), 1e-9 * rng.standard_normal(1000)]).astype("f4")
     x[::2, 0] = np.nextafter(x[::2, 0], np.float32(1))
-    features = Features(Cuts(Vector(2), 1), 1)
-    features.preprocessing.fit(x.astype(float), resolution(x.dtype))
-    values = measure(features.statistics, x[:, None])
-    z = features.standardiser.fit(values, float(features.preprocessing.eps))(values)
+    stage = statistics_of(Cuts(Vector(2), 1))
+    stage.fixed.preprocessing.fit(x.astype(float), resolution(x.dtype))
+    values = measure(stage.fixed, x[:, None])
+    z = stage.standardiser.fit(values, float(stage.fixed.preprocessing.eps))(values)
     assert not z[:, 0].any()
     assert z[:, 1].std() > 0.9
-    moved = features.standardiser(measure(features.statistics, np.array([[[0.06, 0.0]]])))
+    moved = stage.standardiser(measure(stage.fixed, np.array([[[0.06, 0.0]]])))
     assert moved[0, 0] > 10
 
 
@@ -139,6 +145,6 @@ def test_projection_trains_later_stages_on_honest_errors(rng):
     """With nothing to learn, and three near copies of each simulation, nothing seems learned."""
     z = rng.standard_normal((100, 200)).repeat(3, 0) + 0.1 * rng.standard_normal((300, 200))
     u, ids = rng.standard_normal((100, 1)).repeat(3, 0), np.arange(100).repeat(3)
-    projection = Features(Cuts(Vector(200), 1), 1).projection
-    cross_fitted = projection.fit(z, u, np.ones(300), ids)
+    projection = linear_of(Cuts(Vector(200), 1))
+    cross_fitted = projection.regress(z, u, np.ones(300), ids)
     assert np.corrcoef(cross_fitted[:, 0, 0], u[:, 0])[0, 1] < 0.3

@@ -92,17 +92,17 @@ def test_a_run_survives_a_kill_a_rival_a_full_disk_and_files_cut_short(tmp_path,
 
 def test_a_stage_that_comes_out_differently_outdates_all_that_followed_it(tmp_path):
     def run(weight):
-        done, parent = [], None
+        done, parents = [], []
         with RunFolder(tmp_path).locked() as folder:
             for name in ("first", "second", "third"):
-                if folder.needs_work(path := folder.stage(name, [parent]), [[parent]]):
+                if folder.needs_work(path := folder.stage(name, parents), parents):
                     assert "stages" not in read_json(tmp_path / "skysieve.json")
                     write_tensors(
-                        path / "w.safetensors", {"w": np.full(9, 0 if parent else weight)}
+                        path / "w.safetensors", {"w": np.full(9, 0 if parents else weight)}
                     )
                     folder.finish(path, 1)
                     done.append(name)
-                parent = path.name
+                parents = [path.name]
             folder.commit()
         return done
 

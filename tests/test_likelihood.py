@@ -5,16 +5,17 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from toys import BOX, box_fields, write_analysis
+from shortcuts import including
+from toys import BOX, NO_NETWORK, box_fields, write_analysis
 
 import skysieve
 from skysieve import InputError
-from skysieve.inference import likelihood, mcmc, tempering
+from skysieve.inference import likelihood, mcmc, nle, tempering
 from skysieve.inference.density import Batch, Ensemble
-from skysieve.summaries.heads import MixtureHead
-from skysieve.inference.sigmoid_flow import SigmoidFlow
 from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood
+from skysieve.inference.sigmoid_flow import SigmoidFlow
 from skysieve.streams import seeded_torch
+from skysieve.summaries.heads import MixtureHead
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
 
@@ -106,16 +107,15 @@ def test_summaries_that_were_fitted_too_well_do_not_make_it_overconfident(guarde
     assert (np.abs(ratio - 1) < 0.1).all() if guarded else (ratio < 0.75).any()
 
 
+@including("learning curve")
 def test_members_share_one_split_that_keeps_simulations_whole(tmp_path, rng, monkeypatch):
-    from skysieve.pipeline import likelihood_stages
-
     calls = []
 
     def spy(model, training, validation, *rest):
         calls.append((model.density.members, set(training.ids), set(validation.ids)))
         return train_likelihood(model, training, validation, *rest)
 
-    monkeypatch.setattr(likelihood_stages, "train_likelihood", spy)
+    monkeypatch.setattr(nle, "train_likelihood", spy)
     theta = rng.uniform(-1, 1, (120, 2))
     x = theta.repeat(15, 0) + rng.standard_normal((1800, 2))
     analysis = skysieve.run(write_analysis(tmp_path, x, theta), tmp_path / "run")
@@ -135,7 +135,7 @@ def crowded(tmp_path_factory):
     offset = rng.normal(0, OFFSET, 6000)
     x = rng.normal(theta + np.outer(offset, [1, 0]), NOISE)
     table = np.column_stack([theta, offset, theta.sum(1)])
-    extra = "[training]\nsteps = 400\n[derived]\nsum = 'a + b'\n[labels]\nb = '\\beta'"
+    extra = NO_NETWORK + "[training]\nsteps = 400\n[derived]\nsum = 'a + b'\n[labels]\nb = '\\beta'"
     config = write_analysis(folder, x, table, extra=extra, names="a b offset sum")
     return skysieve.run(config, folder / "run")
 
@@ -211,7 +211,7 @@ def test_getdist_gives_our_constraints_labels_and_ranges(crowded, tmp_path):
 
 def test_the_prior_is_counted_once_and_is_in_the_chains(tmp_path, rng):
     theta = rng.standard_normal((6000, 1))
-    priors, extra = "a = { normal = [0, 1] }", "[training]\nsteps = 50"
+    priors, extra = "a = { normal = [0, 1] }", NO_NETWORK + "[training]\nsteps = 50"
     config = write_analysis(
         tmp_path, rng.normal(theta), theta, priors=priors, extra=extra, names="a"
     )
@@ -256,7 +256,7 @@ def test_a_simulator_draws_from_the_constrained_prior(tmp_path):
     config.write_text(
         '[simulations]\nkind = "function"\nn = 1000\n[geometry]\nkind = "vector"\n'
         "[priors]\na = { uniform = [0, 1] }\nb = { uniform = [0, 1] }\n"
-        '[constraints]\norder = "a < b"\n[training]\nsteps = 100'
+        '[constraints]\norder = "a < b"\n' + NO_NETWORK + "[training]\nsteps = 100"
     )
 
     def simulator(point, rng):

@@ -5,6 +5,7 @@ import own_network
 import own_simulator
 import own_statistics
 import pytest
+from scipy import stats
 from torch import nn
 
 import skysieve
@@ -61,6 +62,29 @@ def test_own_statistics_inform_and_keep_the_cuts_promise(tmp_path, rng):
         skysieve.load(tmp_path / "run", statistics=lambda field: np.abs(field).sum())
 
 
+def test_own_statistics_can_stand_alone(tmp_path, rng):
+    """All 60 entries measure a, and the user's statistic is the mean of four."""
+
+    def shifted(parameters, rng):
+        return parameters["a"] + rng.standard_normal(60)
+
+    def mean_of_four(field):
+        return field[0, :4].mean()
+
+    config = configure(tmp_path, 600, 100, '[compression]\nnetwork = false\nstatistics = "own"')
+    with pytest.raises(InputError, match="statistics=my_statistics"):
+        skysieve.run(config, tmp_path / "run", simulator=shifted)
+    analysis = skysieve.run(config, tmp_path / "run", simulator=shifted, statistics=mean_of_four)
+    x = np.stack([shifted({"a": 0.0}, rng) for _ in range(50)])
+    moved = x + 0.5 * (np.arange(60) >= 4)
+    a, b = (analysis.posterior(f, np.inf).sample(200, seed=0) for f in (x, moved))
+    np.testing.assert_array_equal(a, b)
+    mean = x[:, :4].mean(1)
+    exact = stats.truncnorm((-1 - mean) / 0.5, (1 - mean) / 0.5, mean, 0.5)
+    assert np.abs(a.mean((1, 2)) - exact.mean()).mean() < 0.08
+    assert a.std(1).mean() == pytest.approx(exact.std().mean(), rel=0.15)
+
+
 def test_an_own_network_is_trained_and_reloaded(tmp_path, rng):
     config = configure(tmp_path, extra="[compression]\nstatistics = false")
     first = skysieve.run(config, tmp_path / "run", simulator=noise, network=Squares)
@@ -112,7 +136,8 @@ def test_faulty_parts_are_named(tmp_path, parts, message):
 
 def test_the_worked_examples_parts_fit_together(tmp_path, capsys):
     config = own_simulator.write_config(tmp_path)
-    config.write_text(config.read_text().replace("n = 1000", "n = 300") + "[training]\nsteps = 60")
+    brief = "[training]\nsteps = 60\n[validation]\ntwo_point = false"
+    config.write_text(config.read_text().replace("n = 1000", "n = 300") + brief)
     parts = {"statistics": own_statistics.peaks, "network": own_network.network}
     analysis = skysieve.run(config, tmp_path / "run", simulator=own_simulator.counts, **parts)
     samples = analysis.posterior(own_simulator.observation(), scale=np.inf).sample(500, seed=0)[0]

@@ -2,16 +2,14 @@ import numpy as np
 import pytest
 import torch
 from astropy.io import fits
-from toys import filtered, wavenumbers, write_analysis
+from shortcuts import including
+from toys import filtered, job_of, wavenumbers, write_analysis
 
 import skysieve
 from skysieve import InputError
-from skysieve.config.analysis import read_config
 from skysieve.geometry import Patch
 from skysieve.io.arrays import open_array
 from skysieve.io.fields import Fields, read_mask
-from skysieve.pipeline.inputs import Inputs
-from skysieve.simulations.design import UserParts
 from skysieve.summaries.flat_statistics import FlatStatistics
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
@@ -34,6 +32,7 @@ def observe(x, hidden=np.nan):
 
 
 @pytest.fixture(scope="module")
+@including("page")
 def analysis(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("patch"), np.random.default_rng(6)
     fits.writeto(folder / "mask.fits", MASK.astype("u1"))
@@ -118,11 +117,11 @@ def test_the_fair_universe_layout_with_its_labels_and_noise(tmp_path, rng):
     fits.writeto(tmp_path / "mask.fits", MASK.astype("f8"))
     keys = '"label.npy"\ncolumns = ["T_AGN", "b", "a"]\nnoise = 0.5'
     config.write_text(config.read_text().replace('"theta.txt"', keys))
-    inputs = Inputs.open(read_config(config), tmp_path, UserParts())
-    np.testing.assert_array_equal(inputs.theta, labels[..., :2].reshape(-1, 2))
-    assert inputs.design.field_shape == (1, 28, 20)
-    assert inputs.counts()["n_simulations"] == 120
-    x = inputs.source.stored.read(np.array([7, 7, 8]))[:, 0]
+    simulations = job_of(config).simulations
+    np.testing.assert_array_equal(simulations.theta, labels[..., :2].reshape(-1, 2))
+    assert simulations.design.field_shape == (1, 28, 20)
+    assert simulations.counts()["n_simulations"] == 120
+    x = simulations.source.stored.read(np.array([7, 7, 8]))[:, 0]
     noise = x[:, MASK] - packed[2, [1, 1, 2]]
     assert noise.std() == pytest.approx(0.5, rel=0.1)
     assert np.array_equal(noise[0], noise[1])

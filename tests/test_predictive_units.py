@@ -4,20 +4,19 @@ import healpy as hp
 import numpy as np
 import pytest
 import torch
-from toys import vector_fields
+from toys import statistics_of, vector_fields
 
 from skysieve import figures
 from skysieve.checks.predictive import Predictive
 from skysieve.geometry import Box, Cuts, Patch, Sphere, Vector
 from skysieve.geometry.pixels import Pixels
-from skysieve.summaries.compressor import Features
 
 UNITS = np.array([3e13, 2e-9])
 
 
 def measured(geometry, x, rng):
     """The labels and values (n, m) of the powers, or entries, of fields x (n, 2, ...)."""
-    statistics = Features(Cuts(geometry, 2, {}, None, True), 1).statistics
+    statistics = statistics_of(Cuts(geometry, 2, {}, None, True)).fixed
     statistics.preprocessing.fit(statistics.alike(x, rng), 1e-15)
     columns = np.flatnonzero([s.name in ("power", "entry") for s in statistics.labels])
     values = statistics(torch.from_numpy(x)).numpy()[:, columns]

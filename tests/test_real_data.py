@@ -10,7 +10,7 @@ def test_simba_differs_from_illustris_tng_at_small_radii_alone(
     shared, tmp_path, monkeypatch, capsys
 ):
     """The example, trained briefly and without the report's 1200 posteriors."""
-    brief = example.CONFIG.partition("[observations]")[0] + "[training]\nsteps = 400"
+    brief = example.CONFIG.partition("[observations]")[0] + "[training]\nsteps = 100"
     data = shared / "camels/camels_gas_profiles"
     monkeypatch.setattr(example, "CONFIG", brief)
     monkeypatch.setattr(sys, "argv", ["example", str(data), "--out", str(tmp_path)])

@@ -6,16 +6,18 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from shortcuts import including
 from toys import edit, small_analysis
 
 import skysieve
 from skysieve import InputError
+from skysieve.checks.validation import ValidationStage
 from skysieve.examples import prepare_demo
-from skysieve.summaries.heads import PosteriorFlow
-from skysieve.pipeline import stages
+from skysieve.simulations.split import split_by_simulation
 from skysieve.store import run_folder
 from skysieve.store.files import RowWriter, is_whole, write_tensors
 from skysieve.store.run_folder import RunFolder
+from skysieve.summaries.heads import PosteriorFlow
 from skysieve.summaries.statistics import VectorStatistics
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
@@ -65,14 +67,14 @@ def test_a_rerun_redoes_only_what_an_edit_outdated(copy):
         before = stage_files(copy / "run")
         skysieve.run(copy / "analysis.toml", copy / "run")
         changed = stage_files(copy / "run").items() - before.items()
-        assert len(list((copy / "run/stages").iterdir())) == 8
+        assert len(list((copy / "run/stages").iterdir())) == 10
         return {path.parent.name.split("-")[0] for path, _ in changed}
 
     edit(copy / "analysis.toml", "sky = ", "renamed = ")
     assert redone() == set()
     assert {p.stem for p in (copy / "run/chains").iterdir()} == {"renamed"}
     edit(copy / "analysis.toml", "steps = 10", "steps = 11")
-    after_prior = {"route", "verdict", "validation", "safeguards"}
+    after_prior = {"route", "evidence", "goodness", "verdict", "validation", "safeguards"}
     assert redone() == {"compressor", "likelihood"} | after_prior
     edit(copy / "analysis.toml", "[training]", '[derived]\nc = "a + b"\n[training]')
     assert redone() == {"validation", "safeguards"}
@@ -121,8 +123,6 @@ def test_parameters_travel_by_name(original, copy):
 
 
 def test_preprocessing_is_fitted_on_training_fields_alone(original, copy):
-    from skysieve.simulations.split import split_by_simulation
-
     split, fields = (
         split_by_simulation(np.arange(150), np.ones(150, bool), 0),
         np.load(copy / "fields.npy"),
@@ -180,7 +180,7 @@ def test_every_stored_file_is_checksummed_and_a_rerun_mends_it(original, copy):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
         with pytest.raises(InputError, match=f"{path.name} .*damaged"):
             skysieve.load(run)
-        if path.name not in ("statistics.npy", "tests.safetensors", "skysieve.json"):
+        if path.name not in ("statistics.npy", "goodness.safetensors", "skysieve.json"):
             path.write_bytes(whole)
         else:
             skysieve.run(copy / "analysis.toml", run)
@@ -195,10 +195,11 @@ def test_a_checkpoint_knows_its_own_damage(tmp_path):
     assert not is_whole(path)
 
 
+@including("page")
 def test_an_upgrade_redoes_the_stages_that_it_changed_and_claims_no_others(copy, monkeypatch):
     run, before = copy / "run", stage_files(copy / "run")
     with monkeypatch.context() as patch:
-        patch.setitem(stages.VERSIONS, "validation", stages.VERSIONS["validation"] + 1)
+        patch.setattr(ValidationStage, "version", ValidationStage.version + 1)
         patch.setattr(
             run_folder, "_libraries", partial(dict, run_folder._libraries(), skysieve="9")
         )

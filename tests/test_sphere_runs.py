@@ -8,20 +8,19 @@ import gaussian_skies as skies
 import healpy as hp
 import numpy as np
 import pytest
+from shortcuts import including
 from surveys import DES, configure, model_of
-from toys import write_analysis
+from toys import job_of, write_analysis
 
 import skysieve
 from skysieve import InputError, figures
 from skysieve.checks.breakdown import Breakdown
 from skysieve.config.analysis import read_config
-from skysieve.inference.sigmoid_flow import Compression
-from skysieve.pipeline.inputs import Inputs
-from skysieve.simulations.design import UserParts
-from skysieve.store.files import read_record
+from skysieve.io.skies import Layout, open_skies
+from skysieve.recipes.des_paper import WarmUpSchedule
+from skysieve.recipes.job import open_source
 from skysieve.store.run_folder import RunFolder
 from skysieve.summaries.chebyshev_resnet import ChebyshevResNet
-from skysieve.summaries.sky_notes import SkyNotes
 from skysieve.survey.redshifts import mean_evolution
 
 NSIDE, EXAMPLES = 8, Path(__file__).parents[1] / "examples"
@@ -35,6 +34,7 @@ def of_amplitude(amp, rng, nside=NSIDE):
 
 
 @pytest.fixture(scope="module")
+@including("page", "images")
 def analysis(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("sphere"), np.random.default_rng(5)
     theta = rng.uniform(0.6, 1.4, (500, 1))
@@ -80,11 +80,15 @@ def test_a_sky_is_drawn_against_its_baseline(analysis, rng):
     finding = analysis.examine(of_amplitude([1.0], rng))
     maps, spectra = finding.breakdown.samples[:, 0, :, 0]
     assert abs(maps.mean() - spectra.mean()) < 2 * spectra.std()
-    assert figures.maps_against_spectra(finding).axes and finding.blinded().breakdown is None
+    curves = figures.maps_against_spectra(finding).axes[0].lines
+    for samples, curve in zip((spectra, maps), curves, strict=True):
+        x, y = curve.get_data()
+        assert np.average(x, weights=y) == pytest.approx(samples.mean(), abs=0.003)
+    assert finding.blinded().breakdown is None
 
 
 def test_the_spectra_that_are_drawn_stop_at_each_cut(analysis):
-    notes = read_record(analysis._trained.folders["sky"] / "sky.safetensors", SkyNotes)
+    notes = analysis._model.sky.result
     raw, *cut = notes.spectra[:, 0]
     for k, cl in zip(analysis.scales[:-1], cut, strict=False):
         assert cl[int(k) + 2 :].sum() < 0.02 * raw[int(k) + 2 :].sum() and cl[2:].sum() > 0
@@ -106,6 +110,7 @@ def test_each_bins_alignment_and_each_probes_interval_are_drawn_where_they_are(t
     np.testing.assert_allclose(drawn, expected, rtol=0.01)
 
 
+@including("page")
 def test_the_preset_trains_the_papers_networks_at_its_one_cut(tmp_path, rng):
     theta, nside = rng.uniform(0.6, 1.4, (110, 1)), 32
     observed = np.sort(hp.query_disc(nside, [0.7, 0.7, 0], 0.3))
@@ -126,15 +131,15 @@ def test_the_preset_trains_the_papers_networks_at_its_one_cut(tmp_path, rng):
     config = write_analysis(tmp_path, x, theta, geometry, PRIORS, extra, "amp")
     config.write_text('preset = "des-paper"\n' + config.read_text())
     analysis = skysieve.run(config, tmp_path / "run")
-    trained, sphere = analysis._trained, analysis.results["sphere"]
-    assert isinstance(trained.model.compressor.network, ChebyshevResNet)
-    assert trained.baseline.model.compressor.head[1].out_features == 1024
+    model, sphere = analysis._model, analysis.results["sphere"]
+    assert isinstance(model.estimator.compressor.network, ChebyshevResNet)
+    assert model.baseline.compressor.model.compressor.head[1].out_features == 1024
     assert sphere["beams_arcmin"] == pytest.approx([0.1 / 2.3548 * 3437.7 / 2**0.5, 0], rel=1e-3)
     before, after = (analysis.check(y).test_p_values for y in (x[:3], x[:3] * [[1], [-5]]))
     np.testing.assert_array_equal(before, after)
     with pytest.raises(InputError, match="one cut"):
         analysis.posterior(x[0], scale=30)
-    rates = [Compression(500000, 1e-3).rate(step) * 1e-3 for step in (0, 5000, 499999)]
+    rates = [WarmUpSchedule(500000, 1e-3).rate(step) * 1e-3 for step in (0, 5000, 499999)]
     assert rates == pytest.approx([1e-4, 1e-3, 1e-3])
 
 
@@ -144,13 +149,14 @@ def test_an_observation_must_be_in_the_masks_frame(tmp_path, rng):
     x, theta = rng.normal(size=(120, 768)), rng.uniform(0.6, 1.4, (120, 1))
     extra = '[observations]\nsky = { fields = "sky.fits" }'
     with pytest.raises(InputError, match="another frame"):
-        opened(write_analysis(tmp_path, x, theta, SPHERE, PRIORS, extra, "amp"))
+        job_of(write_analysis(tmp_path, x, theta, SPHERE, PRIORS, extra, "amp"))
 
 
 def test_outdated_shards_outlive_a_rerun(tmp_path):
     with RunFolder(tmp_path).locked() as folder:
         (old := folder.kept("shards", 1)).mkdir()
-        folder.finish(folder.stage("model", folder.kept("shards", 2).name), 1)
+        stage = folder.stage("model", folder.kept("shards", 2).name)
+        folder.finish(stage, 1)
         folder.commit()
     assert old.is_dir() and old != folder.kept("shards", 2)
 
@@ -167,25 +173,21 @@ def test_the_presets_faulty_cuts_are_refused(tmp_path, settings, message):
     config = configure(tmp_path, DES + settings)
     config.write_text('preset = "des-paper"\n' + config.read_text())
     with pytest.raises(InputError, match=message):
-        opened(config)
-
-
-def opened(config):
-    return Inputs.open(read_config(config), config.parent, UserParts())
+        job_of(config)
 
 
 def test_the_small_example_infers_ten_parameters_from_even_weights(tmp_path):
     text = (EXAMPLES / "des_y3_small.toml").read_text().partition("[contaminations]")[0]
     (config := tmp_path / "small.toml").write_text(text)
-    inputs = opened(config)
-    design, split, ids = inputs.design, inputs.split, inputs.source.ids
+    simulations = job_of(config).simulations
+    design, split, ids = simulations.design, simulations.split, simulations.groups
     assert len(design.priors) == 10 and design.plane == ["Omega_m", "S_8"]
     assert list(design.probes) == ["lensing", "clustering"] and len(split.calibration) == 1000
-    assert not inputs.counts()["reweighted"] and not {*ids[split.training]} & {
+    assert not simulations.counts()["reweighted"] and not {*ids[split.training]} & {
         *ids[split.calibration]
     }
-    assert np.ptp(inputs.levelled) == 0 and design.confined["b_g2"] == [5]
-    first = inputs.theta[ids == 0]
+    assert np.ptp(simulations.flat_weights) == 0 and design.confined["b_g2"] == [5]
+    first = simulations.theta[ids == 0]
     assert not np.ptp(first[:, :3], axis=0).any()
     assert sorted((8 * design.prior.cdf(first)[:, 3]).astype(int)) == list(range(8))
 
@@ -201,7 +203,7 @@ def test_a_surveys_fields_have_the_parameters_that_the_run_is_told(tmp_path, com
         b_g2 = {{ uniform = [0.5, 3] }}
     """
     config = configure(tmp_path, settings, 16)
-    source = skysieve.simulations.simulators.open_source(read_config(config), tmp_path)
+    source = open_source(read_config(config), tmp_path)
     fields = source.fields(RunFolder(tmp_path / "run"))
     x, sigma_8 = fields.read(np.arange(48)), source.parameters[:, 1]
     assert list(source.inferred) == ["b_g2"] and len(skysieve.Shards(tmp_path / "sims")) == 8
@@ -212,12 +214,12 @@ def test_a_surveys_fields_have_the_parameters_that_the_run_is_told(tmp_path, com
         )[0]
         == 0
     )
-    layout = skysieve.io.skies.Layout(**source.geometry["layout"])
-    stored = layout.fields(*skysieve.io.skies.open_skies(tmp_path / "sky.fits"), source.pixels)
+    # As a run's manifest keeps it.
+    layout = Layout(**json.loads(json.dumps(source.geometry))["layout"])
+    stored = layout.fields(*open_skies(tmp_path / "sky.fits"), source.pixels)
     np.testing.assert_array_equal(
         *(f.read(np.arange(2)) for f in (stored, source.mocks("clean", 2, {})[0]))
     )
-    assert json.dumps(source.geometry)
 
 
 @pytest.mark.parametrize(
@@ -234,6 +236,6 @@ def test_a_surveys_fields_have_the_parameters_that_the_run_is_told(tmp_path, com
 )
 def test_faulty_settings_are_refused_before_any_simulation(tmp_path, settings, message):
     with pytest.raises(InputError, match=message):
-        opened(
+        job_of(
             configure(tmp_path, f"{DES}[simulations.shells]\nn = 200\nnarrow = false\n{settings}")
         )

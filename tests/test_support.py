@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy import stats
+from shortcuts import including
 from toys import NOISE, vector_fields, write_analysis
 
 import skysieve
@@ -101,6 +102,7 @@ def test_the_des_y3_priors_are_cut_to_the_gower_street_mocks(shared):
     )
 
 
+@including("page")
 def test_a_run_says_that_it_cut_the_prior_and_refuses_a_sky_that_the_cut_would_move(tmp_path, rng):
     theta, skies = rng.uniform(-1, 1, (600, 2)), np.tile([[0.2, 0.0], [1.0, 0.0]], 4)
     skies += NOISE * np.repeat([1, -1], 4)

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from skysieve.pipeline.likelihood_stages import MAX_FIELDS, LikelihoodStages
+from skysieve.inference.nle import MAX_FIELDS
+from skysieve.recipes.des_paper import FlowLikelihood
 from skysieve.simulations.split import split_by_simulation
 from skysieve.simulations.thinning import thin, thinned_weights
 
@@ -27,10 +28,10 @@ def test_every_simulation_keeps_its_share_and_its_weight(rng):
 def test_the_des_presets_likelihood_sees_all_500_of_its_cosmologies(box_size):
     ids = np.arange(2500).repeat(400)
     split = split_by_simulation(ids, np.ones(2500, bool), 0, 0.2)
-    stages = SimpleNamespace(split=split, ids=ids, seed=0, fields_each=400)
-    stages.inputs = SimpleNamespace(nuisance_weights=np.ones(len(ids)))
-    stages.trained = SimpleNamespace(design=SimpleNamespace(preset="des-paper", box_size=box_size))
-    rows, held = LikelihoodStages._rows(stages)
+    simulations = SimpleNamespace(split=split, groups=ids, nuisance_weights=np.ones(len(ids)))
+    likelihood = object.__new__(FlowLikelihood)
+    likelihood.design = SimpleNamespace(seed=0, box_size=box_size)
+    rows, held = likelihood._rows(simulations)
     counts = np.unique(ids[rows], return_counts=True)[1]
     assert set(ids[rows]) == set(ids[split.validation]) and len(counts) == 500
     assert len(set(ids[rows[held]])) == 50 and not set(ids[rows[held]]) & set(ids[rows[~held]])

@@ -1,14 +1,18 @@
 """Fields of one universe: x = a (+ b) + a shared nuisance + the box's offset + noise."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy import stats
-from toys import small_analysis, vector_fields, write_analysis
+from toys import NO_NETWORK, small_analysis, vector_fields, write_analysis
 
 import skysieve
 from skysieve import InputError
+from skysieve.checks.together import JointScores
+from skysieve.inference import convergence, mcmc
 from skysieve.inference.nuisances import relevant_nuisances
-from skysieve.inference import convergence
+from skysieve.simulations.observations import observe
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
 
@@ -34,14 +38,23 @@ def analysis(tmp_path_factory):
     table = np.column_stack([rng.uniform(-1, 1, (2000, 2)), rng.standard_normal(2000), range(2000)])
     x = np.concatenate([universe(row[:2], row[2], 1, rng) for row in table])
     config = write_analysis(
-        folder, x, table, names="a b nuisance seed", extra="[training]\nsteps = 300"
+        folder, x, table, names="a b nuisance seed", extra=NO_NETWORK + "[training]\nsteps = 300"
     )
     return skysieve.run(config, folder / "run")
 
 
+def mean_scores_of(analysis):
+    """The verdict that a recipe with any tests can use: on the fields' mean scores."""
+    model = analysis._model
+    joint = JointScores(model.calibrator, model.pool)
+    return lambda x: joint(observe(model.design, x, None, True, None))
+
+
+@pytest.mark.parametrize("mean_scores", [False, True])
 @pytest.mark.parametrize(("boxes", "approximate"), [(1, False), (15, True)])
-def test_faithful_universes_get_valid_p_values(analysis, rng, boxes, approximate):
-    verdicts = [analysis.check(drawn(boxes, rng)[1], together=True) for _ in range(300)]
+def test_faithful_universes_get_valid_p_values(analysis, rng, boxes, approximate, mean_scores):
+    check = mean_scores_of(analysis) if mean_scores else partial(analysis.check, together=True)
+    verdicts = [check(drawn(boxes, rng)[1]) for _ in range(300)]
     p = np.concatenate([verdict.p_value for verdict in verdicts])
     assert p.shape == (300,)
     assert verdicts[0].approximate == approximate
@@ -59,6 +72,13 @@ def test_a_fault_that_no_field_shows_is_found_together(analysis, rng):
     assert analysis.check(x).passes.mean() > 0.8
     assert analysis.check(x, together=True).p_value[0] <= 0.01
     assert analysis.explain(x, together=True).causes[0].text.startswith("entry 4 is high")
+
+
+def test_mean_scores_find_a_fault_that_few_fields_show(analysis, rng):
+    check, fault = mean_scores_of(analysis), np.array([0, 0, 0, 0, 0.55, 0])
+    universes = [drawn(30, rng)[1] + fault for _ in range(10)]
+    assert np.mean([analysis.check(x).passes.mean() for x in universes]) > 0.7
+    assert np.mean([check(x).passes[0] for x in universes]) <= 0.2
 
 
 def test_fields_of_different_universes_fail(analysis, rng):
@@ -96,14 +116,19 @@ def test_seeds_and_row_numbers_are_not_nuisances(rng):
     assert relevant_nuisances(y, u, table, np.arange(1000)) == [0, 2]
 
 
+@pytest.fixture(scope="module")
+def few(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("few")
+    return skysieve.run(small_analysis(folder, 400), folder / "run")
+
+
 @pytest.mark.parametrize(("fields", "one_box"), [(30, False), (500, False), (6, True)])
-def test_false_alarms_hold_for_many_fields_and_few_simulations(tmp_path, rng, fields, one_box):
+def test_false_alarms_hold_for_many_fields_and_few_simulations(few, rng, fields, one_box):
     """Here the emulator's error, not the fields' noise, is what the null must get right."""
-    analysis = skysieve.run(small_analysis(tmp_path, 400), tmp_path / "run")
     groups, p = np.arange(fields) * (not one_box), []
     for theta in rng.uniform(-1, 1, (100, 2)):
         x = vector_fields(np.tile(theta, (fields, 1)), rng)
-        p.append(analysis.check(x, together=True, groups=groups).p_value[0])
+        p.append(few.check(x, together=True, groups=groups).p_value[0])
     assert np.mean(np.array(p) <= 0.05) <= 0.1
 
 
@@ -122,7 +147,7 @@ def test_a_posterior_that_cannot_be_sampled_leaves_the_verdict(
     analysis, rng, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(convergence, "MAX_STUCK", -1)
-    monkeypatch.setattr(convergence, "MAX_THINNING", 1)
+    monkeypatch.setattr(mcmc, "MAX_THINNING", 1)
     x = universe([0, 0], 0, 1, rng)
     found = analysis.apply(x, tmp_path, together=True)["observations"]["observation"]
     assert found["p_value"] == analysis.check(x, together=True).p_value[0]

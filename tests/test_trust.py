@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from shortcuts import including
 from toys import edit, small_analysis, vector_fields
 
 import skysieve
@@ -44,11 +45,12 @@ def test_a_weak_signal_counts_as_learned_and_chance_seldom_does(vector_run, rng)
     assert has_learned(found) and share(0.0) < 0.03 and share(0.5) > 0.97
 
 
+@including("page")
 def test_a_run_that_fails_coverage_trusts_no_posterior(vector_run, rng, tmp_path, monkeypatch):
     sky, found = vector_fields(np.zeros((1, 2)), rng), vector_run.validation
     assert vector_run.posterior(sky).trusted[0]
     failing = replace(found, coverage=replace(found.coverage, p_value=0.001))
-    monkeypatch.setattr(vector_run._trained, "validation", failing)
+    monkeypatch.setattr(vector_run._model.validation, "result", failing)
     for scale in (None, 2.0):
         with pytest.warns(skysieve.UntrustedScaleWarning, match="fails its coverage test"):
             assert not vector_run.posterior(sky, scale).trusted[0]

@@ -1,10 +1,12 @@
 """Contaminations, the search for a cut, recovery, and the predictive check."""
 
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy import stats
+from shortcuts import including
 from toys import (
     NOISE,
     VECTOR,
@@ -18,9 +20,11 @@ from toys import (
 
 import skysieve
 from skysieve import InputError, UntrustedScaleWarning, figures
+from skysieve.checks.calibrator import HeldOut
+from skysieve.checks.learning_curve import LearningCurve
 from skysieve.checks.robustness import Recovery, Shift
 from skysieve.checks.search import Search, Trial
-from skysieve.checks.validation import Mocks, Sufficiency, try_posteriors
+from skysieve.checks.validation import try_coverage
 from skysieve.inference.sampled import LikelihoodPosterior
 from skysieve.parameters.priors import Marginal, Prior
 
@@ -90,6 +94,7 @@ def test_recovery_passes_fails_or_needs_more_fields(miss, width, passes, rng):
 
 
 @pytest.fixture(scope="module")
+@including("page", "learning curve")
 def run(tmp_path_factory):
     """Two probes of eight entries. One systematic imitates a higher a, and one is plain to see."""
     folder, rng = tmp_path_factory.mktemp("contaminated"), np.random.default_rng(6)
@@ -160,9 +165,12 @@ def test_a_probe_alone_is_not_trusted_because_its_shift_cancels_the_others(run):
     assert run.robustness.allows(between, run.scales).tolist() == [True, True, False, False]
 
 
-def test_the_whole_procedure_is_calibrated(run):
+def test_the_whole_procedure_is_calibrated(run, rng):
     procedure = run.results["procedure"]
     assert procedure["coverage"]["passes"] and 0 < procedure["refused"] < 0.05
+    theta = rng.uniform(-1, 1, (4000, 2))
+    verdict = run.check(np.stack([vector_fields(theta, rng) for _ in range(2)], axis=1))
+    assert procedure["refused"] == pytest.approx(1 - verdict.trusted_scales.any(1).mean(), abs=0.02)
     bits = run.results["coverage"]["information_bits"]
     assert bits[0] < procedure["coverage"]["information_bits"][0] < bits[1]
 
@@ -192,7 +200,9 @@ def test_a_known_cosmology_is_recovered_unless_the_suite_is_off(vector_run, offs
     found = vector_run.examine(x, [0.2, 0.2], together=True).recovery
     assert found.result.passes is passes
     assert found.result.sigmas == pytest.approx(np.sqrt(2) * offset / (NOISE / 2), abs=0.4)
-    assert figures.recovery_of_truth(found).axes
+    *_, truth, mean = figures.recovery_of_truth(found).axes[0].lines
+    np.testing.assert_allclose(truth.get_xydata(), [[0.2, 0.2]])
+    np.testing.assert_allclose(mean.get_xydata(), [x.reshape(-1, 2).mean(0)], atol=0.02)
 
 
 @pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
@@ -203,11 +213,10 @@ def test_the_predictive_check_passes_faithful_maps_and_fails_on_extra_power(box_
     assert 0.3 < p.mean() < 0.7 and np.mean(p < 0.05) <= 0.1
     inside = [(c.predicted[0] < c.observed) & (c.observed < c.predicted[2]) for c in checks]
     assert 0.92 < np.mean(inside) < 0.99
+    quiet = box_run.predictive(x[0], 8.0)
     x[0, 1] = filtered(x[0, 1], np.where(wavenumbers(24) > 10, 2, 1))
     loud = box_run.predictive(x[0], 8.0)
-    assert (
-        loud.p_value == pytest.approx(box_run.predictive(x[0], 8).p_value) and loud.p_value > 0.02
-    )
+    assert loud.p_value == pytest.approx(quiet.p_value) and loud.p_value > 0.02
     assert loud.p_value_all < 0.02 and box_run.predictive(x[0], np.inf).p_value < 0.02
 
 
@@ -240,18 +249,19 @@ def test_half_of_ample_simulations_teach_the_likelihood_nearly_as_much(run):
     assert abs(run.validation.sufficiency.bits_lost[-1]) < 0.2
 
 
+@including("learning curve")
 def test_more_simulations_help_only_where_they_are_few(vector_run, tmp_path, rng):
     assert not vector_run.results["more_simulations"]["would_help"]
     theta = rng.uniform(-1, 1, (200, 2))
     x = np.tile(theta, 100) + 2 * rng.standard_normal((200, 200))
     few = skysieve.run(write_analysis(tmp_path, x, theta), tmp_path / "run").validation.sufficiency
     assert few.more_would_help and few.errors[0] > few.errors[1] > 1
-    assert Sufficiency(few.fractions, None, None, scatter=0.5).more_would_help
+    assert LearningCurve(few.fractions, None, None, scatter=0.5).more_would_help
 
 
 def test_mocks_follow_the_prior_and_failed_samplers_fail_coverage(rng, monkeypatch):
     theta = rng.random((5000, 1))
-    mocks = Mocks(np.arange(5000), theta, theta[:, 0], np.arange(5000) // 5).from_prior(1000)
+    mocks = HeldOut(np.arange(5000), theta, theta, theta[:, 0], np.arange(5000) // 5).at_most(1000)
     assert len(mocks.ids) == 1000
     assert stats.kstest(mocks.theta[:, 0], stats.beta(2, 1).cdf).pvalue > 0.001
 
@@ -260,8 +270,10 @@ def test_mocks_follow_the_prior_and_failed_samplers_fail_coverage(rng, monkeypat
     u = prior.draw(100 * 50, rng).reshape(100, 50, 1)
     monkeypatch.setattr(q, "draw", lambda size, rng: u.copy())
     monkeypatch.setattr(q, "log_density", lambda u: rng.random(u.shape[:2]))
-    faithful = Mocks(np.arange(100), theta[:100], np.ones(100), np.arange(100))
+    faithful = HeldOut(np.arange(100), theta[:100], theta[:100], np.ones(100), np.arange(100))
+    design = SimpleNamespace(prior=prior, plane=["a"], seed=0, subset=lambda names: [0])
+    estimator = SimpleNamespace(design=design, draws=50)
     for failed in (0, 10):
         u[:failed] = np.nan
-        found = try_posteriors([q], faithful, np.ones(1), [0], [0], 50, rng).coverage
+        found = try_coverage(estimator, [q], faithful, np.ones(1), None).coverage
         assert (found.n_failed, found.passes) == (failed, not failed)

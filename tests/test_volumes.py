@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from shortcuts import including
 from toys import BOX, write_analysis
 
 import skysieve
@@ -22,6 +23,7 @@ def cubes(theta, rng):
     return filtered(rng.standard_normal((len(theta), *Q.shape)), transfer)
 
 
+@including("page")
 def test_a_run_on_cubes(tmp_path, rng):
     theta = rng.uniform(-1, 1, (600, 2))
     x = cubes(theta[:60], rng)

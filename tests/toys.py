@@ -1,14 +1,24 @@
 """Small simulators and configurations for the tests."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+
+from skysieve import Recipe
+from skysieve.checks.goodness_test import GoodnessOfFitTest
+from skysieve.config.analysis import read_config
+from skysieve.inference.npe_or_nle import NPEorNLE
+from skysieve.recipes.job import open_job
+from skysieve.simulations.design import UserParts
+from skysieve.summaries.statistics_stage import Statistics
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 BOX = f'kind = "box"\nside_mpc_h = {2 * np.pi}'  # so that k counts fundamentals
 VECTOR = 'kind = "vector"'
 PRIORS = "a = { uniform = [-1, 1] }\nb = { uniform = [-1, 1] }"
 QUICK = "[training]\nsteps = 10"
+NO_NETWORK = "[compression]\nnetwork = false\n"
 NOISE = 0.2
 
 
@@ -53,6 +63,31 @@ def small_analysis(folder, n=150, **options):
     rng = np.random.default_rng(3)
     theta = rng.uniform(-1, 1, (n, 2))
     return write_analysis(folder, vector_fields(theta, rng), theta, **options)
+
+
+class NPE(NPEorNLE):
+    def __init__(self, compressor):
+        super().__init__(compressor)
+        self.nle.is_wanted = lambda job: False
+
+    def wanted(self, job):
+        return "flow"
+
+
+class PosteriorOnly(Recipe):
+    """For tests of a compressor. It trains no likelihood, evidence or anomaly map."""
+
+    estimator, tests, has_anomaly_map = NPE, (GoodnessOfFitTest,), False
+
+
+def job_of(config):
+    """The configuration's inputs, opened and checked. Nothing is trained."""
+    return open_job(read_config(config), config.parent)[0]
+
+
+def statistics_of(cuts):
+    """The unfitted stage of fixed statistics, for one parameter."""
+    return Statistics(SimpleNamespace(cuts=cuts, own=UserParts(), priors=["a"], seed=0))
 
 
 def edit(path, old, new):
