@@ -26,7 +26,8 @@ class GaussianLikelihood(skysieve.PosteriorEstimator):
         # Each cut has its own likelihood. A probe is off (0), or cut at a rung of the ladder.
         ladder, probes = self.design.cuts.ladder, self.design.cuts.probes
         cuts = np.array([cut for cut in product([0, *ladder], repeat=len(probes)) if any(cut)])
-        data = job.simulations.validation  # the compressor was not trained on these
+        # The compressor was not trained on these. A good covariance needs a few hundred.
+        data = job.simulations.validation
         x = self.terms(job.simulations.theta[data.rows])
         s = self.compressor(data, cuts)[..., : len(self.design.priors)].swapaxes(0, 1)
         slopes = np.linalg.pinv(x) @ s

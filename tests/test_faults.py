@@ -231,9 +231,11 @@ def sparse(path, shape):
     os.truncate(path, len(header) + 4 * int(np.prod(shape)))
 
 
-def test_input_past_the_limits_is_refused_at_once_in_little_memory(tmp_path):
+def test_input_past_the_limits_is_refused_at_once_in_little_memory(tmp_path, rng):
+    theta = rng.uniform(-1, 1, (100, 2))
+
     def arrays(name, shape, geometry):
-        config = write_analysis(tmp_path / name, np.ones(1), np.eye(100, 2), geometry)
+        config = write_analysis(tmp_path / name, np.ones(1), theta, geometry)
         sparse(config.with_name("fields.npy"), shape)
         return ["run", str(config)]
 

@@ -152,7 +152,7 @@ def test_a_posterior_that_cannot_be_sampled_leaves_the_verdict(
     found = analysis.apply(x, tmp_path, together=True)["observations"]["observation"]
     assert found["p_value"] == analysis.check(x, together=True).p_value[0]
     assert (found["chains"], found["constraints"]["a"]["mean"]) == ([], None)
-    with pytest.raises(InputError, match="The sampler failed"):
+    with pytest.raises(skysieve.SamplingError, match="The sampler failed"):
         analysis.posterior(x, np.inf, together=True).sample(10)
 
 
