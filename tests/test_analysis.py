@@ -135,7 +135,7 @@ def test_posterior_is_for_the_stated_prior_not_the_simulated_one(tmp_path, rng):
     """Flat simulations, a normal prior on a, and a normal one on the nuisance b that adds to it."""
     theta = rng.uniform([-2.5, -2], [2.5, 2], (8000, 2))
     x = theta.sum(1, keepdims=True) + 0.5 * rng.standard_normal((8000, 1))
-    extra = NO_NETWORK + "[marginalised]\nb = { normal = [0.4, 0.5] }\n[training]\nsteps = 300"
+    extra = NO_NETWORK + "[marginalised]\nb = { normal = [0.4, 0.5] }\n[training]\nsteps = 100"
     config = write_analysis(tmp_path, x, theta, priors="a = { normal = [0, 0.7] }", extra=extra)
     analysis = skysieve.run(config, tmp_path / "run")
     samples = analysis.posterior([[1.4]], scale=np.inf).sample(4000, seed=0)

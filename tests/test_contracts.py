@@ -51,7 +51,9 @@ def runs(tmp_path_factory):
             np.savetxt(folder / "k.txt", np.arange(1.0, 9.0))
             extra = f"{NO_NETWORK}[scales]\nladder = [4.0, inf]\n[training]\nsteps = 30"
             geometry = VECTOR + '\nentry_scales = "k.txt"'
-            config = small_analysis(folder, 3000 if name == "own_estimator" else 1000, geometry=geometry, extra=extra)
+            config = small_analysis(
+                folder, 3000 if name == "own_estimator" else 1000, geometry=geometry, extra=extra
+            )
             skysieve.run(config, folder / "run", **parts)
         else:
             parts = PARTS.get(name, {})

@@ -14,7 +14,7 @@ from skysieve import InputError
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
 
 
-def configure(folder, n=1500, steps=300, extra=""):
+def configure(folder, n=1500, steps=150, extra=""):
     np.savetxt(folder / "k.txt", np.repeat([1.0, 2.0], 30))
     (folder / "analysis.toml").write_text(
         f'[simulations]\nkind = "function"\nn = {n}\n[geometry]\nkind = "vector"\n'

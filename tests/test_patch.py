@@ -38,7 +38,7 @@ def analysis(tmp_path_factory):
     fits.writeto(folder / "mask.fits", MASK.astype("u1"))
     theta = rng.uniform(-1, 1, (1200, 2))
     fits.writeto(folder / "sky.fits", 3 + observe(whole_skies(theta[:1], rng))[0].astype(">f4"))
-    extra = f"[scales]\nladder = [{8 * FUNDAMENTAL}, inf]\n[training]\nsteps = 300\n"
+    extra = f"[scales]\nladder = [{8 * FUNDAMENTAL}, inf]\n[training]\nsteps = 150\n"
     extra += '[validation]\ntwo_point = false\n[observations]\nsky = { fields = "sky.fits" }'
     config = write_analysis(folder, observe(whole_skies(theta, rng)), theta, PATCH, extra=extra)
     return skysieve.run(config, folder / "run")

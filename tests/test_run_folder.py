@@ -17,6 +17,7 @@ from skysieve.simulations.split import split_by_simulation
 from skysieve.store import run_folder
 from skysieve.store.files import RowWriter, is_whole, write_tensors
 from skysieve.store.run_folder import RunFolder
+from skysieve.summaries import hybrid
 from skysieve.summaries.heads import PosteriorFlow
 from skysieve.summaries.statistics import VectorStatistics
 
@@ -33,6 +34,14 @@ def stage_files(run):
 
 def snapshot(folder):
     return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and "lock" not in p.name}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_validation_draws():
+    """These runs have 20 validation fields, and no test here looks at a posterior's quality."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hybrid, "VALIDATION_DRAWS", 40)
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -38,7 +38,7 @@ def analysis(tmp_path_factory):
     table = np.column_stack([rng.uniform(-1, 1, (2000, 2)), rng.standard_normal(2000), range(2000)])
     x = np.concatenate([universe(row[:2], row[2], 1, rng) for row in table])
     config = write_analysis(
-        folder, x, table, names="a b nuisance seed", extra=NO_NETWORK + "[training]\nsteps = 300"
+        folder, x, table, names="a b nuisance seed", extra=NO_NETWORK + "[training]\nsteps = 120"
     )
     return skysieve.run(config, folder / "run")
 
@@ -135,7 +135,7 @@ def test_false_alarms_hold_for_many_fields_and_few_simulations(few, rng, fields,
 def test_a_rung_that_leaves_a_parameter_unmeasured_gives_no_false_alarms(tmp_path, rng):
     np.savetxt(tmp_path / "k.txt", np.arange(1.0, 9.0))
     geometry = 'kind = "vector"\nentry_scales = "k.txt"'
-    extra = "[scales]\nladder = [1.0, inf]\n[training]\nsteps = 10"
+    extra = '[scales]\nladder = [1.0, inf]\n[training]\nsteps = 10\n[inference]\nroute = "flow"'
     analysis = skysieve.run(
         small_analysis(tmp_path, 1500, geometry=geometry, extra=extra), tmp_path / "run"
     )

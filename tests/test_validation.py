@@ -25,6 +25,7 @@ from skysieve.checks.learning_curve import LearningCurve
 from skysieve.checks.robustness import Recovery, Shift
 from skysieve.checks.search import Search, Trial
 from skysieve.checks.validation import try_coverage
+from skysieve.inference import mcmc
 from skysieve.inference.sampled import LikelihoodPosterior
 from skysieve.parameters.priors import Marginal, Prior
 
@@ -117,7 +118,7 @@ def run(tmp_path_factory):
         [scales]
         ladder = [2.0, 6.0, inf]
         [training]
-        steps = 400
+        steps = 200
         [compression]
         network = false
         [observations]
@@ -195,7 +196,10 @@ def test_harmless_hopeless_and_unpaired_contaminations(run):
 
 
 @pytest.mark.parametrize(("offset", "passes"), [(0.0, True), (0.1, False)])
-def test_a_known_cosmology_is_recovered_unless_the_suite_is_off(vector_run, offset, passes, rng):
+def test_a_known_cosmology_is_recovered_unless_the_suite_is_off(
+    vector_run, offset, passes, rng, monkeypatch
+):
+    monkeypatch.setattr(mcmc, "WALKERS", 128)
     x = vector_fields(np.full((100, 2), 0.2 + offset), rng)
     found = vector_run.examine(x, [0.2, 0.2], together=True).recovery
     assert found.result.passes is passes

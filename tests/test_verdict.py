@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 from toys import box_fields, filtered, vector_fields, wavenumbers
 
-from skysieve import InputError
+from skysieve import FieldSet, InputError
 
 Q = wavenumbers(24)
 AXIS = np.fft.fftfreq(24)
@@ -98,7 +98,9 @@ def test_a_vectors_entry_is_named(vector_run, rng):
 
 
 def test_the_anomaly_map_is_quiet_until_a_region_is_noisy(box_run, maps, rng):
-    assert np.mean([box_run.explain(x).anomaly.max() > 1 for x in maps[:30]]) < 0.25
+    model = box_run._model
+    quiet = [model.anomaly(FieldSet.of(model.design.open(x))) for x in maps[:30]]
+    assert np.mean([anomaly.max() > 1 for anomaly in quiet]) < 0.25
     for x in maps[:5]:
         x[1, 3:8, 14:19] += 5 * x[1].std() * rng.standard_normal((5, 5))
         anomaly = box_run.explain(x).anomaly

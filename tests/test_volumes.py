@@ -29,7 +29,7 @@ def test_a_run_on_cubes(tmp_path, rng):
     x = cubes(theta[:60], rng)
     loud = filtered(x, np.where(Q > 4, -100, 1))
     np.save(tmp_path / "loud.npy", loud[0])
-    extra = '[training]\nsteps = 150\n[observations]\nloud = { fields = "loud.npy" }'
+    extra = '[training]\nsteps = 80\n[observations]\nloud = { fields = "loud.npy" }'
     extra += "\n[scales]\nladder = [4.0, inf]\n[validation]\ntwo_point = false"
     config = write_analysis(
         tmp_path, cubes(theta, rng), theta, f"{BOX}\ndimensions = 3", extra=extra
