@@ -25,7 +25,9 @@ class Moped(skysieve.Compressor):
         u = self.design.frame.standardise(job.simulations.theta[data.rows])
         x = np.column_stack([np.ones(len(u)), u])
         fit = np.linalg.lstsq(x, z)[0]
-        covariance = np.cov((z - x @ fit).T) + 1e-3 * np.eye(z.shape[1])  # so that it inverts
+        covariance = np.cov((z - x @ fit).T)
+        # Shrinkage: with many statistics for each simulation, the plain inverse would overfit.
+        covariance += np.diag(z.shape[1] / len(z) * covariance.diagonal() + 1e-3)
         files.write("model", [fit[0], fit[1:], covariance])
 
     def load(self, files):
