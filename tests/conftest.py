@@ -56,7 +56,7 @@ def vector_run(tmp_path_factory):
     rng = np.random.default_rng(1)
     theta = rng.uniform(-1, 1, (4000, 2))
     np.savetxt(folder / "k.txt", np.arange(1.0, 9.0))
-    extra = "[scales]\nladder = [2.0, 4.0, 6.0, inf]\n[training]\nsteps = 250"
+    extra = "[scales]\nladder = [2.0, 4.0, 6.0, inf]\n[training]\nsteps = 400"
     geometry = VECTOR + '\nentry_scales = "k.txt"'
     config = write_analysis(folder, vector_fields(theta, rng), theta, geometry, extra=extra)
     return skysieve.run(config, out=folder / "run")
