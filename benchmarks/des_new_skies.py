@@ -17,7 +17,7 @@ from des_analysis import PROBES, configure
 import skysieve
 from skysieve.checks.calibrator import HeldOut
 from skysieve.checks.validation import try_coverage
-from skysieve.config.analysis import parse_config, read_config
+from skysieve.config.reading import parse_config, read_config
 from skysieve.recipes.job import open_source
 from skysieve.store.run_folder import RunFolder
 

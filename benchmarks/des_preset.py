@@ -17,7 +17,7 @@ import numpy as np
 from common import finish
 
 from skysieve import FieldSet, Job, StageFiles
-from skysieve.config.analysis import read_config
+from skysieve.config.reading import read_config
 from skysieve.recipes.des_paper import DesPaperOnTheSphere
 from skysieve.recipes.job import _design, open_source
 from skysieve.simulations.design import UserParts

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from common import finish, train
 
-from skysieve.config.analysis import parse_config
+from skysieve.config.reading import parse_config
 from skysieve.devices import HOST, has_bfloat16
 from skysieve.recipes.job import open_job
 from skysieve.summaries.resnet import Periodic

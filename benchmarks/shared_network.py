@@ -19,7 +19,7 @@ from common import finish
 
 import skysieve
 from skysieve.checks.validation import try_coverage
-from skysieve.config.analysis import read_config
+from skysieve.config.reading import read_config
 from skysieve.inference.nle import NLE
 from skysieve.inference.npe_or_nle import NPEorNLE
 from skysieve.recipes.job import open_job

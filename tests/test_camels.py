@@ -14,9 +14,9 @@ from toys import job_of
 
 import skysieve
 from skysieve import InputError
-from skysieve.config.analysis import read_config
+from skysieve.config.reading import read_config
 from skysieve.geometry import SmoothedBox
-from skysieve.inference.folded import FoldedPosterior
+from skysieve.inference.npe import FoldedPosterior
 from skysieve.io import camels
 from skysieve.parameters.priors import Marginal, Prior
 from skysieve.recipes import camels_paper

@@ -12,7 +12,7 @@ from toys import BOX, edit, small_analysis
 
 import skysieve
 from skysieve import examples
-from skysieve.config.analysis import parse_config
+from skysieve.config.reading import parse_config
 from skysieve.errors import SamplingError, WorkerError
 
 

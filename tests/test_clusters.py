@@ -15,8 +15,8 @@ from test_workers import simulated
 
 import skysieve
 from skysieve import InputError
-from skysieve.config.analysis import parse
 from skysieve.config.cluster import Cluster
+from skysieve.config.reading import parse
 from skysieve.errors import WorkerError
 from skysieve.parallel import dask_workers, job_queue
 from skysieve.parallel.tasks import Pass

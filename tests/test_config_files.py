@@ -3,7 +3,7 @@
 import pytest
 
 from skysieve import InputError
-from skysieve.config.analysis import read_config
+from skysieve.config.reading import read_config
 from skysieve.simulations.sources import resolve
 
 CLEAN = """

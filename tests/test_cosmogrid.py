@@ -19,7 +19,7 @@ from surveys import (
 )
 
 from skysieve import InputError
-from skysieve.config.analysis import read_config
+from skysieve.config.reading import read_config
 from skysieve.geometry.harmonics import symmetric
 from skysieve.recipes.job import open_source
 from skysieve.survey.cosmogrid import SYMMETRIES, CosmoGridShellSkies

@@ -18,7 +18,7 @@ from toys import BOX, VECTOR, box_fields, edit, write_analysis
 
 import skysieve
 from skysieve import InputError
-from skysieve.config.analysis import read_config
+from skysieve.config.reading import read_config
 from skysieve.recipes.job import open_source
 from skysieve.store import files as storage
 from skysieve.store.files import RowWriter, read_json, write_tensors

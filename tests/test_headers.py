@@ -18,7 +18,7 @@ from scipy import stats
 from toys import edit, write_analysis
 
 from skysieve import InputError
-from skysieve.config.analysis import read_config
+from skysieve.config.reading import read_config
 from skysieve.io import arrays
 from skysieve.io.arrays import open_array
 from skysieve.io.fields import Fields, read_mask

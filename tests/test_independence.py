@@ -5,7 +5,7 @@ import pytest
 from toys import BOX, PRIORS, VECTOR, edit, filtered, wavenumbers, write_analysis
 
 from skysieve import InputError
-from skysieve.config.analysis import read_config
+from skysieve.config.reading import read_config
 from skysieve.io.fields import Fields
 from skysieve.io.tables import read_table
 from skysieve.recipes.job import open_job

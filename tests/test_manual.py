@@ -13,7 +13,7 @@ from pages import DOCS, blocks
 
 import skysieve
 from skysieve.cli import app
-from skysieve.config.analysis import parse_config
+from skysieve.config.reading import parse_config
 
 ROOT = DOCS.parent
 BLOCKS = [b for page in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))] for b in blocks(page)]

@@ -1,4 +1,6 @@
+import runpy
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import own_network
@@ -143,3 +145,49 @@ def test_the_worked_examples_parts_fit_together(tmp_path, capsys):
     samples = analysis.posterior(own_simulator.observation(), scale=np.inf).sample(500, seed=0)[0]
     assert (np.abs(samples.mean(0) - [0.7, -1.8]) < 3 * samples.std(0)).all()
     assert samples[:, 0].std() < 0.15
+
+
+EDITABLE = """
+import numpy as np
+import skysieve
+
+POWER = {power}
+fits = []
+
+
+class Largest(skysieve.Test):
+    name, columns = "largest", ("largest entry",)
+
+    def fit(self, job, files):
+        fits.append(1)
+
+    def load(self, files):
+        pass
+
+    def scores(self, data):
+        allowed = self.statistics.allowed(self.design.cuts.rungs)
+        return (np.abs(self.statistics(data))[:, None] * allowed).max(2, keepdims=True) ** POWER
+
+
+class Mine(skysieve.Recipe):
+    tests = (*skysieve.Recipe.tests, Largest)
+"""
+
+
+def test_an_edit_to_an_own_stage_is_noticed(tmp_path, rng):
+    def written(power, heading=""):
+        (path := tmp_path / "mine.py").write_text(heading + EDITABLE.format(power=power))
+        return SimpleNamespace(**runpy.run_path(path, run_name="mine"))
+
+    config, out = small_analysis(tmp_path, rng), tmp_path / "run"
+    skysieve.run(config, out, recipe=written(1).Mine)
+    moved, edited = written(1, "# The same code, a line lower.\n"), written(2)
+    analysis = skysieve.run(config, out, recipe=moved.Mine)
+    assert not moved.fits
+    assert (
+        "largest entry" in analysis.check(np.load(tmp_path / "fields.npy")[:4], together=True).tests
+    )
+    with pytest.raises(InputError, match="Largest has been edited"):
+        skysieve.load(out, recipe=edited.Mine)
+    skysieve.run(config, out, recipe=edited.Mine)
+    assert edited.fits == [1]

@@ -15,7 +15,7 @@ from toys import edit
 
 import skysieve
 from skysieve import InputError, RunError, figures
-from skysieve.config.analysis import read_config
+from skysieve.config.reading import read_config
 from skysieve.recipes.job import open_source
 from skysieve.report.sky_files import write_mocks
 from skysieve.store.files import key_of

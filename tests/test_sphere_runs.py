@@ -15,7 +15,7 @@ from toys import job_of, write_analysis
 import skysieve
 from skysieve import InputError, figures
 from skysieve.checks.breakdown import Breakdown
-from skysieve.config.analysis import read_config
+from skysieve.config.reading import read_config
 from skysieve.io.skies import Layout, open_skies
 from skysieve.recipes.des_paper import WarmUpSchedule
 from skysieve.recipes.job import open_source

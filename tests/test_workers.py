@@ -16,8 +16,8 @@ import torch
 from astropy.io import fits
 
 from skysieve import InputError
-from skysieve.config.analysis import parse_config
 from skysieve.config.cluster import Cluster
+from skysieve.config.reading import parse_config
 from skysieve.errors import WorkerError
 from skysieve.geometry import Box, Cuts, Patch, Sphere
 from skysieve.geometry.pixels import Pixels

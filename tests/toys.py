@@ -7,7 +7,7 @@ import numpy as np
 
 from skysieve import Recipe
 from skysieve.checks.goodness_test import GoodnessOfFitTest
-from skysieve.config.analysis import read_config
+from skysieve.config.reading import read_config
 from skysieve.inference.npe_or_nle import NPEorNLE
 from skysieve.recipes.job import open_job
 from skysieve.simulations.design import UserParts

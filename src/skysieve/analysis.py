@@ -16,7 +16,8 @@ from skysieve.checks.ranks import Verdict
 from skysieve.checks.robustness import Robustness
 from skysieve.checks.trust import past_the_simulations
 from skysieve.checks.validation import Validation
-from skysieve.config.analysis import PriorChange, parse
+from skysieve.config.analysis import PriorChange
+from skysieve.config.reading import parse
 from skysieve.errors import InputError, SamplingError, UntrustedScaleWarning
 from skysieve.geometry import Scale
 from skysieve.inference.posterior import Posterior

@@ -111,7 +111,7 @@ def mock(
     ] = None,
 ) -> None:
     """Simulate a mock observation with the analysis's simulator."""
-    from skysieve.config.analysis import read_config
+    from skysieve.config.reading import read_config
     from skysieve.examples import write_mock
 
     point = dict(_assignment(change) for change in changes or ())

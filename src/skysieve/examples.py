@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 
-from skysieve.config.analysis import read_config
+from skysieve.config.reading import read_config
 from skysieve.errors import InputError
 from skysieve.recipes.job import open_source
 from skysieve.simulations.simulators import LognormalSource

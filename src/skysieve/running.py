@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from skysieve.analysis import Analysis
-from skysieve.config.analysis import read_config
+from skysieve.config.reading import read_config
 from skysieve.devices import choose
 from skysieve.recipes.default import Recipe
 from skysieve.recipes.job import open_job, open_model

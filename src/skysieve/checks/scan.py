@@ -9,7 +9,6 @@ from functools import cache
 from typing import Self
 
 import numpy as np
-from scipy.special import logsumexp
 
 from skysieve.summaries.emulator import Scatter
 
@@ -88,5 +87,5 @@ class Scan:
 def _log_bayes(s: np.ndarray, rho: np.ndarray) -> np.ndarray:
     """For amplitudes s ~ N(0, 1 + rho^2) against N(0, 1)."""
     each = (s**2 * rho**2 / (1 + rho**2) - np.log1p(rho**2)) / 2
-    log_bayes: np.ndarray = logsumexp(each, axis=1) - np.log(len(rho))
+    log_bayes: np.ndarray = np.logaddexp.reduce(each, axis=1) - np.log(len(rho))
     return log_bayes

@@ -1,6 +1,7 @@
 """The interface of every test of misspecification."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,7 +19,7 @@ class Test(Stage):
     """
 
     __test__ = False  # for pytest
-    columns: list[str]
+    columns: Sequence[str]
     """The names of its test statistics, as the report shows them."""
 
     def __init__(self, compressor: Compressor) -> None:

@@ -1,19 +1,15 @@
 """The configuration: one typed tree, read from TOML. Paths in it are relative to its file."""
 
 import math
-import re
-import tomllib
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from skysieve.config.cluster import Cluster
 from skysieve.config.sections import Finite, Name, Pair, Positive, Section
 from skysieve.config.survey import AnyCatalogue, MapFile, Ordering, SurveySimulations
-from skysieve.errors import InputError, suggest
+from skysieve.errors import suggest
 from skysieve.geometry.cuts import length_in
-from skysieve.io.cells import read_text
 from skysieve.parameters.priors import Marginal
 
 MAX_PARAMETERS, MAX_CONTAMINATIONS = 64, 32
@@ -449,66 +445,3 @@ class Config(Section):
             if self.preset and given:
                 raise ValueError(f"{self.preset} does not support {section}: remove one of them.")
         return self
-
-
-S = TypeVar("S", bound=Section)
-
-
-TOML_HINT = (
-    "Use a decimal point and straight quotes. Write a path with /, and true, false and inf in "
-    "lower case. Retype a line that may hold a no-break space."
-)
-
-
-def _explain(error: Any) -> str:
-    """One of pydantic's errors, under the key that the user wrote."""
-    where = [str(part) for part in error["loc"]]
-    if where[:1] in (["simulations"], ["geometry"], ["catalogue"]):
-        del where[1:2]  # the kind, which pydantic adds to the path
-    where = [part for part in where if not re.fullmatch(r"str|bool|(list|literal)\[.*", part)]
-    if where[1:2] == ["shells"]:
-        del where[2:3]
-    match error["type"]:
-        case "value_error":
-            message = str(error["ctx"]["error"])
-        case "missing":
-            message = "this key is required"
-        case "union_tag_not_found":
-            message = "the key 'kind' is required"
-        case "union_tag_invalid":
-            kinds = error["ctx"]["expected_tags"].replace("'", "").split(", ")
-            message = f"unknown kind {error['ctx']['tag']!r}. {suggest(error['ctx']['tag'], kinds)}"
-        case "model_type" | "model_attributes_type" | "dict_type":
-            examples = {"priors": "uniform = [0.1, 0.5]", "observations": 'fields = "sky.npy"'}
-            message = f"this must be a table, such as {{ {examples.get(where[0], 'key = value')} }}"
-        case "string_pattern_mismatch":
-            message = "GetDist cannot take a label with #, ! or a line break; for \\, use 'quotes'"
-        case "int_type" | "float_type" | "bool_type" if isinstance(error["input"], str):
-            message = f"{error['msg']}, not the text {error['input'][:60]!r}. Leave out the quotes"
-        case _:
-            message = f"{error['msg']}, not {str(error['input'])[:60]!r}"
-    return f"{'.'.join(where)}: {message}" if where else message
-
-
-def parse_config(data: dict[str, Any], source: Path) -> Config:
-    return parse(Config, data, source)
-
-
-def parse(kind: type[S], data: dict[str, Any], source: Path | str) -> S:
-    try:
-        return kind.model_validate(data)
-    except ValidationError as error:
-        faults = [_explain(fault) for fault in error.errors()[:4]]
-        raise InputError("\n".join(f"{source}: {fault}" for fault in faults)) from None
-
-
-def read_config(path: Path) -> Config:
-    text = read_text(path)
-    try:
-        return parse_config(tomllib.loads(text), path)
-    except tomllib.TOMLDecodeError as error:
-        at = re.search(r"at line (\d+)", str(error))  # or else it is at the end
-        line = text.split("\n")[int(at[1]) - 1] if at else text.rstrip().rpartition("\n")[2]
-        raise InputError(
-            f"{path} is not valid TOML: {error}\n    {line.strip()[:100]}\n{TOML_HINT}"
-        ) from None

@@ -8,9 +8,11 @@ import os
 import shutil
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import cache
 from pathlib import Path
 from types import UnionType
 from typing import Any, Self, TypeVar, get_args, get_origin, get_type_hints
@@ -29,6 +31,7 @@ BLOCK = 1024
 PARTIAL = ".skysieve-partial"
 CHECKSUM = "sha256"
 SYNC_S = 5.0
+_field_types = cache(get_type_hints)
 
 
 @contextmanager
@@ -260,18 +263,23 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
 def read_record(path: Path, kind: type[T], member: str = "") -> T:
     """What `write_record` stored, or a `member` of it. The structure comes from `kind` alone."""
     arrays = {name: tensor.numpy() for name, tensor in read_tensors(path).items()}
+    children: dict[str, set[str]] = defaultdict(set)
+    for key in arrays:
+        while key:
+            key, _, child = key.rpartition("/")
+            children[key].add(child)
 
     def build(kind: Any, name: str) -> Any:
         if kind is np.ndarray:
             return arrays[name]
         if kind in (str, int, float, bool):
             return arrays[name].tobytes().decode() if kind is str else kind(arrays[name][0])
-        items = {key[len(name) :].split("/")[1] for key in arrays if key.startswith(name + "/")}
+        items = children[name]
         if get_origin(kind) is UnionType:  # with None
             return build(get_args(kind)[0], name) if items or name in arrays else None
         if get_origin(kind) is list:
             return [build(get_args(kind)[0], f"{name}/{i}") for i in range(len(items))]
-        return kind(**{key: build(t, f"{name}/{key}") for key, t in get_type_hints(kind).items()})
+        return kind(**{key: build(t, f"{name}/{key}") for key, t in _field_types(kind).items()})
 
     try:
         record: T = build(kind, member)

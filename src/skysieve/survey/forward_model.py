@@ -13,8 +13,9 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from skysieve.config import survey as survey_config
-from skysieve.config.analysis import Config, read_config
+from skysieve.config.analysis import Config
 from skysieve.config.cluster import MAX_WORKERS, Cluster
+from skysieve.config.reading import read_config
 from skysieve.errors import InputError
 from skysieve.simulations.sources import resolve
 from skysieve.streams import stream

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,7 +91,8 @@ def fit(
         loss: Called at step i as loss(model, stream(seed, stage, i), i), so the step count is the
             only random state. It may yield the loss in parts, to hold one graph at a time.
         validate: The validation loss of a model. It must agree between the processes of `team`.
-        checkpoint: Written at each validation. If it exists, training resumes from it exactly.
+        checkpoint: Written at validations, at most once a second. If it exists, training resumes
+            from it exactly.
         rate_of: The factor on a parameter's learning rate, given its name.
         team: The processes whose gradients are averaged. `loss` is the mean over one's share.
 
@@ -111,7 +113,7 @@ def fit(
 
     interval = max(1, min(schedule.interval, schedule.steps // (3 if schedule.averaging else 1)))
     model.train()
-    losses = []
+    losses, stored_at = [], -math.inf
     for step in track(range(int(history[-1][0]), schedule.steps), stage):
         if step % interval == 0 and schedule.exhausted([row[2] for row in history]):
             break
@@ -140,8 +142,9 @@ def fit(
         losses = []
         if np.nanargmin([row[2] for row in history]) == len(history) - 1:
             best.load_state_dict(average.state_dict())
-        if checkpoint is not None and team.leads:
+        if checkpoint is not None and team.leads and time.monotonic() > stored_at + 1:
             _store(checkpoint, modules, optimiser, history)
+            stored_at = time.monotonic()
     model.eval().load_state_dict(best.state_dict())
     return np.array(history)
 
