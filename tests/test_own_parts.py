@@ -9,6 +9,7 @@ import own_statistics
 import pytest
 from scipy import stats
 from torch import nn
+from toys import small_analysis
 
 import skysieve
 from skysieve import InputError
@@ -174,19 +175,18 @@ class Mine(skysieve.Recipe):
 """
 
 
-def test_an_edit_to_an_own_stage_is_noticed(tmp_path, rng):
+def test_an_edit_to_an_own_stage_is_noticed(tmp_path):
     def written(power, heading=""):
         (path := tmp_path / "mine.py").write_text(heading + EDITABLE.format(power=power))
         return SimpleNamespace(**runpy.run_path(path, run_name="mine"))
 
-    config, out = small_analysis(tmp_path, rng), tmp_path / "run"
+    config, out = small_analysis(tmp_path), tmp_path / "run"
     skysieve.run(config, out, recipe=written(1).Mine)
     moved, edited = written(1, "# The same code, a line lower.\n"), written(2)
     analysis = skysieve.run(config, out, recipe=moved.Mine)
     assert not moved.fits
-    assert (
-        "largest entry" in analysis.check(np.load(tmp_path / "fields.npy")[:4], together=True).tests
-    )
+    universe = np.load(tmp_path / "fields.npy")[:4]
+    assert "largest entry" in analysis.check(universe, together=True).tests
     with pytest.raises(InputError, match="Largest has been edited"):
         skysieve.load(out, recipe=edited.Mine)
     skysieve.run(config, out, recipe=edited.Mine)

@@ -18,7 +18,7 @@ from skysieve.store import run_folder
 from skysieve.store.files import RowWriter, is_whole, write_tensors
 from skysieve.store.run_folder import RunFolder
 from skysieve.summaries import hybrid
-from skysieve.summaries.heads import PosteriorFlow
+from skysieve.summaries.heads import TruncatedFlow
 from skysieve.summaries.statistics import VectorStatistics
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
@@ -97,7 +97,7 @@ def test_a_rerun_redoes_only_what_an_edit_outdated(copy):
 
 def test_an_interrupted_run_resumes_and_keeps_the_old_model_meanwhile(original, copy, monkeypatch):
     edit(copy / "analysis.toml", "steps = 10", "steps = 12")
-    log_prob, calls = PosteriorFlow.log_prob, []
+    log_prob, calls = TruncatedFlow.log_prob, []
 
     def interrupted(*arguments):
         calls.append(1)
@@ -106,7 +106,7 @@ def test_an_interrupted_run_resumes_and_keeps_the_old_model_meanwhile(original, 
         return log_prob(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(PosteriorFlow, "log_prob", interrupted)
+        patch.setattr(TruncatedFlow, "log_prob", interrupted)
         skysieve.run(copy / "analysis.toml", copy / "run")
     np.testing.assert_array_equal(draws(skysieve.load(copy / "run")), draws(original))
     resumed, fresh = (skysieve.run(copy / "analysis.toml", copy / out) for out in ("run", "fresh"))

@@ -73,8 +73,8 @@ def test_the_four_cases_of_detection_and_bias(vector_run, rng, case, fixed):
 def test_a_faulty_reference_is_not_judged_against_itself(vector_run, rng):
     theta = np.full((60, 2), 0.2)
     x = vector_fields(theta, rng) + SUITES["detected and biased"]
-    judgement = vector_run._judge(x, False, None)
-    suite = compare(judgement, ("itself", judgement), [0, 1])
+    model, fields = vector_run._model, vector_run._observe(x, False, None)
+    suite = compare(model.estimator, model.calibrator, fields, ("itself", fields), [0, 1])
     assert suite.cases[-1] == "detected" and suite.percentile[-1] == pytest.approx(50)
 
 
