@@ -16,6 +16,8 @@ import skysieve
 class GaussianLikelihood(skysieve.PosteriorEstimator):
     """The compressor's estimates s are normal, about a quadratic in the parameters."""
 
+    takes_other_priors = True  # a likelihood does not depend on the prior
+
     def terms(self, theta):
         """1, the parameters (n, d), and their products."""
         x = np.column_stack([np.ones(len(theta)), self.design.frame.standardise(theta)])

@@ -148,7 +148,9 @@ def test_priors_where_no_simulation_is_are_refused(rng):
             refuse_uncovered(UNIT, bad)
 
 
-def test_interrupted_training_ends_as_if_it_never_stopped(tmp_path):
+def test_interrupted_training_ends_as_if_it_never_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr("skysieve.training.loop.CHECKPOINT_S", 0)
+
     def train(checkpoint, stop_after=np.inf):
         with seeded_torch(0, "test"):
             model, calls = torch.nn.Linear(3, 1), []

@@ -11,7 +11,8 @@ from toys import BOX, NO_NETWORK, box_fields, write_analysis
 import skysieve
 from skysieve import InputError
 from skysieve.inference import likelihood, mcmc, nle, tempering
-from skysieve.inference.density import Batch, Ensemble
+from skysieve.inference.density import Batch
+from skysieve.inference.ensemble import Ensemble
 from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood
 from skysieve.inference.sigmoid_flow import SigmoidFlow
 from skysieve.streams import seeded_torch
@@ -25,11 +26,11 @@ NOISE, OFFSET = 0.2, 0.08
 def test_the_mixture_head_is_a_density_with_the_mean_that_it_gives():
     with seeded_torch(0, "test"):
         head = MixtureHead(2, 3, 1).requires_grad_(False)
-        t, code = torch.randn(1, 3), torch.ones(1, 1)
+        q = head(torch.randn(1, 4))
     u = torch.cartesian_prod(*[torch.arange(-8, 8, 0.05)] * 2)
-    p = head.log_prob(u[:, None], t, code).exp() * 0.05**2
+    p = q.log_prob(u[:, None]).exp() * 0.05**2
     assert p.sum() == pytest.approx(1, abs=1e-3)
-    np.testing.assert_allclose((p * u).sum(0), head.centre(t, code)[0], atol=1e-3)
+    np.testing.assert_allclose((p * u).sum(0), q.mean[0], atol=1e-3)
 
 
 def batch(x, given, kept=1.0):
@@ -49,10 +50,11 @@ def test_a_density_is_normalised_and_matches_its_samples(kind, kept, rng):
             weight += (0.005 if kind == "flow" else 0.1) * torch.randn_like(weight)
         axis = np.linspace(-9, 9, 181)
         grid = np.stack(np.meshgrid(axis * np.min(kept), axis), -1).reshape(-1, 2)
-        p = density.log_prob(batch(grid, np.full((len(grid), 1), 0.3), kept)).exp().numpy()
+        p = density.of(batch(grid, np.full((len(grid), 1), 0.3), kept)).exp().numpy()
         p *= 0.1 * (0.1 if np.all(kept) else 1 / 181)
-        x, log_q = density.sample(batch(np.zeros((1, 2)), [[0.3]], kept), 4000, rng)
-        again = density.log_prob(batch(x[0, 0].numpy(), np.full((4000, 1), 0.3), kept))[0]
+        one = batch(np.zeros((1, 2)), [[0.3]], kept)
+        x, log_q = density(one.c, one.kept).sample(4000, rng)
+        again = density.of(batch(x[0, 0].numpy(), np.full((4000, 1), 0.3), kept))[0]
     np.testing.assert_allclose(p.sum(1), 1, atol=0.01)
     np.testing.assert_allclose(x[:, 0].mean(1), p @ grid, atol=0.08)
     np.testing.assert_allclose((x[:, 0] ** 2).mean(1), p @ grid**2, rtol=0.12)
@@ -66,7 +68,7 @@ def test_a_parameter_whose_estimate_is_absent_has_no_effect(rng):
         density.enter("mixture")
         for weight in density.parameters():
             weight += 0.1 * torch.randn_like(weight)
-        log_p = density.log_prob(batch(np.ones((3, 2)), [[0, 0], [0, 1], [1, 0]], [1.0, 0.0]))[0]
+        log_p = density.of(batch(np.ones((3, 2)), [[0, 0], [0, 1], [1, 0]], [1.0, 0.0]))[0]
     assert log_p[0] == log_p[1] != log_p[2]
 
 

@@ -1,3 +1,4 @@
+import re
 import runpy
 from itertools import pairwise
 from types import SimpleNamespace
@@ -9,10 +10,11 @@ import own_statistics
 import pytest
 from scipy import stats
 from torch import nn
-from toys import small_analysis
+from toys import NO_NETWORK, small_analysis
 
 import skysieve
 from skysieve import InputError
+from skysieve.store.code import code_digest
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
 
@@ -191,3 +193,48 @@ def test_an_edit_to_an_own_stage_is_noticed(tmp_path):
         skysieve.load(out, recipe=edited.Mine)
     skysieve.run(config, out, recipe=edited.Mine)
     assert edited.fits == [1]
+    skysieve.load(out, recipe=edited.Mine)
+    edited.Mine.tests = edited.Mine.tests[::-1]
+    with pytest.raises(InputError, match="calibrated for the tests"):
+        skysieve.load(out, recipe=edited.Mine)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "OPTIONS = {'ridge': N}\nclass A:\n def f(self): return OPTIONS",
+        "X = np.arange(N)\nclass A:\n def f(self): return [x for x in X]",
+        "class A:\n sizes = [np.int64(N)]",
+        "class A:\n def f(self, *, k=N): pass",
+        "class A:\n @cached_property\n def f(self): return N",
+        "class A:\n @staticmethod\n def f(): return N",
+        "@cache\ndef g(): return N\nclass A:\n def f(self): return g()",
+        "class A:\n f = partial(max, N)",
+        "@dataclass\nclass S:\n k: int\nclass A:\n settings = S(N)",
+        "class B:\n k = N\nclass C(B): pass\nclass A:\n def f(self): return C()",
+    ],
+)
+def test_each_kind_of_edit_changes_the_digest(tmp_path, source):
+    def digest(n, more=""):
+        heading = "import numpy as np\nfrom functools import *\nfrom dataclasses import *\n"
+        (path := tmp_path / "mine.py").write_text(heading + re.sub(r"\bN\b", str(n), source) + more)
+        return code_digest(runpy.run_path(path, run_name="mine")["A"])
+
+    assert digest(1) == digest(1, "\nf = k = 5") != digest(2)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"largest", (', '"goodness", (', "needs a `name`"),
+        ('("largest entry",)', '("largest entry")', "needs `columns`"),
+        ('"largest entry"', '"evidence"', "needs `columns`"),
+        ("keepdims=True", "keepdims=False", "must have the shape"),
+        ("** POWER", "* np.nan", "NaN or infinite"),
+    ],
+)
+def test_a_faulty_own_test_is_refused(tmp_path, old, new, message):
+    (path := tmp_path / "mine.py").write_text(EDITABLE.format(power=1).replace(old, new))
+    config = small_analysis(tmp_path, extra=NO_NETWORK + "[training]\nsteps = 3")
+    with pytest.raises(InputError, match=message):
+        skysieve.run(config, tmp_path / "run", recipe=runpy.run_path(path, run_name="mine")["Mine"])

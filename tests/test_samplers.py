@@ -115,7 +115,8 @@ def test_a_quoted_posterior_keeps_both_modes_however_few_the_draws():
         u = rng.normal(0, 0.05, (len(rows), size, 2))
         return u, stats.norm.logpdf(u, 0, 0.05).sum(-1)
 
-    q = posterior(WIDE, two_modes(0.2), poor, approximate=False)
+    q = posterior(WIDE, two_modes(0.2), poor)
+    q.approximate = False
     assert np.mean(q.sample(400, seed=0)[0, :, 0] > 0) == pytest.approx(0.2, abs=0.07)
     assert q.log_evidence[0] == pytest.approx(-np.log(12), abs=0.1)
 

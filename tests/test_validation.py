@@ -204,8 +204,8 @@ def test_a_known_cosmology_is_recovered_unless_the_suite_is_off(
     found = vector_run.examine(x, [0.2, 0.2], together=True).recovery
     assert found.result.passes is passes
     assert found.result.sigmas == pytest.approx(np.sqrt(2) * offset / (NOISE / 2), abs=0.4)
-    *_, truth, mean = figures.recovery_of_truth(found).axes[0].lines
-    np.testing.assert_allclose(truth.get_xydata(), [[0.2, 0.2]])
+    vertical, horizontal, *_, mean = figures.recovery_of_truth(found).axes[0].lines
+    assert [vertical.get_xdata()[0], horizontal.get_ydata()[0]] == pytest.approx([0.2, 0.2])
     np.testing.assert_allclose(mean.get_xydata(), [x.reshape(-1, 2).mean(0)], atol=0.02)
 
 

@@ -211,6 +211,11 @@ class Analysis:
             raise InputError("The two-point baseline is for single fields and the run's own prior.")
         if (estimator := model.baseline if two_point else model.estimator) is None:
             raise InputError("This run has no two-point baseline: only maps get one.")
+        if prior is not self._design.prior and not estimator.takes_other_priors:
+            raise InputError(
+                f"{type(estimator).__name__} knows the run's own prior alone. If its `posterior` "
+                "follows the prior that it is given, set `takes_other_priors = True`."
+            )
         if scale is not None:
             self._design.cuts.parse(scale)
         observed = self._observe(fields, together, groups)
@@ -349,6 +354,8 @@ class Analysis:
         """
         folder = OutputFolder(Path(out))
         observed = self._observe_known(fields, parameters, together, groups)
+        if observed.together:
+            self._model.estimator.require_together()
         asked = [name, observed.fields.verify(), observed.boxes, observed.truth, observed.together]
         with folder.locked():
             folder.claim(key_of([self._folder.manifest["checksum"], *asked]))

@@ -15,7 +15,7 @@ from skysieve.recipes.job import open_job, open_model
 from skysieve.report import blinding
 from skysieve.report.outputs import REPORT, RESULTS, publish, reveal
 from skysieve.simulations.design import Measure, Simulator, UserParts
-from skysieve.stage import fit_stages
+from skysieve.stage import fit_stages, refuse_edited
 from skysieve.store.files import key_of
 from skysieve.store.run_folder import RunFolder, open_finished
 from skysieve.training.team import joined
@@ -97,7 +97,9 @@ def load(
         ```
     """
     folder, own = open_finished(path), UserParts(statistics, network, recipe)
-    return Analysis(folder, open_model(folder, own, choose(device)))
+    model = open_model(folder, own, choose(device))
+    refuse_edited(model.stages)
+    return Analysis(folder, model)
 
 
 def unblind(path: str | Path) -> dict[str, Any]:

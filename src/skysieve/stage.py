@@ -1,5 +1,6 @@
 """A stage is one fitted step of an analysis. A job is what stages are fitted on."""
 
+import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -60,6 +61,7 @@ class Stage(ABC):
         self.is_fitted = False
         self.notes: Notes = {}
         """What `fit` returned."""
+        self.code = code_digest(type(self)) if self.author else ""
 
     def check(self, job: Job) -> None:  # noqa: B027
         """Raise `InputError` for a job that this stage cannot do. No stage has been fitted yet."""
@@ -110,7 +112,7 @@ def in_order(stages: Iterable[Stage]) -> list[Stage]:
 
 def _update(stage: Stage, job: Job, folder: RunFolder) -> None:
     team, inputs = job.team, [folder.stages[s.name] for s in stage.inputs if s.is_fitted]
-    code = {"code": {PYTHON: code_digest(type(stage))}} if stage.author else {}
+    code = {"code": {PYTHON: stage.code}} if stage.code else {}
     settings = [*stage.settings(job), *code.values()]
     path = folder.stage(stage.name, stage.version, stage.author, settings, inputs)
     files = StageFiles(path)
@@ -141,14 +143,25 @@ def fit_stages(stages: list[Stage], job: Job, folder: RunFolder) -> None:
             _update(stage, job if i < shared else replace(job, team=job.team.alone()), folder)
 
 
-def _refuse_edited(stage: Stage, files: StageFiles) -> None:
+def refuse_edited(stages: list[Stage]) -> None:
     """Whatever was calibrated on the old code's output would be wrong for the new code's."""
-    fitted = read_json(files.path / NOTES)["code"]
-    if PYTHON in fitted and fitted[PYTHON] != code_digest(type(stage)):
-        raise InputError(
-            f"{stage.author} has been edited since this run was trained. Restore it, or call "
-            "skysieve.run again, which refits only what depends on it."
-        )
+    for stage in stages:
+        if stage.code and stage.notes.get("code", {}).get(PYTHON, stage.code) != stage.code:
+            raise InputError(
+                f"{stage.author}, or a value that it uses, has been edited since this run was "
+                "trained. Restore it, or call skysieve.run again, which refits what depends on it."
+            )
+
+
+def refuse_bad_names(stages: list[Stage]) -> None:
+    names = [getattr(stage, "name", "") for stage in stages]
+    for stage, name in zip(stages, names, strict=True):
+        is_taken = [*names, "simulations"].count(name) > 1
+        if stage.author and (is_taken or not re.fullmatch("[a-z_]+", name)):
+            raise InputError(
+                f"{stage.author} needs a `name` of lower-case letters and underscores that no "
+                f"other stage has, not {name!r}."
+            )
 
 
 def load_stages(stages: list[Stage], folder: RunFolder) -> None:
@@ -164,7 +177,4 @@ def load_stages(stages: list[Stage], folder: RunFolder) -> None:
         if record["version"] > stage.version:
             raise InputError(f"A later release made the {name} of {folder.path}. Upgrade skysieve.")
     for stage in (stage for stage in stages if stage.name in folder.manifest["records"]):
-        files = folder.finished(stage.name)
-        if stage.author:
-            _refuse_edited(stage, files)
-        stage.open(files)
+        stage.open(folder.finished(stage.name))

@@ -18,8 +18,13 @@ from skysieve.summaries.emulator import Emulator, polynomials, ridge
 
 MIN_POOL = 80
 JITTER = 0.1
-APART, SCATTER_ERROR, MARGIN = 0.3, 0.1, 1.5
-"""Allowances for the emulator, set so that faithful universes of several kinds rarely fail."""
+# Allowances for the emulator's errors, set so that faithful universes of several kinds rarely fail.
+APART = 0.3
+"""Each statistic's own further error of the mean, in units of the fit's uncertainty."""
+SCATTER_ERROR = 0.1
+"""The least relative error of the emulated scatter."""
+MARGIN = 1.5
+"""The factor on the emulator's measured bias."""
 
 
 def _leverage(x: np.ndarray, ids: np.ndarray) -> np.ndarray:
@@ -45,7 +50,7 @@ def _emulator(y: np.ndarray, phi: np.ndarray, ids: np.ndarray) -> Emulator:
 
 
 def _misfit(r: np.ndarray, phi: np.ndarray, degree: int) -> np.ndarray:
-    """What terms of the next degree find in each box's residuals (n, p), beyond chance.
+    """The emulator's bias: the part of the residuals (n, p) that the next degree explains.
 
     If that degree has too many terms, a regular subset is fitted and scaled up. `MARGIN` allows for
     the still higher degrees.
@@ -63,7 +68,7 @@ def _misfit(r: np.ndarray, phi: np.ndarray, degree: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Universes:
-    """For each universe: the statistics' mean and variance over its fields, and its place."""
+    """For each universe: the statistics' mean and variance over its fields, and its parameters."""
 
     mean: np.ndarray
     variance: np.ndarray

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import TypeVar
 
 import numpy as np
@@ -9,9 +10,10 @@ import numpy as np
 from skysieve.checks.goodness import bonferroni_weights
 from skysieve.checks.ranks import Calibration, Verdict
 from skysieve.checks.test import Test
+from skysieve.errors import InputError
 from skysieve.parameters.resampling import Resampler
 from skysieve.simulations.field_set import FieldSet
-from skysieve.stage import Job, Stage
+from skysieve.stage import Job, Notes, Stage
 from skysieve.store.stage_files import StageFiles
 
 T = TypeVar("T", bound=Test)
@@ -48,7 +50,7 @@ class HeldOut:
 
 @dataclass(frozen=True)
 class ParameterTable:
-    """The parameters of every simulated field, kept for nulls that are fitted later."""
+    """The parameters of every simulated field, kept to build the null for fields together."""
 
     u: np.ndarray
     """(n_fields, d) the inferred parameters, standardised by the prior."""
@@ -88,11 +90,36 @@ class Calibrator(Stage):
         """Every test statistic (n, n_scales, n_columns)."""
         return data.once(self, lambda: np.dstack([test.scores(data) for test in self.tests]))
 
-    def fit(self, job: Job, files: StageFiles) -> None:
+    @property
+    def _order(self) -> list[str]:
+        """The calibration knows each test by its position."""
+        return [test.name for test in self._tests if test.is_fitted or test.author]
+
+    def _check_own_tests(self, *sets: FieldSet) -> None:
+        """A NaN would count as the most unusual simulation, and then no field could fail."""
+        for test, data in product([test for test in self.tests if test.author], sets):
+            columns = getattr(test, "columns", "")
+            if isinstance(columns, str) or max(map(self.columns.count, columns), default=0) != 1:
+                raise InputError(f'{test.author} needs `columns` with new names, as ("mine",).')
+            shape, scores = (
+                (len(data), len(self.design.cuts.ladder), len(columns)),
+                test.scores(data),
+            )
+            if np.shape(scores) != shape:
+                raise InputError(
+                    f"{test.author}.scores must have the shape (n, n_scales, n_columns), here "
+                    f"{shape}, not {np.shape(scores)}."
+                )
+            if not np.isfinite(scores).all():
+                raise InputError(f"{test.author}.scores is NaN or infinite for some simulations.")
+
+    def fit(self, job: Job, files: StageFiles) -> Notes:
         simulations, held = job.simulations, job.simulations.held_out
         theta, weights, groups = simulations.theta, simulations.weights, simulations.groups
         rows, split = held.rows, simulations.split
-        sets = self.scores(simulations.validation), self.scores(held)
+        validation = simulations.validation
+        self._check_own_tests(validation, held)
+        sets = self.scores(validation), self.scores(held)
         calibration = Calibration.fit(
             *sets, weights[rows], groups[rows], bonferroni_weights(self.columns)
         )
@@ -103,8 +130,14 @@ class Calibrator(Stage):
         fitted = simulations.inside_prior(np.union1d(split.training, split.validation))
         u = self.design.prior.standardise(theta)
         files.write("catalogue", ParameterTable(u, others, weights, groups, fitted))
+        return {"tests": self._order}
 
     def load(self, files: StageFiles) -> None:
+        if (order := self.notes.get("tests", self._order)) != self._order:
+            raise InputError(
+                f"This run was calibrated for the tests {order}, but the recipe has {self._order}. "
+                "Restore the recipe, or call skysieve.run again."
+            )
         self.calibration = files.read("calibration", Calibration)
         self.held_out = files.read("held_out", HeldOut)
         self.table = files.read("catalogue", ParameterTable | None)  # type: ignore[arg-type]

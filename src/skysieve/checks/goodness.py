@@ -79,7 +79,7 @@ class TrainingSet:
     truth: np.ndarray
     ids: np.ndarray
     shrinkage: float = 0.0
-    """The least for their covariance, where rows are not independent enough to show it."""
+    """The minimum shrinkage of their covariance, for rows that are correlated."""
     points: int = 0
     """How many different parameters they have. A survey's simulation has several."""
 
@@ -92,7 +92,7 @@ class KnownFaults:
     scatter: Scatter
 
     def score(self, r: np.ndarray, u: np.ndarray) -> np.ndarray:
-        """About -log p (n,) of the clearest. A fault that moves no statistic here gives 0."""
+        """Roughly -log p (n,) of the most significant fault. One that moves nothing gives 0."""
         sigmas = r @ self.filters / self.scatter(u)
         return np.asarray((sigmas * np.abs(sigmas)).max(1) / 2)
 
@@ -101,8 +101,8 @@ class KnownFaults:
 class GoodnessOfFit:
     """Tests of the statistics that a cut allows, given the parameters inferred at that cut.
 
-    Each family joins the scans of its series. One chi-squared over all the statistics sees their
-    relations, and is suspect when low too.
+    Each family combines the matched filters of its spectra. A two-sided chi-squared tests all the
+    statistics jointly.
     """
 
     columns: np.ndarray

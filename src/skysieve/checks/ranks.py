@@ -46,9 +46,10 @@ class Verdict:
 
     @property
     def trusted_scales(self) -> np.ndarray:
-        """(n, n_probes) `trusted_scale` for the probes to blame, and their own for the others.
+        """(n, n_probes) each probe's trusted scale.
 
-        Those that stop soonest alone are to blame. If all pass alone, that is all of them.
+        The probes that fail soonest alone get the joint `trusted_scale`, and so do all if each
+        passes alone. The others keep their own.
         """
         if not self.probes:
             return self.trusted_scale[:, None]
@@ -153,7 +154,10 @@ class Calibration:
     def _so_far(
         self, scores: np.ndarray, null: np.ndarray, leave_out: np.ndarray | None
     ) -> np.ndarray:
-        """P-values (n, n_scales) of the largest score down to each rung, against all rungs'."""
+        """P-values (n, n_scales) with the look-elsewhere correction.
+
+        The running maximum over scales is ranked against the simulations' maximum over all scales.
+        """
         largest = np.maximum.accumulate(scores, axis=1)
         overall = np.broadcast_to(null.max(1, keepdims=True), null.shape)
         return self._rank(largest, overall, leave_out)

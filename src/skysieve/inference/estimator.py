@@ -9,7 +9,7 @@ from skysieve.inference.posterior import Posterior
 from skysieve.inference.sampled import LikelihoodPosterior
 from skysieve.parameters.priors import Prior
 from skysieve.simulations.observations import Observed
-from skysieve.stage import Stage
+from skysieve.stage import Job, Stage
 from skysieve.summaries.compressor import Compressor
 
 
@@ -21,6 +21,8 @@ class PosteriorEstimator(Stage):
 
     route = "own"
     """What results.json calls it."""
+    takes_other_priors = False
+    """Whether `posterior` follows its `prior`. The coverage test sees only the run's own."""
     draws = 200
     """Posterior draws for each field that a coverage test ranks."""
 
@@ -33,7 +35,9 @@ class PosteriorEstimator(Stage):
     def posterior(self, t: np.ndarray, cut: np.ndarray, prior: Prior) -> Posterior:
         """Each field's posterior, from its summaries t (n, size) at its `cut` (n, n_probes).
 
-        `prior` is `design.prior`, or another for the same parameters.
+        `prior` is `design.prior`, or with `takes_other_priors` another for the same parameters. The
+        posterior works in the coordinates of `prior.standardise`. For a short vector, the default
+        compressor appends the vector's entries to t.
         """
 
     def together(
@@ -43,7 +47,18 @@ class PosteriorEstimator(Stage):
 
         `boxes` (n,) labels the fields that share a box. Different boxes are independent.
         """
-        raise InputError(f"{type(self).__name__} cannot take fields together.")
+        raise NotImplementedError
+
+    def require_together(self) -> None:
+        if type(self).together is PosteriorEstimator.together:
+            raise InputError(
+                f"{type(self).__name__} gives no posterior of fields together. Define its "
+                "`together`, or take the fields singly."
+            )
+
+    def check(self, job: Job) -> None:
+        if any(observed.together for observed in job.observations.values()):
+            self.require_together()
 
     @property
     def takes_fields_together(self) -> bool:
@@ -79,6 +94,7 @@ class PosteriorEstimator(Stage):
 
     def joint(self, observed: Observed, cut: np.ndarray, prior: Prior) -> Posterior:
         """`together`, for an observation. It is kept, since its chains are slow."""
+        self.require_together()
         if (key := (self, cut.tobytes(), prior)) not in observed.posteriors:
             t = self.compressor.at(observed.data, cut.repeat(len(observed.data), 0))
             observed.posteriors[key] = self.together(t, observed.boxes, cut, prior)

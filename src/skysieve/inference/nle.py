@@ -54,6 +54,7 @@ class NLE(PosteriorEstimator):
     sees_compressors_fields = True
     """Whether it trains on fields that the compressor was fitted on, and must allow for that."""
     has_learning_curve = True
+    takes_other_priors = True
     layout: LikelihoodLayout
     single: Likelihood
     shared: Likelihood

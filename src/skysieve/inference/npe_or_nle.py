@@ -44,6 +44,7 @@ class NPEorNLE(PosteriorEstimator):
     likelihood_kind = NLE
     proposal_examples = EXAMPLES
     is_tempered = True
+    takes_other_priors = True
 
     def __init__(self, compressor: Compressor, follows: PosteriorEstimator | None = None) -> None:
         super().__init__(compressor)

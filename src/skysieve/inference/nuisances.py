@@ -26,7 +26,7 @@ def at_normal(table: np.ndarray, w: np.ndarray) -> np.ndarray:
 
 
 def independent(columns: np.ndarray, known: np.ndarray, simulations: int) -> np.ndarray:
-    """What each of `columns` (n, q) adds to the parameters `known` (n, d) and to those before it.
+    """The part of each of `columns` (n, q) that `known` (n, d) and earlier columns leave free.
 
     A table may list S_8 beside sigma_8 and Omega_m. Varied freely, it would take the likelihood
     where no simulation is, so such a column is dropped, and a correlated one is regressed.

@@ -24,7 +24,7 @@ class Diagnostics:
     """How each of n observations was sampled."""
 
     sampler: list[str]
-    """One of "flow", "importance", "mcmc" and "emcee"."""
+    """One of "importance", "mcmc", "emcee", and "flow" for any direct, independent draws."""
     effective_size: np.ndarray
     """How many independent draws the samples are worth."""
     r_hat: np.ndarray
@@ -49,7 +49,7 @@ class Posterior(ABC):
         self.cut = cut
         """(n, n_probes) each probe's scale, with 0 for "off"."""
         self.trusted = np.ones(len(cut), dtype=bool)
-        """(n,) whether the verdict trusts the simulations down to that cut."""
+        """(n,) whether the cut is trusted and robust, and the run passes its own checks."""
         self.diagnostics = Diagnostics.of(len(cut))
         """Of the latest samples."""
 

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import softmax
 
 COMMON, BY_CUT = 0.15, 0.05
-"""The widths of Gaussian priors on the constant in log beta, and on each of the code's terms."""
+"""The widths of Gaussian priors on the constant in log beta, and on each feature of the cut."""
 
 MAX_NATS = 30.0
 """No field's log likelihood counts for more than this in the response to beta."""
@@ -17,7 +17,7 @@ MAX_NATS = 30.0
 def terms_of(cut: np.ndarray, code: np.ndarray) -> np.ndarray:
     """What log beta is linear in (n, K), each scaled so that its coefficient is a unit normal.
 
-    Cuts (n, n_probes) that turn a probe off have terms of their own in the `code`.
+    Cuts (n, n_probes) that turn a probe off have their own terms. `code` encodes the cut.
     """
     whole = cut.all(1, keepdims=True)
     return np.hstack([x * on for on in (whole, ~whole) for x in (COMMON, BY_CUT * code)])

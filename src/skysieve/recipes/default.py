@@ -77,12 +77,13 @@ class Recipe:
         coupling = MaskCoupling(statistics)
         compressor = self.compressor(LinearCompression(coupling, _chosen_statistics(design)))
         estimator = self.estimator(compressor)
-        calibrator = Calibrator([test(compressor) for test in self.tests])
+        tests = [test(compressor) for test in self.tests]
+        calibrator = Calibrator(tests)
         has_baseline = design.baseline and any(map(is_two_point, statistics.labels))
         baseline = self.baseline(coupling, estimator) if has_baseline else None
         pool = ReplicaPool(calibrator)
         # Only mean scores can take in a test that `JointGoodnessOfFit` does not know.
-        together = JointScores if any(test.author for test in calibrator.tests) else self.together
+        together = JointScores if any(test.author for test in tests) else self.together
         return Model(
             design=design,
             estimator=estimator,

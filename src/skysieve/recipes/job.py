@@ -21,7 +21,7 @@ from skysieve.simulations.observations import Twins, open_observation
 from skysieve.simulations.simulations import Simulations
 from skysieve.simulations.simulators import FunctionSource, LognormalSource
 from skysieve.simulations.sources import Source
-from skysieve.stage import Job, load_stages
+from skysieve.stage import Job, load_stages, refuse_bad_names
 from skysieve.store.run_folder import RunFolder
 from skysieve.survey.source import SurveySource
 from skysieve.training.team import ALONE, Team
@@ -110,6 +110,7 @@ def _fitted_to_simulations(design: Design, source: Source) -> Design:
 def _build(recipe: Recipe, design: Design, device: torch.device) -> Model:
     """It is built on the host, so that a seed gives the same weights on every device."""
     model = recipe.build(design)
+    refuse_bad_names(model.stages)
     move(model.stages, device)
     model.estimator.compressor.statistics.standardiser.cpu()  # it works on NumPy arrays
     return model
@@ -144,10 +145,11 @@ def open_model(folder: RunFolder, own: UserParts, device: torch.device) -> Model
     """The fitted model of a finished run."""
     design = Design(**folder.manifest["design"])
     if design.parts != own.names:
+        used = f"your own {' and '.join(design.parts)}" if design.parts else "no parts of your own"
         call = "".join(f", {name}=my_{name}" for name in design.parts)
         raise InputError(
-            f"{folder.path} was trained with {' and '.join(design.parts) or 'no parts'} of "
-            f"your own, and code is never stored. Open it with skysieve.load(run{call})."
+            f"{folder.path} was trained with {used}, and code is never stored. "
+            f"Open it with skysieve.load(run{call})."
         )
     if own.statistics:
         own = replace(own, examples=folder.finished("statistics").read("examples", np.ndarray))

@@ -120,8 +120,9 @@ def _run_figures(model: Model) -> dict[str, Figure]:
             found.predictions, model.design.prior.names
         ),
         "coverage": run_figures.coverage_curves(found.coverage, unit),
-        "training": run_figures.training_curves(histories),
     }
+    if histories:
+        drawn["training"] = run_figures.training_curves(histories)
     if robustness := model.selection.result.robustness:
         drawn["shifts"] = validation_figures.contamination_shifts(robustness, cuts.ladder, unit)
         drawn["search"] = validation_figures.cut_search(robustness, list(cuts.probes), unit)

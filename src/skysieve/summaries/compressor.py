@@ -5,6 +5,7 @@ from abc import abstractmethod
 import numpy as np
 from torch import Tensor
 
+from skysieve.errors import InputError
 from skysieve.simulations.field_set import FieldSet
 from skysieve.stage import Stage
 from skysieve.summaries.linear import LinearCompression
@@ -44,9 +45,10 @@ class Compressor(Stage):
     def for_likelihood(
         self, t: np.ndarray, cut: np.ndarray, noise: np.ndarray | None = None
     ) -> np.ndarray:
-        """The numbers (n, likelihood_size) whose likelihood is learned. They need a density.
+        """The summaries (n, likelihood_size) for NLE.
 
-        In training, standard normal `noise` of that shape is given, for any that lie on a surface.
+        In training, standard normal `noise` of that shape is given. Use it to jitter degenerate
+        directions, so that the summaries' density is finite.
         """
         return t[:, : self.size]
 
@@ -57,7 +59,13 @@ class Compressor(Stage):
     def __call__(self, data: FieldSet, cuts: np.ndarray) -> np.ndarray:
         """As `compress`, where `cuts` may also be (n_cuts, n_probes) for all the fields."""
         cuts = np.broadcast_to(cuts, (len(data), *cuts.shape[-2:]))
-        return np.asarray(self.compress(data, cuts), np.float32)
+        t, shape = np.asarray(self.compress(data, cuts), np.float32), (*cuts.shape[:2], self.size)
+        if t.shape != shape and not self.passes_entries:
+            raise InputError(
+                f"{type(self).__name__}.compress must return the shape (n, n_cuts, size), here "
+                f"{shape}, not {t.shape}."
+            )
+        return t
 
     def at_rungs(self, data: FieldSet) -> np.ndarray:
         """The summaries (n, n_scales, size) at each rung of the ladder."""

@@ -19,6 +19,7 @@ from skysieve.streams import stream, torch_seed
 from skysieve.training.team import ALONE, Team
 
 M = TypeVar("M", bound=nn.Module)
+CHECKPOINT_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,8 @@ def fit(
         loss: Called at step i as loss(model, stream(seed, stage, i), i), so the step count is the
             only random state. It may yield the loss in parts, to hold one graph at a time.
         validate: The validation loss of a model. It must agree between the processes of `team`.
-        checkpoint: Written at validations, at most once a second. If it exists, training resumes
-            from it exactly.
+        checkpoint: Written at validations, `CHECKPOINT_S` seconds apart or more. If it exists,
+            training resumes from it exactly.
         rate_of: The factor on a parameter's learning rate, given its name.
         team: The processes whose gradients are averaged. `loss` is the mean over one's share.
 
@@ -142,7 +143,7 @@ def fit(
         losses = []
         if np.nanargmin([row[2] for row in history]) == len(history) - 1:
             best.load_state_dict(average.state_dict())
-        if checkpoint is not None and team.leads and time.monotonic() > stored_at + 1:
+        if checkpoint is not None and team.leads and time.monotonic() > stored_at + CHECKPOINT_S:
             _store(checkpoint, modules, optimiser, history)
             stored_at = time.monotonic()
     model.eval().load_state_dict(best.state_dict())
