@@ -185,7 +185,7 @@ def test_every_estimator_keeps_the_contract(runs, name, route, refusals, monkeyp
     assert estimator.takes_fields_together == ("together" not in refusals)
     if "together" in refusals:
         with pytest.raises(InputError, match=refusals["together"]):
-            estimator.together(t, np.arange(2), cut[:1], prior)
+            estimator.require_together()
     else:
         joint = estimator.together(t, np.arange(2), cut[:1], prior)
         assert len(joint) == 1

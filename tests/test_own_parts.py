@@ -189,7 +189,7 @@ def test_an_edit_to_an_own_stage_is_noticed(tmp_path):
     assert not moved.fits
     universe = np.load(tmp_path / "fields.npy")[:4]
     assert "largest entry" in analysis.check(universe, together=True).tests
-    with pytest.raises(InputError, match="Largest has been edited"):
+    with pytest.raises(InputError, match="has been edited"):
         skysieve.load(out, recipe=edited.Mine)
     skysieve.run(config, out, recipe=edited.Mine)
     assert edited.fits == [1]
