@@ -156,7 +156,7 @@ def assert_samples_follow_the_density(posterior):
         ("vector", "likelihood", {}),
         ("camels_paper", "flow", dict.fromkeys(["prior", "together"], "`skysieve run` adds it")),
         ("des_paper", "likelihood", {}),
-        ("own_estimator", "own", {"together": "GaussianLikelihood cannot take fields together"}),
+        ("own_estimator", "own", {"together": "GaussianLikelihood gives no posterior of fields"}),
     ],
 )
 def test_every_estimator_keeps_the_contract(runs, name, route, refusals, monkeypatch):
@@ -186,6 +186,7 @@ def test_every_estimator_keeps_the_contract(runs, name, route, refusals, monkeyp
     if "together" in refusals:
         with pytest.raises(InputError, match=refusals["together"]):
             estimator.require_together()
+            estimator.together(t, np.arange(2), cut[:1], prior)
     else:
         joint = estimator.together(t, np.arange(2), cut[:1], prior)
         assert len(joint) == 1

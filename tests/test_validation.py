@@ -1,5 +1,6 @@
 """Contaminations, the search for a cut, recovery, and the predictive check."""
 
+from dataclasses import replace
 from itertools import product
 from types import SimpleNamespace
 
@@ -130,6 +131,24 @@ def run(tmp_path_factory):
     theta, geometry = rng.uniform(-1, 1, (3000, 2)), VECTOR + '\nentry_scales = "k.txt"'
     config = write_analysis(folder, fields(theta), theta, geometry, extra=extra)
     return skysieve.run(config, folder / "run")
+
+
+def test_a_cut_that_is_robust_for_one_field_is_not_trusted_for_many(run, rng, monkeypatch):
+    monkeypatch.setattr(mcmc, "WALKERS", 128)
+    monkeypatch.setattr("skysieve.recipes.model.doubts", lambda *arguments: [""])
+    x = np.stack([vector_fields(np.zeros((50, 2)), rng) for _ in range(2)], axis=1)
+    assert run.posterior(x, together=True).trusted.all()
+
+    # The default cut keeps 4 entries of a, so this moves it by 0.15 sigma of one field.
+    clean = np.load(run.path.parent / "clean.npy")
+    weak = run.search({"weak": (clean + 0.075 * NOISE * (np.arange(8) % 2 == 0), clean)})
+    selection, cut = run._model.selection, {"shear": 6.0, "counts": 2.0}
+    monkeypatch.setattr(selection, "result", replace(selection.result, robustness=weak))
+    assert run.posterior(x[0], cut).trusted.all()
+    with pytest.warns(UntrustedScaleWarning, match="joint posterior") as caught:
+        assert not run.posterior(x, cut, together=True).trusted.any()
+    sigmas = float(str(caught[0].message).split("about ")[1].split()[0])
+    assert sigmas == pytest.approx(0.15 * np.sqrt(50), rel=0.35)
 
 
 def test_shifts_are_the_analytic_ones_and_the_unseen_bias_is_flagged(run):

@@ -228,7 +228,7 @@ class Analysis:
             posterior = estimator.posterior(t.mean(0, keepdims=True), cut, prior)
         else:
             posterior = estimator(observed, cut, prior=prior)
-        reasons = model.doubts(cut, scale is None, two_point)
+        reasons = model.doubts(observed, cut, scale is None, two_point)
         for row in np.flatnonzero(~((cut <= trusted).all(1) & model.selection.is_robust(cut))):
             reasons[row] = "the scale is not trusted (see Analysis.check and Analysis.robustness)"
         if all(beyond := past_the_simulations(posterior)):

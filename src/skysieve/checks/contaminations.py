@@ -112,14 +112,16 @@ def search(
         for below in islice(product(*(range(step, -1, -1) for step in best)), MAX_BELOW):
             if any(below):
                 finder.trial(below)
+    contaminations = []
+    for i, (name, pair) in enumerate(zip(twins, pairs, strict=True)):
+        by_rung, by_cut = ([measure(s)[0][i] for s in steps] for steps in (common, finder.tried))
+        detected, false_alarms = pair.stopped()
+        contaminations.append(
+            Contamination(name, len(pair.boxes), by_rung, detected, false_alarms, by_cut)
+        )
     return Robustness(
         plane=[estimator.design.prior.all_names[i] for i in plane],
-        contaminations=[
-            Contamination(
-                name, len(pair.boxes), [measure(s)[0][i] for s in common], *pair.stopped()
-            )
-            for i, (name, pair) in enumerate(zip(twins, pairs, strict=True))
-        ],
+        contaminations=contaminations,
         limits=limits,
         tried=scales[np.array(list(finder.tried))],
         merits=np.array([trial.merit for trial in finder.tried.values()]),

@@ -36,6 +36,11 @@ class Shift:
     def passes(self) -> bool:
         return self.sigmas + self.error <= MAX_SHIFT
 
+    def in_widths_of(self, c: np.ndarray) -> float:
+        """The same move, in the sigmas of another posterior, whose covariance is c (k, k)."""
+        new, old = (np.linalg.norm(_whitening(x) @ self.offset) for x in (c, self.covariance))
+        return float(self.sigmas * new / (old + 1e-300))
+
     @classmethod
     def of(cls, contaminated: np.ndarray, clean: np.ndarray, boxes: np.ndarray) -> Self:
         """From the twins' posterior samples (n, m, k), and their boxes (n,).
@@ -77,6 +82,8 @@ class Contamination:
     """The share of its fields whose verdict stops short of the rung."""
     false_alarms: np.ndarray
     """The same for their clean twins."""
+    by_cut: list[Shift] | None = None
+    """At each of `Robustness.tried`, if the run stored those."""
 
     @property
     def passes(self) -> np.ndarray:
@@ -115,6 +122,15 @@ class Robustness:
         best = self.tried[np.where(fits, self.merits, -1).argmax(1)]
         best = np.where(fits.any(1, keepdims=True), best, 0)
         return np.where((limits <= trusted).all(1, keepdims=True), limits, best)
+
+    def shifts_at(self, cut: np.ndarray, ladder: np.ndarray) -> dict[str, Shift]:
+        """At `cut` (n_probes,), rounded up to rungs. If that was not tried, at its finest rung."""
+        rungs = np.searchsorted(ladder, cut).clip(max=len(ladder) - 1)
+        tried = np.flatnonzero((self.tried == np.where(cut > 0, ladder[rungs], 0)).all(1))
+        return {
+            one.name: one.by_cut[tried[0]] if one.by_cut and len(tried) else one.shifts[rungs.max()]
+            for one in self.contaminations
+        }
 
     def allows(self, cuts: np.ndarray, ladder: np.ndarray) -> np.ndarray:
         """Which `cuts` (n, n_probes) were shown to pass, or lie between cuts that were.

@@ -1,4 +1,4 @@
-"""Reasons not to trust a posterior that lie in the trained model, whatever the observation."""
+"""Reasons not to trust a posterior, apart from the verdict on its observation."""
 
 from collections.abc import Iterable
 
@@ -6,8 +6,10 @@ import numpy as np
 from scipy import stats
 
 from skysieve.checks.coverage import FALSE_ALARM, Coverage
+from skysieve.checks.robustness import MAX_SHIFT, Robustness
 from skysieve.checks.validation import Validation
 from skysieve.inference.posterior import Posterior
+from skysieve.inference.summary import covariance
 from skysieve.parameters.support import MAX_LOST, inequality, share_cut_off
 from skysieve.streams import stream
 
@@ -56,6 +58,24 @@ def doubts(
                 f"{name} alone fails its coverage test"
             )
     return list(reasons)
+
+
+def shifted_together(joint: Posterior, robustness: Robustness, ladder: np.ndarray) -> str:
+    """How a listed contamination biases the posterior of fields together, or "" if none does.
+
+    The robust cut holds for one field. Many fields share its shift, and their posterior is tighter.
+    """
+    prior, u = joint.prior, joint.draw(2000, stream(0, "joint shift"))[0]
+    if np.isnan(u).any():  # sampling it raises
+        return ""
+    c = covariance(prior.with_derived(prior.physical(u))[:, prior.index(robustness.plane)])
+    for name, shift in robustness.shifts_at(joint.cut[0], ladder).items():
+        if np.isfinite(shift.sigmas) and (sigmas := shift.in_widths_of(c)) > MAX_SHIFT:
+            return (
+                f"“{name}” would shift the fields' joint posterior by about "
+                f"{sigmas:.1f} sigma at this cut"
+            )
+    return ""
 
 
 def past_the_simulations(posterior: Posterior) -> list[str]:

@@ -14,7 +14,7 @@ from skysieve.checks.ranks import Verdict
 from skysieve.checks.replicas import ReplicaPool
 from skysieve.checks.selection import CutSelection
 from skysieve.checks.together import JointScores
-from skysieve.checks.trust import doubts
+from skysieve.checks.trust import doubts, shifted_together
 from skysieve.checks.validation import ValidationStage
 from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.inference.nle import NLE
@@ -69,10 +69,17 @@ class Model:
         """Each result's cut (n, n_probes): trusted, and robust. It is all 0 where there is none."""
         return self.selection.default_cut(verdict.trusted_scales)
 
-    def doubts(self, cut: np.ndarray, default: bool, two_point: bool = False) -> list[str]:
+    def doubts(
+        self, observed: Observed, cut: np.ndarray, default: bool, two_point: bool = False
+    ) -> list[str]:
         """For posteriors at `cut` (n, n_probes), why the run's own checks distrust each, or ""."""
+        cuts, robustness = self.design.cuts, self.selection.result.robustness
         procedure = self.selection.result.coverage if default else None
-        return doubts(self.validation.result, procedure, self.design.cuts.probes, cut, two_point)
+        reasons = doubts(self.validation.result, procedure, cuts.probes, cut, two_point)
+        is_joint = observed.together and len(observed.fields) > 1
+        if is_joint and robustness and cut.any() and not reasons[0]:
+            return [shifted_together(self.estimator(observed, cut), robustness, cuts.ladder)]
+        return reasons
 
     def draws(
         self, observed: Observed, row: int, cut: np.ndarray, size: int, purpose: str

@@ -232,7 +232,7 @@ def examine(
         merit=found.merit,
         chains=found.chains,
         sampling=found.sampling,
-        doubts=model.doubts(cuts, default=True),
+        doubts=model.doubts(observed, cuts, default=True),
         beyond=list(found.beyond),
         shown=shown,
         diagnosis=diagnosis,
