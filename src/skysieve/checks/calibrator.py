@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import TypeVar
 
 import numpy as np
@@ -95,33 +94,34 @@ class Calibrator(Stage):
         """The calibration knows each test by its position."""
         return [test.name for test in self._tests if test.is_fitted or test.author]
 
-    def _check_own_tests(self, *sets: FieldSet) -> None:
+    def _checked_scores(self, test: Test, data: FieldSet) -> np.ndarray:
         """A NaN would count as the most unusual simulation, and then no field could fail."""
-        for test, data in product([test for test in self.tests if test.author], sets):
-            columns = getattr(test, "columns", "")
-            if isinstance(columns, str) or max(map(self.columns.count, columns), default=0) != 1:
-                raise InputError(f'{test.author} needs `columns` with new names, as ("mine",).')
-            shape, scores = (
-                (len(data), len(self.design.cuts.ladder), len(columns)),
-                test.scores(data),
+        if not test.author:
+            return test.scores(data)
+        columns = getattr(test, "columns", "")
+        if isinstance(columns, str) or max(map(self.columns.count, columns), default=0) != 1:
+            raise InputError(f'{test.author} needs `columns` with new names, as ("mine",).')
+        scores = test.scores(data)
+        shape = len(data), len(self.design.cuts.ladder), len(columns)
+        if np.shape(scores) != shape:
+            raise InputError(
+                f"{test.author}.scores must have the shape (n, n_scales, n_columns), here "
+                f"{shape}, not {np.shape(scores)}."
             )
-            if np.shape(scores) != shape:
-                raise InputError(
-                    f"{test.author}.scores must have the shape (n, n_scales, n_columns), here "
-                    f"{shape}, not {np.shape(scores)}."
-                )
-            if not np.isfinite(scores).all():
-                raise InputError(f"{test.author}.scores is NaN or infinite for some simulations.")
+        if not np.isfinite(scores).all():
+            raise InputError(f"{test.author}.scores is NaN or infinite for some simulations.")
+        return scores
 
     def fit(self, job: Job, files: StageFiles) -> Notes:
         simulations, held = job.simulations, job.simulations.held_out
         theta, weights, groups = simulations.theta, simulations.weights, simulations.groups
         rows, split = held.rows, simulations.split
-        validation = simulations.validation
-        self._check_own_tests(validation, held)
-        sets = self.scores(validation), self.scores(held)
+        validation, null = (
+            np.dstack([self._checked_scores(test, data) for test in self.tests])
+            for data in (simulations.validation, held)
+        )
         calibration = Calibration.fit(
-            *sets, weights[rows], groups[rows], bonferroni_weights(self.columns)
+            validation, null, weights[rows], groups[rows], bonferroni_weights(self.columns)
         )
         files.write("calibration", calibration)
         t = self.compressor.at_rungs(held)

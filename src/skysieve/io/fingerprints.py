@@ -1,12 +1,12 @@
 """Recognise a field that was seen before, even with another mask or a few values changed."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from typing import TypedDict
 
 import numpy as np
 
 from skysieve.io.fields import Fields
+from skysieve.store.files import digest
 from skysieve.streams import stream
 
 SAMPLED = 64
@@ -35,7 +35,7 @@ def _rounded(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _digest(field: np.ndarray) -> str:
-    return hashlib.sha256(b"".join(part.tobytes() for part in _rounded(field))).hexdigest()[:16]
+    return digest(b"".join(part.tobytes() for part in _rounded(field)))
 
 
 def _hashes(values: np.ndarray) -> np.ndarray:

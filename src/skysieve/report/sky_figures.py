@@ -8,10 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, Normalize
 from matplotlib.figure import Figure
 
-from skysieve.geometry.pixels import Pixels
+from skysieve.geometry.pixels import Pixels, coordinates
 from skysieve.geometry.sphere import beam
 from skysieve.report.style import GREY, panels, styled
-from skysieve.survey.footprint import coordinates
 from skysieve.survey.survey import Survey
 
 SMOOTHING_ARCMIN = 20.0

@@ -1,6 +1,5 @@
 """The interface to every kind of simulated sky, and what the N-body readers share."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 
 from skysieve.errors import InputError
 from skysieve.io.healpix import nside_of
+from skysieve.store.files import digest
 from skysieve.survey.cosmology import Point
 from skysieve.survey.shells import Projected, Shells, project
 from skysieve.survey.survey import Survey
@@ -34,7 +34,7 @@ def fingerprint(paths: Iterable[Path]) -> str:
     size and its time, in the whole seconds that every copying tool can keep.
     """
     found = [(p.parent.name, p.name, (s := p.stat()).st_size, int(s.st_mtime)) for p in paths]
-    return hashlib.sha256(repr(found).encode()).hexdigest()[:16]
+    return digest(repr(found).encode())
 
 
 class Skies(ABC):
