@@ -62,3 +62,73 @@ def planted(x, to_gaussian, from_gaussian, noise_level, rng):
         "random phases": random_phases(x, rng),
         "anisotropy": from_gaussian(anisotropy(to_gaussian(x), rng)),
     }
+
+
+def _std(x):
+    return x.std((1, 2), keepdims=True)
+
+
+def _mean(x):
+    return x.mean((1, 2), keepdims=True)
+
+
+def _neighbours(x):
+    return sum(np.roll(x, step, axis) for step in (1, -1) for axis in (1, 2)) / 4
+
+
+def _trails(x, a, rng):
+    """Each pixel loses some of its excess over the mean to the next three in its column."""
+    lost = 0.03 * a * (x - _mean(x)).clip(0)
+    return x - lost + sum(np.roll(lost, step, 1) for step in (1, 2, 3)) / 3
+
+
+def _shot_noise(x, a, rng):
+    """Poisson sampling of the values above each map's least."""
+    least, step = x.min((1, 2), keepdims=True), 0.01 * a**2 * _std(x)
+    return least + step * rng.poisson((x - least) / step)
+
+
+def _ripple(x, a, rng):
+    """One plane wave, of a random wave vector."""
+    ky, kx, phase = rng.uniform(0, np.pi, (3, len(x), 1, 1))
+    rows, columns = np.indices(x.shape[1:])
+    return x + 0.05 * a * _std(x) * np.cos(ky * rows + kx * columns + 2 * phase)
+
+
+def _self_lensing(x, a, rng):
+    """Displacements along the gradient of the map's own smoothed potential, to first order."""
+    modes, axis = np.fft.fft2((x - _mean(x)) / _std(x)), 2 * np.pi * _axis
+    potential = modes * np.exp(-((Q / 0.8) ** 2)) / np.maximum(Q * SIDE / PIXELS, 0.3) ** 2
+    slopes = [
+        np.fft.ifft2(1j * k * m).real for m in (modes, potential) for k in (axis[:, None], axis)
+    ]
+    return x + 0.02 * a * _std(x) * (slopes[0] * slopes[2] + slopes[1] * slopes[3])
+
+
+def _shear(x, a, rng):
+    """Alternate rows are displaced by a fraction of a pixel, one way and the other."""
+    sign = (-1) ** np.arange(x.shape[1])[:, None]
+    return x + 0.03 * a * sign * (np.roll(x, 1, 2) - np.roll(x, -1, 2))
+
+
+def _coarse_pixels(x, a, rng):
+    """The map is mixed with its version on pixels twice as wide."""
+    coarse = x.reshape(len(x), -1, 2, x.shape[2] // 2, 2).mean((2, 4)).repeat(2, 1).repeat(2, 2)
+    return x + 0.05 * a * (coarse - x)
+
+
+HELD_OUT = {
+    "trails": _trails,
+    "shot noise": _shot_noise,
+    "ripple": _ripple,
+    "self-lensing": _self_lensing,
+    "interlacing": _shear,
+    "coarse pixels": _coarse_pixels,
+    "ghost": lambda x, a, rng: x + 0.03 * a * np.roll(x - _mean(x), (2, 3), (1, 2)),
+    "inpainted holes": lambda x, a, rng: np.where(
+        rng.random(x.shape) < 0.03 * a, _neighbours(x), x
+    ),
+    "rounding": lambda x, a, rng: (x / (step := 0.15 * a * _std(x))).round() * step,
+    "gradient": lambda x, a, rng: x + 0.2 * a * _std(x) * np.linspace(-1, 1, x.shape[2]),
+}
+"""Functions of (x, amplitude, rng). No filter of the verdict and no weight was set on these."""

@@ -6,11 +6,13 @@ import pytest
 
 from skysieve.checks import validation
 from skysieve.inference.nle import NLE
+from skysieve.recipes.default import Recipe
 from skysieve.report import page
 
 STUBS = {
     "page": [(page, "render", lambda *arguments: "")],
     "images": [(page, "data_uri", lambda figure: "")],
+    "systematics": [(Recipe, "marginalises_systematics", False)],
     "learning curve": [
         (NLE, "has_learning_curve", False),
         (validation, "learning_curve", lambda *arguments: None),

@@ -24,7 +24,8 @@ KINDS = {
 
 
 def linear_of(cuts):
-    return LinearCompression(MaskCoupling(statistics_of(cuts)), lambda label: True)
+    statistics = statistics_of(cuts)
+    return LinearCompression(statistics, MaskCoupling(statistics), lambda label: True)
 
 
 def test_probes_that_are_cut_differently_are_weighed_as_their_errors_say(rng):

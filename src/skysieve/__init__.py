@@ -12,7 +12,8 @@ _MODULES = {
     "analysis": ["Analysis"],
     # Results
     "checks.ranks": ["Verdict"],
-    "checks.diagnosis": ["Diagnosis", "Cause"],
+    "checks.diagnosis": ["Diagnosis", "Cause", "Explanation"],
+    "recipes.budget": ["Budget", "Allowance"],
     "inference.posterior": ["Posterior", "Diagnostics"],
     "inference.summary": ["Summary"],
     "checks.coverage": ["Coverage"],
@@ -26,6 +27,7 @@ _MODULES = {
     "survey.shards": ["Shards"],
     "survey.mocks": ["Mock"],
     # For extensions
+    "systematics.operators": ["Systematic"],
     "recipes.default": ["Recipe"],
     "stage": ["Stage", "Job"],
     "simulations.simulations": ["Simulations"],

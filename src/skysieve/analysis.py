@@ -24,7 +24,9 @@ from skysieve.inference.posterior import Posterior
 from skysieve.parameters.priors import Prior
 from skysieve.parameters.support import cut_sentence, cut_to_simulations, refuse_uncovered
 from skysieve.progress import console
+from skysieve.recipes.budget import Budget, error_budget, explained
 from skysieve.recipes.model import Model
+from skysieve.recipes.quote import NO_SYSTEMATICS, OLD_RUN, UNSAFE, Quote, lacks_systematics
 from skysieve.report import blinding
 from skysieve.report.findings import Finding, examine
 from skysieve.report.outputs import RESULTS, publish, read_results
@@ -58,6 +60,7 @@ class Analysis:
         self.path = folder.path
         """The run's folder."""
         self._results = read_results(folder)
+        self._said_it_is_old = False
 
     @property
     def names(self) -> list[str]:
@@ -92,8 +95,13 @@ class Analysis:
 
     @property
     def robustness(self) -> Robustness | None:
-        """What the run's `[contaminations]` do, and the cut that they allow."""
+        """What the run's `[contaminations]` do without systematics, and the cut that they allow."""
         return self._model.selection.result.robustness
+
+    @property
+    def robustness_with_systematics(self) -> Robustness | None:
+        """The same for the default posterior, on the twins that it was not fitted to."""
+        return self._model.default.selection.result.robustness if self._model.marginalised else None
 
     def _observe(self, fields: Any, together: bool, groups: Any) -> Observed:
         if groups is not None and not together:
@@ -110,46 +118,97 @@ class Analysis:
         blinding.refuse_truth(self._folder, observed)
         return observed
 
-    def check(self, fields: Any, together: bool = False, groups: Any = None) -> Verdict:
+    def _with_systematics(self, wanted: bool | None, by_default: bool) -> bool:
+        """Whether a call is to use the model with systematics."""
+        if not (wanted is None or isinstance(wanted, bool | np.bool_)):
+            raise InputError(f"`systematics` must be True or False here, not {wanted!r}.")
+        is_old = lacks_systematics(self._design)
+        if wanted and not self._model.marginalised:
+            raise InputError(OLD_RUN if is_old else NO_SYSTEMATICS)
+        if wanted is None and by_default and is_old and not self._said_it_is_old:
+            console.print(OLD_RUN, markup=False, soft_wrap=True)
+            self._said_it_is_old = True
+        return bool(by_default if wanted is None else wanted) and bool(self._model.marginalised)
+
+    def check(
+        self, fields: Any, together: bool = False, groups: Any = None, *, systematics: bool = False
+    ) -> Verdict:
         """Test down to which scale the simulations describe the fields.
 
         A p-value is (1 + rank) / (n + 1), where the rank is that of the field's test statistic
         among n held-out simulations. The overall one allows for looking at every scale and test.
+        The simulations are tested as they are or, with `systematics`, with those marginalised.
 
         Returns:
             The p-values (n, n_scales) and (n,), and the trusted scale (n,).
         """
-        return self._model.verdict(self._observe(fields, together, groups))
+        model = self._model.default if self._with_systematics(systematics, False) else self._model
+        return model.verdict(self._observe(fields, together, groups))
 
     def explain(self, fields: Any, together: bool = False, groups: Any = None) -> Diagnosis:
-        """Find which statistics of one field, or of several together, are off, and where.
+        """Find which statistics of one field, or of several together, are off, where, and why.
 
         Example:
             ```python
-            for cause in analysis.explain(sky).causes:
-                print(cause.text)
+            diagnosis = analysis.explain(sky)
+            print(diagnosis.explanation)
+            for found in diagnosis.systematics + diagnosis.causes:
+                print(found.text)
             ```
         """
         observed = self._observe_one("explain", fields, together, groups)
-        return self._model.diagnose(observed, self._model.verdict(observed), 0)
+        return explained(self._model, observed, self._model.verdict(observed), 0)
 
-    def _cut(self, trusted: np.ndarray, scale: Scale | None) -> np.ndarray:
-        """The cuts (n, n_probes) for results with the `trusted` scales (n, n_probes)."""
-        cuts, default = self._design.cuts, self._model.selection.default_cut(trusted)
+    def budget(
+        self, fields: Any, scale: Scale | None = None, together: bool = False, groups: Any = None
+    ) -> Budget:
+        """Give the error budget of one field, or of several together, by default at their own cut.
+
+        It has the constraints with systematics and without. For each systematic, it has the
+        amplitude that the data allow, and the shift that it would cause if it were ignored.
+        """
+        observed = self._observe_one("budget", fields, together, groups)
+        quote = Quote.of(self._model, observed, self._with_systematics(True, True))
+        found = error_budget(self._model, observed, 0, self._cut(quote, scale)[0])
+        if found is None:
+            raise SamplingError("The sampler failed, so there is no error budget.")
+        return found.blinded() if blinding.is_blind(self._folder, observed.fields) else found
+
+    def default_cut(
+        self,
+        fields: Any,
+        together: bool = False,
+        groups: Any = None,
+        *,
+        systematics: bool | None = None,
+    ) -> np.ndarray:
+        """Give the cut (n, n_probes) that `posterior` takes for each field, when given no scale.
+
+        It is all 0 for a field that gets no posterior.
+        """
+        observed = self._observe(fields, together, groups)
+        return Quote.of(self._model, observed, self._with_systematics(systematics, True)).cut
+
+    def _cut(self, quote: Quote, scale: Scale | None) -> np.ndarray:
+        """The cuts (n, n_probes) that `scale` stands for."""
+        cuts, lost = self._design.cuts, quote.limits.max(1) == 0
         if scale is not None:
-            return np.tile(cuts.parse(scale), (len(trusted), 1))
-        if not default.any(1).all():
+            return np.tile(cuts.parse(scale), (len(lost), 1))
+        if (default := quote.cut).any(1).all():
+            return default
+        if not lost.any():
+            reason = f"No trusted scale of {_which(default.max(1) == 0)} passes the contaminations."
+        elif quote.model is quote.plain:
+            coarsest = cuts.describe(cuts.ladder[0])
             reason = (
-                f"No scale is trusted for {_which(trusted.max(1) == 0)}: the simulations fail even "
-                f"at {cuts.describe(cuts.ladder[0])}."
-                if not trusted.any(1).all()
-                else f"No trusted scale of {_which(default.max(1) == 0)} passes the contaminations."
+                f"No scale is trusted for {_which(lost)}: the simulations fail even at {coarsest}."
             )
-            raise InputError(
-                f"{reason} To get a posterior anyway, ask for a scale, as in "
-                f"posterior(fields, scale={cuts.ladder[0]:g})."
-            )
-        return default
+        else:
+            reason = f"No scale is trusted for {_which(lost)}: {UNSAFE}. See Analysis.explain."
+        raise InputError(
+            f"{reason} To get a posterior anyway, ask for a scale, as in "
+            f"posterior(fields, scale={cuts.ladder[0]:g})."
+        )
 
     def _prior(self, priors: Mapping[str, Any] | None, constraints: Any) -> Prior:
         """The run's prior with these changes. It is the run's own object if there are none."""
@@ -181,16 +240,19 @@ class Analysis:
         priors: Mapping[str, Mapping[str, Sequence[float]]] | None = None,
         constraints: Mapping[str, str] | None = None,
         two_point: bool = False,
+        systematics: bool | None = None,
     ) -> Posterior:
         """Give each field's posterior, from nothing finer than a scale.
 
+        With no `scale` it is the one to quote: systematics are marginalised, at the best safe cut.
         A posterior has `trusted` False, and gives an `UntrustedScaleWarning`, if its scale is
         beyond the default, or if the run fails its coverage test or learned nothing.
 
         Args:
             fields: See `Analysis`.
             scale: A number in the geometry's range, `inf`, or a dict with a scale or "off" for each
-                probe. The default is the coarser of the trusted scale and the robust cut.
+                probe. Without systematics, the default is the coarser of the trusted scale and the
+                robust cut.
             together: One posterior, from the product of the boxes' likelihoods (Thomsen et al.
                 2025, eq. 18).
             groups: See `Analysis`.
@@ -198,13 +260,18 @@ class Analysis:
             priors: Replacements for the run's, by name, as in `{"w": {"normal": [-1, 0.1]}}`.
             constraints: Inequalities that add to the run's or replace them, by name.
             two_point: Use the baseline, which sees the power spectra alone.
+            systematics: Whether to marginalise them. By default they are if there is no `scale`.
 
         Example:
             ```python
             samples = analysis.posterior(sky, scale=0.5).sample(1000, seed=0)  # (1, 1000, d)
             ```
         """
-        model, prior = self._model, self._prior(priors, constraints)
+        prior = self._prior(priors, constraints)
+        if two_point and systematics:
+            raise InputError("The two-point baseline has no systematics.")
+        marginalise = self._with_systematics(systematics, scale is None and not two_point)
+        model = self._model.default if marginalise else self._model
         if together and mean:
             raise InputError("`together` joins the fields, and `mean` averages them: choose one.")
         if two_point and (together or prior is not self._design.prior):
@@ -220,17 +287,14 @@ class Analysis:
             self._design.cuts.parse(scale)
         observed = self._observe(fields, together, groups)
         blinding.refuse_blind(self._folder, observed.fields, "it has no posterior yet")
-        trusted = model.verdict(observed).trusted_scales
-        trusted = np.sort(trusted, 0)[[(len(trusted) - 1) // 2]] if mean else trusted
-        cut = self._cut(trusted, scale)
+        quote = Quote.of(self._model, observed, marginalise, mean)
+        cut, whole = self._cut(quote, scale), quote.whole_prior(prior)
         if mean:
             t = estimator.compressor.at(observed.data, cut.repeat(len(observed.data), 0))
-            posterior = estimator.posterior(t.mean(0, keepdims=True), cut, prior)
+            posterior = estimator.posterior(t.mean(0, keepdims=True), cut, whole)
         else:
-            posterior = estimator(observed, cut, prior=prior)
-        reasons = model.doubts(observed, cut, scale is None, two_point)
-        for row in np.flatnonzero(~((cut <= trusted).all(1) & model.selection.is_robust(cut))):
-            reasons[row] = "the scale is not trusted (see Analysis.check and Analysis.robustness)"
+            posterior = estimator(observed, cut, prior=whole)
+        reasons = quote.doubts(cut, scale is None, two_point)
         if all(beyond := past_the_simulations(posterior)):
             raise InputError(
                 f"There is no posterior, since {beyond[0]}. Add simulations there, or state a "
@@ -240,28 +304,35 @@ class Analysis:
         for doubt in filter(None, dict.fromkeys(doubts)):
             message = f"The posterior of {_which(doubts == doubt)} may be wrong: {doubt}."
             warnings.warn(message, UntrustedScaleWarning, stacklevel=2)
-        posterior = estimator.for_publication(posterior)
+        posterior = quote.marginal(estimator.for_publication(posterior), prior)
         posterior.trusted = doubts == ""
         return posterior
 
     def predictive(
-        self, fields: Any, scale: Scale | None = None, together: bool = False, groups: Any = None
+        self,
+        fields: Any,
+        scale: Scale | None = None,
+        together: bool = False,
+        groups: Any = None,
+        *,
+        systematics: bool | None = None,
     ) -> Predictive:
         """Run a posterior predictive check of one field, or of several together.
 
         Their band powers, or a vector's entries, are compared with those that the posterior at
-        `scale` predicts (Thomsen et al. 2025, eq. 20). `scale` is as for `posterior`.
+        `scale` predicts (Thomsen et al. 2025, eq. 20). The arguments are as for `posterior`.
         """
         model, observed = self._model, self._observe_one("predictive", fields, together, groups)
         model.pool.statistics.require("a predictive check")
-        found = model.predictive(
-            observed, 0, self._cut(model.verdict(observed).trusted_scales, scale)[0]
-        )
+        quote = Quote.of(model, observed, self._with_systematics(systematics, scale is None))
+        found = quote.model.predictive(observed, 0, self._cut(quote, scale)[0])
         if found is None:
             raise SamplingError("The sampler failed, so there is nothing to predict from.")
         return found.blinded() if blinding.is_blind(self._folder, observed.fields) else found
 
-    def coverage(self, parameters: list[str] | None = None) -> Coverage:
+    def coverage(
+        self, parameters: list[str] | None = None, *, systematics: bool = False
+    ) -> Coverage:
         """Test coverage on the held-out simulations, at every rung.
 
         The tests are TARP (Lemos et al. 2023), expected coverage of the highest-density regions,
@@ -269,14 +340,19 @@ class Analysis:
 
         Args:
             parameters: The names of those to test. By default, all the inferred ones.
+            systematics: Test the posterior that marginalises them, on fields that have them.
         """
-        return self._model.validation.coverage(parameters).coverage
+        model = self._model.default if self._with_systematics(systematics, False) else self._model
+        self._design.subset(parameters)
+        return model.validation.coverage(parameters or self.names).coverage
 
     def search(
         self,
         contaminations: Mapping[str, Sequence[Any]],
         plane: list[str] | None = None,
         exhaustive: bool = False,
+        *,
+        systematics: bool = False,
     ) -> Robustness:
         """Find the cut that is robust to other contaminations than the run's, whose cut stays.
 
@@ -285,6 +361,7 @@ class Analysis:
                 with a systematic, and their clean twins in the same order.
             plane: The parameters in which shifts are measured. By default, the run's plane.
             exhaustive: Try every cut, in place of a best-first search.
+            systematics: Search for the posterior that marginalises the run's systematics.
 
         Example:
             ```python
@@ -300,8 +377,10 @@ class Analysis:
                 blinding.refuse_blind(self._folder, observed.fields, "it cannot serve as mocks")
         if not twins:
             raise InputError('Give contaminations by name, as in {"agn": (fields, reference)}.')
-        columns = design.prior.plane(plane or design.plane)
-        return search(self._model.estimator, self._model.calibrator, twins, columns, exhaustive)
+        model = self._model.default if self._with_systematics(systematics, False) else self._model
+        design.prior.plane(plane or design.plane)
+        columns = model.design.prior.plane(plane or design.plane)
+        return search(model.estimator, model.calibrator, twins, columns, exhaustive)
 
     def examine(
         self,

@@ -8,6 +8,7 @@ from pathlib import Path
 from skysieve.config.reading import read_config
 from skysieve.errors import InputError
 from skysieve.recipes.job import open_source
+from skysieve.simulations.lognormal import FIDUCIAL
 from skysieve.simulations.simulators import LognormalSource
 from skysieve.store.files import atomic, check_disk, npy_header, refuse_existing, write_bytes
 from skysieve.store.run_folder import RunFolder
@@ -55,6 +56,8 @@ def prepare_demo(out: Path, seed: int) -> Path:
         )
     with folder.locked():
         write_bytes(config, text)
+        truth = [" ".join(FIDUCIAL), " ".join(map(str, FIDUCIAL.values())), ""]
+        write_bytes(config.with_name("truth.txt"), "\n".join(truth).encode())
         for name, baryons in DEMO_SKIES.items():
             if not (sky := config.with_name(f"{name}.npy")).exists():
                 write_mock(config, sky, {"baryons": baryons})

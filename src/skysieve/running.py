@@ -1,6 +1,6 @@
 """Train, open and unblind a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from skysieve.simulations.design import Measure, Simulator, UserParts
 from skysieve.stage import fit_stages, refuse_edited
 from skysieve.store.files import key_of
 from skysieve.store.run_folder import RunFolder, open_finished
+from skysieve.systematics.operators import Systematic
 from skysieve.training.team import joined
 
 
@@ -28,6 +29,7 @@ def run(
     statistics: Measure | None = None,
     network: nn.Module | Callable[[], nn.Module] | None = None,
     simulator: Simulator | None = None,
+    systematics: Sequence[Systematic] = (),
     recipe: type[Recipe] | None = None,
 ) -> Analysis:
     """Train an analysis, judge and fit its observations, and write the report.
@@ -43,6 +45,8 @@ def run(
             preprocessed fields (n, channels, ...) to features (n, m).
         simulator: For `kind = "function"`: `simulator(parameters, rng)` gives one raw field, from
             a dict of parameters and a NumPy generator.
+        systematics: Your own, which the default posterior marginalises with the built-in ones.
+            `load` does not need them.
         recipe: A subclass of `Recipe`, with your own compressor, posterior estimator or tests.
 
     Example:
@@ -52,7 +56,8 @@ def run(
     """
     settings, folder = read_config(Path(config)), RunFolder(Path(out))
     folder.check_free([REPORT, RESULTS])
-    own, team = UserParts(statistics, network, recipe, simulator), joined(settings.training.device)
+    own = UserParts(statistics, network, recipe, simulator, systematics)
+    team = joined(settings.training.device)
     job, model = open_job(settings, Path(config).parent, own, team)
     # All processes have looked at the folder, and agree, before the first changes it.
     team.decide(f"{folder.path.resolve()} ({key_of(settings.model_dump())})", lambda: True)

@@ -32,6 +32,12 @@ class Job:
     observations: Mapping[str, Observed]
     contaminations: Mapping[str, Twins]
     team: Team = ALONE
+    spoiled: "Job | None" = None
+    """The job of the model with systematics, whose simulations have them."""
+
+    def for_stage(self, stage: "Stage") -> "Job":
+        spoiled = self.spoiled
+        return spoiled if spoiled and stage.design is spoiled.simulations.design else self
 
     @property
     def steps(self) -> int | None:
@@ -139,8 +145,8 @@ def fit_stages(stages: list[Stage], job: Job, folder: RunFolder) -> None:
     for i, stage in enumerate(stages):
         if i == shared and not job.team.leads:
             return
-        if stage.is_needed(job):
-            _update(stage, job if i < shared else replace(job, team=job.team.alone()), folder)
+        if stage.is_needed(own := job.for_stage(stage)):
+            _update(stage, own if i < shared else replace(own, team=job.team.alone()), folder)
 
 
 def refuse_edited(stages: list[Stage]) -> None:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from skysieve.checks.goodness import bonferroni_weights
+from skysieve.checks.goodness import FINEST_SYNTHETIC, SYNTHETIC, bonferroni_weights
 from skysieve.checks.ranks import Calibration, Verdict
 from skysieve.checks.test import Test
 from skysieve.errors import InputError
@@ -120,9 +120,9 @@ class Calibrator(Stage):
             np.dstack([self._checked_scores(test, data) for test in self.tests])
             for data in (simulations.validation, held)
         )
-        calibration = Calibration.fit(
-            validation, null, weights[rows], groups[rows], bonferroni_weights(self.columns)
-        )
+        shares = np.tile(bonferroni_weights(self.columns), (null.shape[1], 1))
+        shares[-1, np.equal(self.columns, SYNTHETIC)] *= FINEST_SYNTHETIC
+        calibration = Calibration.fit(validation, null, weights[rows], groups[rows], shares)
         files.write("calibration", calibration)
         t = self.compressor.at_rungs(held)
         files.write("held_out", HeldOut(rows, t, theta[rows], weights[rows], groups[rows]))

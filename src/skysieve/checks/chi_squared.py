@@ -9,7 +9,7 @@ MAX_COMPONENTS = 600
 SHRINKAGES = np.geomspace(1e-4, 3, 16)
 
 
-def _components(r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def principal_axes(r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The leading principal axes (p, k) of rows r (n, p), and their variances (k,)."""
     if r.shape[1] <= len(r):
         variances, axes = np.linalg.eigh(r.T @ r / len(r))
@@ -32,10 +32,10 @@ class ChiSquared:
     def fit(cls, r: np.ndarray, ids: np.ndarray, least: float = 0.0) -> Self:
         """The shrinkage is that which best predicts a quarter of the simulations from the rest."""
         held = np.unique(ids, return_inverse=True)[1] % 4 == 0
-        axes, variances = _components(r[~held])
+        axes, variances = principal_axes(r[~held])
         trials = [cls(axes, variances, np.array([shrinkage + least])) for shrinkage in SHRINKAGES]
         best = min(trials, key=lambda trial: trial(r[held]).mean() + trial.log_determinant())
-        return cls(*_components(r), best.shrinkage)
+        return cls(*principal_axes(r), best.shrinkage)
 
     def log_determinant(self) -> float:
         rest = (self.axes.shape[0] - len(self.variances)) * np.log(self.shrinkage[0])

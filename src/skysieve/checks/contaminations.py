@@ -1,6 +1,7 @@
 """Mocks with known systematics, and the cut that is robust to all of them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import cache
 from itertools import islice, product
 
@@ -25,13 +26,19 @@ class _Pair:
     """One contamination's twins, and what they do to the posterior in the `plane`."""
 
     def __init__(
-        self, estimator: PosteriorEstimator, calibrator: Calibrator, twins: Twins, plane: list[int]
+        self,
+        estimator: PosteriorEstimator,
+        calibrator: Calibrator,
+        twins: Twins,
+        plane: list[int],
+        was_fitted: bool,
     ) -> None:
         self.estimator, self.design, self.plane = estimator, estimator.design, plane
         self.both, self.boxes = (twins.contaminated, twins.clean), twins.contaminated.boxes
         self.verdicts = [calibrator(observed.data) for observed in self.both]
-        self.rows = np.unique(np.linspace(0, len(self.boxes) - 1, MAX_FIELDS).astype(int))
-        unseen = KNOWN in calibrator.columns and not twins.fitted.all()
+        rows = np.flatnonzero(~(twins.fitted & was_fitted))
+        self.rows = rows[np.unique(np.linspace(0, len(rows) - 1, MAX_FIELDS).astype(int))]
+        unseen = (was_fitted or KNOWN in calibrator.columns) and not twins.fitted.all()
         self.judged = ~twins.fitted if unseen else slice(None)
         # A posterior that is pinned to the prior's edge would hardly move, whatever the fault.
         ladder, trusted = self.design.cuts.ladder, self.verdicts[1].trusted_scales
@@ -49,8 +56,9 @@ class _Pair:
         if (cut > self.limit).any():
             return unknown
         cuts, samples = np.tile(cut, (len(self.rows), 1)), []
-        for observed in self.both:  # with the same random numbers, whose noise then cancels
-            u = self.estimator(observed, cuts, self.rows).draw(
+        t = [self.estimator.compressor.at(twin.data.take(self.rows), cuts) for twin in self.both]
+        for each in t:  # with the same random numbers, whose noise then cancels
+            u = self.estimator.posterior(each, cuts, prior).draw(
                 size, stream(self.design.seed, "twins")
             )
             samples.append(prior.with_derived(prior.physical(u))[..., self.plane])
@@ -59,7 +67,8 @@ class _Pair:
             return unknown
         after, before = (x[good] for x in samples)
         merit = np.log(figure_of_merit(covariance(before))).mean()
-        return Shift.of(after, before, self.boxes[self.rows][good]), float(merit)
+        shift = Shift.of(after, before, self.boxes[self.rows][good])
+        return replace(shift, summaries=(t[0] - t[1]).mean(0)), float(merit)
 
     def stopped(self) -> list[np.ndarray]:
         """For each twin, the share (n_scales,) of fields whose verdict stops short of each rung."""
@@ -73,10 +82,16 @@ def search(
     twins: Mapping[str, Twins],
     plane: list[int],
     exhaustive: bool = False,
+    fitted: Collection[str] = (),
 ) -> Robustness:
-    """Test each contamination at every rung, and search each probe's rungs for the best cut."""
+    """Test each contamination at every rung, and search each probe's rungs for the best cut.
+
+    Of those that the estimator was `fitted` to, only the twins that it has not seen are used.
+    """
     cuts = estimator.design.cuts
-    pairs = [_Pair(estimator, calibrator, pair, plane) for pair in twins.values()]
+    pairs = [
+        _Pair(estimator, calibrator, pair, plane, name in fitted) for name, pair in twins.items()
+    ]
     scales, probes, rungs = np.append(0, cuts.ladder), len(cuts.probes), len(cuts.ladder)
     if exhaustive and len(scales) ** probes > MAX_EXHAUSTIVE:
         raise InputError(f"There are {len(scales) ** probes} cuts; the limit is {MAX_EXHAUSTIVE}.")

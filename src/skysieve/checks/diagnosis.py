@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
+from scipy import stats
 
 from skysieve.checks.goodness import GoodnessOfFit
+from skysieve.checks.ranks import ALPHA
 from skysieve.checks.scan import Scan
 from skysieve.summaries.statistics import Band, Family, Statistic
 from skysieve.summaries.statistics_stage import Statistics
 
-MIN_SIGMAS, MIN_MINUS_LOG_P, PER_FAMILY = 2.0, 3.0, 2
+PER_FAMILY = 2
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,19 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class Explanation:
+    """A systematic, or a mistake in the data, that would explain a failure."""
+
+    name: str
+    """A marginalised systematic's, or "gain", "offset", "layout" or "mask"."""
+    amplitude: float
+    error: float
+    p_value: float | None
+    """The verdict's, once it is allowed for. None for a mask, which cannot be undone."""
+    text: str
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     """Why one observation fails at `scale`. One that passes is examined at the finest rung.
 
@@ -52,6 +67,10 @@ class Diagnosis:
     causes: list[Cause]
     anomaly: np.ndarray | None
     """Shaped as one channel of a map. 5% of faithful fields exceed 1 somewhere."""
+    systematics: list[Explanation] = field(default_factory=list)
+    """Those that would explain the failure, best first."""
+    explanation: str = ""
+    """The best of them in words, or that there is none. It is empty if the observation passes."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +132,7 @@ def _cause(
     filters = cores / errors @ precision
     information = (filters * cores / errors).sum(1)
     sizes, sigmas = filters @ r / information, filters @ r / np.sqrt(information)
-    if abs(sigmas[best := np.abs(sigmas).argmax()]) < MIN_SIGMAS:
+    if abs(sigmas[best := np.abs(sigmas).argmax()]) < stats.norm.isf(ALPHA / 2 / max(n, 4)):
         return None
     offsets = errors * (r - floating @ precision @ (r - sizes[best] * cores[best] / errors))
     labels = [vocabulary.labels[i] for i in columns.tolist()]
@@ -145,13 +164,14 @@ def causes(
 ) -> list[Cause]:
     """Each family's clearest departures, for one observation's z (1, p) and u (1, d).
 
+    Only those count that would stand out among all the series, and then among a series' bands.
     A fault drags u with it, so sizes are measured from `draws` (m, d) of the parameters that the
     trusted scales allow. Families come in their own order, with the easiest to act on first.
     """
     r, found = tests.residuals(z, u), []
     minus_log_p = np.array([scan.minus_log_p(r, u)[0] for scan in tests.scans])
     for members in map(np.flatnonzero, tests.families):
-        clear = members[minus_log_p[members] > MIN_MINUS_LOG_P + math.log(len(members) or 1)]
+        clear = members[minus_log_p[members] > math.log(len(tests.scans) / ALPHA)]
         strongest = clear[np.argsort(-minus_log_p[clear])][:PER_FAMILY]
         candidates = [_cause(tests, tests.scans[i], z, draws, vocabulary) for i in strongest]
         found += sorted(filter(None, candidates), key=lambda cause: cause.statistic != "power")

@@ -14,7 +14,7 @@ from skysieve.summaries.emulator import Emulator, Scatter
 from skysieve.summaries.statistics import Family, Statistic
 
 EVIDENCE, JOINT, TYPICAL = "evidence", "all statistics", "too typical"
-KNOWN = "known faults"
+KNOWN, SYNTHETIC = "known faults", "synthetic faults"
 """The tests' keys. TYPICAL is the joint chi-squared being too low."""
 
 WEIGHTS: dict[str, float] = {
@@ -29,11 +29,15 @@ WEIGHTS: dict[str, float] = {
     Family.OWN: 0.3,
     Family.AGREEMENT: 0.05,
     KNOWN: 0.5,
+    SYNTHETIC: 0.5,
     TYPICAL: 0.01,
     PROBES_AGREE: 0.1,
 }
 """Weighted-Bonferroni weights. Each test dilutes the others, so each is weighted by how many
 faults it is the first to see."""
+
+FINEST_SYNTHETIC = 8.0
+"""At the finest rung the synthetic faults weigh this much more: they see most of what others do."""
 
 OTHER_WEIGHT = 0.5
 """For a probe alone, and for a user's own test."""
@@ -54,7 +58,7 @@ def names_of_tests(labels: Sequence[Statistic], known: bool = False) -> list[str
 
 def bonferroni_weights(tests: Sequence[str]) -> np.ndarray:
     """The joint chi-squared takes what is left, which is much where there are few other tests."""
-    rest = max(0.02, 1 - sum(WEIGHTS.get(test, 0) for test in tests))
+    rest = max(0.02, 1 - sum(WEIGHTS.get(test, 0) for test in tests if test != SYNTHETIC))
     return np.array([rest if test == JOINT else WEIGHTS.get(test, OTHER_WEIGHT) for test in tests])
 
 

@@ -131,7 +131,7 @@ class Calibration:
 
         It is the tests' upper tails that compete, so each score is scaled to rise as -log p does,
         from the median to the mean of the top tenth, and then offset by the log of its test's
-        share (n_tests,). `weights` and `ids` are the calibration fields'.
+        share (n_tests,) or (n_scales, n_tests). `weights` and `ids` are the calibration fields'.
         """
         ordered = np.sort(_finite(validation), axis=0)
         centre, top = np.median(ordered, axis=0), ordered[-max(1, len(ordered) // 10) :]
@@ -150,6 +150,10 @@ class Calibration:
         shares = np.append(np.full(coarser, COARSE_SHARE / max(coarser, 1)), 1)
         weighted: np.ndarray = self.standard(scores).max(2) + np.log(shares)
         return weighted
+
+    def overall(self, scores: np.ndarray) -> np.ndarray:
+        """The score (n,) that the overall p-value ranks. It rises about as -log p does."""
+        return np.asarray(self._weighted(scores).max(1))
 
     def _so_far(
         self, scores: np.ndarray, null: np.ndarray, leave_out: np.ndarray | None
@@ -218,7 +222,7 @@ class Calibration:
 
         `quantiles` (n, d) place the calibration fields in the prior.
         """
-        overall = self._weighted(self.null).max(1)
+        overall = self.overall(self.null)
         alarm = self._rank(overall, overall, leave_out=self.ids) <= ALPHA
         third = np.minimum((3 * quantiles).astype(int), 2)
         rate, error = np.full((2, quantiles.shape[1], 3), np.nan)

@@ -31,6 +31,8 @@ class Shift:
     """(k,) in physical units."""
     covariance: np.ndarray
     """(k, k) of the clean posteriors."""
+    summaries: np.ndarray | None = None
+    """The mean move of the compressor's summaries, if the run stored it."""
 
     @property
     def passes(self) -> bool:

@@ -1,5 +1,6 @@
 """The choice of an observation's cut, and the coverage of posteriors after that choice."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,14 @@ from skysieve.checks.calibrator import Calibrator
 from skysieve.checks.contaminations import search
 from skysieve.checks.coverage import Coverage
 from skysieve.checks.robustness import Robustness
+from skysieve.checks.trust import shifted_together
 from skysieve.checks.validation import MOCKS, try_coverage
 from skysieve.inference.estimator import PosteriorEstimator
+from skysieve.simulations.observations import Observed
 from skysieve.stage import Job, Stage
 from skysieve.store.stage_files import StageFiles
+
+MAX_JOINT_TRIALS = 8
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,9 @@ class Selection:
 
 class CutSelection(Stage):
     name = "safeguards"
+    version = 2
+    fitted_twins: Sequence[str] = ()
+    """The contaminations that the posterior marginalises, and so has seen half the twins of."""
     result: Selection
 
     def __init__(self, estimator: PosteriorEstimator, calibrator: Calibrator) -> None:
@@ -49,11 +57,29 @@ class CutSelection(Stage):
             np.ones(len(cut), bool) if found is None else found.allows(cut, self.design.cuts.ladder)
         )
 
+    def for_universe(self, observed: Observed, trusted: np.ndarray) -> np.ndarray:
+        """`default_cut` (1, n_probes), for fields together.
+
+        They share a contamination's shift, and their posterior is tighter than one field's. So the
+        cuts that pass for one are tried in order of merit. If none holds, it is the first.
+        """
+        found, first = self.result.robustness, self.default_cut(trusted)
+        if found is None or not first.any():
+            return first
+        others = np.flatnonzero(found.passed & (found.tried <= first).all(1))
+        others = found.tried[others[np.argsort(-found.merits[others])]]
+        cuts = [first, *(cut[None] for cut in others[:MAX_JOINT_TRIALS] if (cut != first).any())]
+        return next(
+            (c for c in cuts if not shifted_together(self.estimator, observed, c, found)), first
+        )
+
     def fit(self, job: Job, files: StageFiles) -> None:
         estimator, design, robustness, coverage = self.estimator, self.design, None, None
         if job.contaminations:
             plane = design.prior.index(design.plane)
-            robustness = search(estimator, self.calibrator, job.contaminations, plane)
+            robustness = search(
+                estimator, self.calibrator, job.contaminations, plane, False, self.fitted_twins
+            )
         self.result = Selection(robustness, None, 0.0)
         mocks = self.calibrator.held_out.at_most(MOCKS)
         cut = self.default_cut(self.calibrator.of_held_out(mocks).trusted_scales)

@@ -6,14 +6,17 @@ import numpy as np
 from scipy import stats
 
 from skysieve.checks.coverage import FALSE_ALARM, Coverage
-from skysieve.checks.robustness import MAX_SHIFT, Robustness
+from skysieve.checks.robustness import MAX_SHIFT, Robustness, Shift
 from skysieve.checks.validation import Validation
+from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.inference.posterior import Posterior
 from skysieve.inference.summary import covariance
 from skysieve.parameters.support import MAX_LOST, inequality, share_cut_off
+from skysieve.simulations.observations import Observed
 from skysieve.streams import stream
 
 MIN_BITS = 0.02
+NOTHING_LEARNED = "nothing was learned from the simulations"
 
 
 def has_learned(validation: Validation) -> bool:
@@ -46,7 +49,7 @@ def doubts(
     """
     coverage = validation.gains.baseline if two_point and validation.gains else validation.coverage
     if not has_learned(validation):
-        return ["nothing was learned from the simulations"] * len(cut)
+        return [NOTHING_LEARNED] * len(cut)
     if not coverage.passes:
         return ["the run fails its coverage test"] * len(cut)
     if procedure and not procedure.passes:
@@ -60,22 +63,38 @@ def doubts(
     return list(reasons)
 
 
-def shifted_together(joint: Posterior, robustness: Robustness, ladder: np.ndarray) -> str:
+def shifted_together(
+    estimator: PosteriorEstimator, observed: Observed, cut: np.ndarray, robustness: Robustness
+) -> str:
     """How a listed contamination biases the posterior of fields together, or "" if none does.
 
-    The robust cut holds for one field. Many fields share its shift, and their posterior is tighter.
+    The fields' summaries at `cut` (1, n_probes) are moved as the twins' are, and fitted again. So a
+    posterior that measures the contamination's amplitude gets the credit for that.
     """
-    prior, u = joint.prior, joint.draw(2000, stream(0, "joint shift"))[0]
-    if np.isnan(u).any():  # sampling it raises
-        return ""
-    c = covariance(prior.with_derived(prior.physical(u))[:, prior.index(robustness.plane)])
-    for name, shift in robustness.shifts_at(joint.cut[0], ladder).items():
-        if np.isfinite(shift.sigmas) and (sigmas := shift.in_widths_of(c)) > MAX_SHIFT:
-            return (
-                f"“{name}” would shift the fields' joint posterior by about "
-                f"{sigmas:.1f} sigma at this cut"
-            )
-    return ""
+    prior, ladder = estimator.design.prior, estimator.design.cuts.ladder
+
+    def samples(joint: Posterior) -> np.ndarray:
+        u = joint.draw(4000, stream(0, "joint shift"))
+        return prior.with_derived(prior.physical(u))[..., prior.index(robustness.plane)]
+
+    def moved(shift: Shift) -> float:
+        if shift.summaries is None or not (robustness.tried == cut).all(1).any():
+            return shift.in_widths_of(covariance(before[0]))
+        t = estimator.compressor.at(observed.data, cut.repeat(len(observed.data), 0))
+        after = samples(estimator.together(t + shift.summaries, observed.boxes, cut, prior))
+        return np.inf if np.isnan(after).any() else Shift.of(after, before, np.zeros(1)).sigmas
+
+    if (key := (estimator, cut.tobytes(), "shifted")) not in observed.posteriors:
+        before, observed.posteriors[key] = samples(estimator(observed, cut)), ""
+        shifts = {} if np.isnan(before).any() else robustness.shifts_at(cut[0], ladder)
+        for name, shift in shifts.items():
+            if np.isfinite(shift.sigmas) and (sigmas := moved(shift)) > MAX_SHIFT:
+                observed.posteriors[key] = (
+                    f"“{name}” would shift the fields' joint posterior by about "
+                    f"{sigmas:.1f} sigma at this cut"
+                )
+                break
+    return str(observed.posteriors[key])
 
 
 def past_the_simulations(posterior: Posterior) -> list[str]:

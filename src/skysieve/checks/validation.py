@@ -132,6 +132,7 @@ class ValidationStage(Stage):
     """It tests the posteriors before any observation is looked at."""
 
     name = "validation"
+    has_learning_curve = True
     result: Validation
 
     def __init__(
@@ -181,7 +182,9 @@ class ValidationStage(Stage):
             alone = self._try(job, self.estimator, self.mocks, cut[None])
             probes.append(ProbeValidation(alone.coverage, self._gains(job, alone, cut[None])))
         gains = self._gains(job, trial, cuts.rungs)
-        curve = learning_curve(self.estimator, job.simulations, self.mocks)
+        curve = None
+        if self.has_learning_curve:
+            curve = learning_curve(self.estimator, job.simulations, self.mocks)
         files.write(
             "validation", Validation(trial.coverage, trial.predictions, gains, curve, probes)
         )

@@ -13,7 +13,7 @@ from skysieve.geometry.cuts import length_in
 from skysieve.parameters.priors import Marginal
 
 MAX_PARAMETERS, MAX_CONTAMINATIONS = 64, 32
-MAX_MOCKS = 1000
+MAX_MOCKS, MAX_WIDTH = 1000, 10
 DES_PAPER = "des-paper"
 
 Files = str | Annotated[list[str], Field(min_length=1)]
@@ -32,6 +32,16 @@ def _cut(cut: Any) -> Any:
     return {name: _scale(k) for name, k in cut.items()} if isinstance(cut, dict) else _scale(cut)
 
 
+def _width(value: Any) -> Any:
+    if not isinstance(value, bool) and not (
+        isinstance(value, int | float) and 0 < value <= MAX_WIDTH
+    ):
+        raise ValueError(f"give a width above 0 and up to {MAX_WIDTH}, or false, not {value!r}")
+    return value
+
+
+Switch = Annotated[bool | float | None, BeforeValidator(_width)]
+Width = Annotated[float | Literal[False], BeforeValidator(_width)]
 Rung = Annotated[float | str, BeforeValidator(_scale)]
 Cut = Annotated[float | str | dict[str, float | str], BeforeValidator(_cut)]
 
@@ -271,6 +281,9 @@ class Contaminated(Section):
     detect: bool | None = None
     """Whether the verdict also looks for it, with a matched filter. By default, only for a
     `mock`."""
+    width: Width = 2.0
+    """The width of the normal prior on its amplitude, which is 1 in these mocks. With `false` it is
+    not marginalised, and only limits the cut."""
 
     @property
     def looked_for(self) -> bool:
@@ -283,6 +296,23 @@ class Contaminated(Section):
         if any([*files, self.groups]) if self.mock else (not all(files) or self.n):
             raise ValueError("give `fields` and `reference`, or for a survey a `mock` and its `n`")
         return self
+
+
+class MarginalisedSystematics(Section):
+    """The built-in systematics. Each takes its prior's width, `true` or `false`."""
+
+    builtin: bool = True
+    """Whether those that are not named here are marginalised."""
+    power: Switch = None
+    """A smooth change of the log power, or of a vector's log entries, at the finest scale. By
+    default 0.15 for maps, and 0.2 for vectors."""
+    noise: Switch = None
+    """For maps, white noise, in units of the map's standard deviation. By default 0.06."""
+    peaks: Switch = None
+    """For maps, a relative change of the densest regions. By default 0.1."""
+    trend: Switch = None
+    """For vectors, a smooth shift at the finest scale, in units of each entry's scatter over the
+    simulations. By default 0.2."""
 
 
 class Observation(Section):
@@ -389,7 +419,9 @@ class Config(Section):
     observations: dict[Name, Observation] = {}
     """The data to judge and fit."""
     contaminations: dict[Name, Contaminated] = Field({}, max_length=MAX_CONTAMINATIONS)
-    """Mocks with known systematics, to which the default cut is robust."""
+    """Mocks with known systematics. They are marginalised, and limit the default cut."""
+    systematics: MarginalisedSystematics = MarginalisedSystematics()
+    """What the default posterior allows the simulations to lack."""
     comparison: Comparison = Comparison()
     """What suites are ranked against."""
 
@@ -430,6 +462,7 @@ class Config(Section):
         if both := self.derived.keys() & self.marginalised.keys():
             raise ValueError(f"{min(both)!r} is under both [derived] and [marginalised].")
         fixed = {"[inference]": self.inference != Inference()}
+        fixed["[systematics]"] = self.systematics.model_dump(exclude_none=True).keys() > {"builtin"}
         if self.preset == DES_PAPER and sphere:
             fixed["scales.ladder"] = bool(scales.ladder)
             fixed["[compression]"] = self.compression != Compression()

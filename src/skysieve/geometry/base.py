@@ -1,6 +1,7 @@
 """The interface that every geometry offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor
 
 from skysieve.devices import HOST
 from skysieve.errors import InputError
+
+Transfer = Callable[[Tensor], Tensor]
+"""From scales (1 or channels, m) to the factor on each: an array that broadcasts against them."""
 
 
 class Geometry(ABC):
@@ -64,6 +68,14 @@ class Geometry(ABC):
     @abstractmethod
     def cut(self, x: Tensor, k: Tensor) -> Tensor:
         """Raw fields `x` with everything finer than `k` (n, channels) removed."""
+
+    @abstractmethod
+    def filtered(self, x: Tensor, transfer: Transfer) -> Tensor:
+        """Fields (..., channels, *shape) with each scale times its factor. Maps lose their mean."""
+
+    def rearranged(self, x: np.ndarray) -> dict[str, np.ndarray]:
+        """One field (channels, ...) with each common mistake of layout undone, by its name."""
+        return {}
 
     def kept(self, k: Tensor) -> Tensor:
         """Where a field cut at `k` (n, channels) still holds data. Broadcasts against it."""

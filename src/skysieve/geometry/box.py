@@ -37,6 +37,10 @@ class Box(Flat):
             places = (places[..., None] + along[:, None]).flatten(1)
         return x.flatten(2).gather(2, places[:, None].expand(-1, x.shape[1], -1)).view(x.shape)
 
+    def rearranged(self, x: np.ndarray) -> dict[str, np.ndarray]:
+        """The statistics ignore flips, but see a transposition of anisotropic maps."""
+        return {"transposed": x.transpose(0, *range(x.ndim - 1, 0, -1))}
+
     def describe(self, k: float) -> str:
         return f"k = {k:g} h/Mpc (k_s = {GAUSSIAN_EQUIVALENT * k:.3g})"
 

@@ -3,9 +3,10 @@
 import math
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from skysieve.geometry.base import Geometry
+from skysieve.geometry.base import Geometry, Transfer
 from skysieve.geometry.grid import Grid
 
 GAUSSIAN_EQUIVALENT = 0.305
@@ -60,6 +61,11 @@ class Flat(Geometry):
             modes = grid.modes(self.embed(x[finite], k[finite]))
             out[finite] = self.extract(grid.field(modes * grid.window(scales)[which]))
         return out
+
+    def filtered(self, x: Tensor, transfer: Transfer) -> Tensor:
+        grid = self.grid
+        factors = transfer(grid.q.reshape(1, -1)).reshape(-1, *grid.q.shape) * (grid.q > 0)
+        return self.extract(grid.field(grid.modes(self.embed(x, torch.tensor(math.inf))) * factors))
 
     def picture(self, x: np.ndarray, k: float) -> np.ndarray:
         return x if x.ndim == 2 else x[len(x) // 2]

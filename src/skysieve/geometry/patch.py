@@ -99,6 +99,11 @@ class Patch(Flat):
         """Random flips of each field, which move its masked pixels too."""
         return torch.stack([f.flip([a for a in (-2, -1) if rng.random() < 0.5]) for f in x])
 
+    def rearranged(self, x: np.ndarray) -> dict[str, np.ndarray]:
+        found = {"flipped top to bottom": x[:, ::-1], "flipped left to right": x[:, :, ::-1]}
+        found["turned by 180 degrees"] = x[:, ::-1, ::-1]
+        return found | ({"transposed": x.swapaxes(1, 2)} if len(set(self.shape)) == 1 else {})
+
     def picture(self, x: np.ndarray, k: float) -> np.ndarray:
         return np.where(self.mask, x, np.nan)
 

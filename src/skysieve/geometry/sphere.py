@@ -12,7 +12,7 @@ from torch import Tensor
 
 from skysieve.devices import like
 from skysieve.errors import InputError
-from skysieve.geometry.base import Geometry
+from skysieve.geometry.base import Geometry, Transfer
 from skysieve.geometry.flat import GAUSSIAN_EQUIVALENT
 from skysieve.geometry.harmonics import degrees, symmetric
 from skysieve.geometry.patch import MIN_OBSERVED, TAPER
@@ -159,6 +159,24 @@ class Sphere(Geometry):
             alm *= like(x, window(top)[degrees(top - 1)])
             out[chosen] = mean + self.transforms.synthesise(alm, top - 1)
         return out
+
+    def filtered(self, x: Tensor, transfer: Transfer) -> Tensor:
+        x = x - x.mean(-1, keepdim=True)
+        size = x.abs().amax(-1, keepdim=True) + torch.finfo(x.dtype).tiny  # as in `uncut`
+        factors = transfer(like(x, np.arange(self.lmax + 1) / self.distances[:, None])).float()
+        alm = self.transforms.analyse((x / size).flatten(0, -2).float(), self.lmax)
+        alm = alm.view(*x.shape[:-1], -1) * factors[:, like(x, degrees(self.lmax))]
+        return size * self.transforms.synthesise(alm.flatten(0, -2), self.lmax).view(x.shape)
+
+    def rearranged(self, x: np.ndarray) -> dict[str, np.ndarray]:
+        """Under a mask, the pixels that would be needed were dropped when the map was read."""
+        if self.pixels.share < 1:
+            return {}
+        ring = self.pixels.base.nest2ring(self.pixels.pixels)
+        return {
+            "in RING order, but read as NESTED": x[:, ring],
+            "in NESTED order, but read as RING": x[:, np.argsort(ring)],
+        }
 
     @cached_property
     def _symmetries(self) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from skysieve.devices import like
 from skysieve.errors import InputError
-from skysieve.geometry.base import Geometry
+from skysieve.geometry.base import Geometry, Transfer
 
 MAX_ENTRIES = 8192
 
@@ -54,6 +54,12 @@ class Vector(Geometry):
 
     def cut(self, x: Tensor, k: Tensor) -> Tensor:
         return torch.where(self.kept(k), x, 0)
+
+    def filtered(self, x: Tensor, transfer: Transfer) -> Tensor:
+        return x * transfer(like(x, self.scales)[None])
+
+    def rearranged(self, x: np.ndarray) -> dict[str, np.ndarray]:
+        return {"in reverse order": x[:, ::-1]}
 
     def kept(self, k: Tensor) -> Tensor:
         return like(k, self.scales) <= k[..., None]

@@ -114,7 +114,7 @@ class NLE(PosteriorEstimator):
         whole = shuffled[: max(200, MAX_FIELDS // fields_each(groups))]
         in_whole_box = np.isin(groups[rows], whole) & (self.design.box_size > 1)
         rows = np.union1d(thin(rows, groups, MAX_FIELDS, rng), rows[in_whole_box])
-        rows = rows[np.argsort(groups[rows], kind="stable")]
+        rows = rows[np.argsort(simulations.boxes[rows], kind="stable")]
         return rows, np.isin(rows, self.validation_rows(simulations, shuffled))
 
     def _entries(self, rows: np.ndarray, simulations: int) -> np.ndarray:
@@ -172,7 +172,8 @@ class NLE(PosteriorEstimator):
         if self._has_shared:
             weights = thinned_weights(simulations.equal_weights, rows, simulations.groups)
             phi, shared = np.hstack([u, nuisances]), self._new(len(quantiles))
-            boxes = replace(pairs, phi=phi, weights=weights, box=self.design.box_size)
+            ids = simulations.boxes[rows] if self.design.box_size > 1 else pairs.ids
+            boxes = replace(pairs, phi=phi, weights=weights, ids=ids, box=self.design.box_size)
             histories["together"] = train(
                 shared, boxes.take(~held), boxes.take(held), "fields together"
             )

@@ -17,7 +17,6 @@ from skysieve.inference.npe import FlowPosterior
 from skysieve.inference.posterior import Posterior
 from skysieve.inference.proposal import EXAMPLES, Proposal, train_proposal
 from skysieve.parameters.priors import Prior
-from skysieve.parameters.weights import follows_closely
 from skysieve.simulations.grouped import mean_and_error
 from skysieve.simulations.split import fields_each
 from skysieve.stage import Job, Notes
@@ -69,11 +68,7 @@ class NPEorNLE(PosteriorEstimator):
         return FlowPosterior(self.design.prior, cut, self._head, c, self.design.frame)
 
     def _npe_is_valid(self, job: Job) -> bool:
-        simulations, prior = job.simulations, self.design.prior
-        weights = simulations.weights, simulations.flat_weights
-        unweighted = all(np.allclose(w, simulations.equal_weights) for w in weights)
-        close = follows_closely(prior, simulations.source.theta[:, : len(prior.names)])
-        return self._head is not None and unweighted and close and not prior.is_constrained
+        return self._head is not None and job.simulations.follow_the_prior
 
     def wanted(self, job: Job) -> str:
         """ "flow" for NPE, "likelihood" for NLE, or "auto" to compare them."""

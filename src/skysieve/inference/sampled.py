@@ -3,13 +3,11 @@
 from functools import cached_property
 
 import numpy as np
-from scipy import stats
-from scipy.special import ndtri
 
 from skysieve.inference.adaptive import StudentProposal
 from skysieve.inference.importance import BLOCK, LogDensity, Propose, Weighted, importance
+from skysieve.inference.marginal import FITTED_DRAWS, FittedDensity
 from skysieve.inference.mcmc import Chains, Metropolis, Target
-from skysieve.inference.mixture import Mixture
 from skysieve.inference.posterior import Diagnostics, Posterior
 from skysieve.parameters.priors import Marginal, Prior
 from skysieve.parameters.weights import effective_size
@@ -126,17 +124,15 @@ class LikelihoodPosterior(Posterior):
                     values[row] = (weighted or self.chains(row)).log_evidence
         return values
 
-    def _normal(self, u: np.ndarray) -> np.ndarray:
-        """Coordinates in which each marginal prior is a unit normal, and so has no edges."""
-        return np.asarray(ndtri(self.prior.cdf(self.prior.physical(u)).clip(1e-9, 1 - 1e-9)))
-
     @cached_property
-    def _marginals(self) -> list[Mixture | None]:
-        """Densities fitted to each observation's samples, without the nuisances."""
-        rng = stream(self.seed, "marginal density")
-        d = len(self.names)
+    def _marginals(self) -> list[FittedDensity]:
+        """Of each observation's samples, without the nuisances."""
+        rng, d = stream(self.seed, "marginal density"), len(self.names)
+        failed = np.full((1, d), np.nan)
         return [
-            Mixture.smooth(self._normal(c.draw(8000, rng)[0][:, :d]), rng) if c.converged else None
+            FittedDensity(
+                self.prior, c.draw(FITTED_DRAWS, rng)[0][:, :d] if c.converged else failed, rng
+            )
             for c in map(self.chains, range(len(self)))
         ]
 
@@ -144,11 +140,4 @@ class LikelihoodPosterior(Posterior):
         if not self.nuisances:
             log_p = self._log_joint(np.arange(len(self)).repeat(u.shape[1]), np.concatenate(u))
             return np.asarray(log_p.reshape(u.shape[:2]) - self.log_evidence[:, None])
-        # An integral over the nuisances at every point would cost more than the sampling did.
-        w = self._normal(u)
-        log_q = [
-            np.full(len(x), np.nan) if fitted is None else fitted.log_density(x)
-            for fitted, x in zip(self._marginals, w, strict=True)
-        ]
-        log_prior = self.prior.log_density(u) + np.log(self.prior.volume)
-        return np.asarray(log_q - stats.norm.logpdf(w).sum(-1) + log_prior)
+        return np.array([density(x) for density, x in zip(self._marginals, u, strict=True)])

@@ -247,6 +247,7 @@ class MAFEvidence(EvidenceTest):
 class CamelsPaper(Recipe):
     compressor, estimator, tests = ResNetCompressor, MAFPosterior, (MAFEvidence,)
     together, geometries, has_anomaly_map = JointScores, ("box",), False
+    marginalises_systematics = False
 
     def design(self, design: Design) -> Design:
         if own := design.own.summaries:

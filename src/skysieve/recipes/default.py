@@ -1,12 +1,14 @@
 """The default recipe. Every other one changes some of its choices."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from skysieve.checks.anomaly import AnomalyStage
 from skysieve.checks.calibrator import Calibrator
 from skysieve.checks.evidence import EvidenceTest
+from skysieve.checks.fault_filters import SyntheticFaultTest
 from skysieve.checks.goodness_test import GoodnessOfFitTest, ProbeTest
 from skysieve.checks.mask_leak import MaskLeak
 from skysieve.checks.replicas import ReplicaPool
@@ -16,6 +18,7 @@ from skysieve.checks.together import JointGoodnessOfFit, JointScores
 from skysieve.checks.validation import ValidationStage
 from skysieve.config.analysis import Config
 from skysieve.inference.estimator import PosteriorEstimator
+from skysieve.inference.nle import NLE
 from skysieve.inference.npe_or_nle import NPEorNLE
 from skysieve.recipes.model import Model
 from skysieve.simulations.design import Design
@@ -25,12 +28,15 @@ from skysieve.summaries.compressor import Compressor
 from skysieve.summaries.hybrid import HybridCompressor
 from skysieve.summaries.leakage import MaskCoupling
 from skysieve.summaries.linear import LinearCompression
+from skysieve.summaries.responses import FaultResponses
 from skysieve.summaries.sky_notes import SkyNotesStage
+from skysieve.summaries.spoiled_statistics import SpoiledStatistics
 from skysieve.summaries.statistics import Family, Statistic
 from skysieve.summaries.statistics_stage import Statistics
+from skysieve.systematics.amplitudes import marginalised_twins, with_amplitudes
 
-BASELINE = "baseline_"
-"""The names of the two-point baseline's stages start so."""
+BASELINE, MARGINALISED = "baseline_", "systematics_"
+"""The prefixes of the stages of the two-point baseline, and of the model with systematics."""
 
 
 class Recipe:
@@ -49,11 +55,14 @@ class Recipe:
 
     compressor: type[Compressor] = HybridCompressor
     estimator: type[PosteriorEstimator] = NPEorNLE
-    tests: Sequence[type[Test]] = (EvidenceTest, GoodnessOfFitTest, ProbeTest)
+    tests: Sequence[type[Test]] = (EvidenceTest, GoodnessOfFitTest, ProbeTest, SyntheticFaultTest)
     together: type[JointScores] = JointGoodnessOfFit
     """The verdict on fields of one universe."""
     geometries: Sequence[str] = ("box", "patch", "sphere", "vector")
     has_anomaly_map = True
+    marginalises_systematics = True
+    """If so, the stages are fitted a second time, on simulations with systematics. Their `design`
+    then has the amplitudes after the parameters."""
 
     def prepare(self, source: Source, config: Config) -> None:
         """Change the simulations' geometry, before anything is built on it."""
@@ -68,16 +77,37 @@ class Recipe:
 
     def baseline(self, coupling: MaskCoupling, main: PosteriorEstimator) -> PosteriorEstimator:
         """The two-point baseline. It takes the same route as `main`, so only the data differ."""
-        linear = LinearCompression(coupling, is_two_point, BASELINE)
+        linear = LinearCompression(coupling.statistics, coupling, is_two_point, BASELINE)
         return NPEorNLE(HybridCompressor(linear, two_point=True), main)
 
     def build(self, design: Design) -> Model:
         """The stages, not yet fitted. Each is given those that it uses."""
         statistics = Statistics(design)
-        coupling = MaskCoupling(statistics)
-        compressor = self.compressor(LinearCompression(coupling, _chosen_statistics(design)))
-        estimator = self.estimator(compressor)
-        tests = [test(compressor) for test in self.tests]
+        shared = MaskCoupling(statistics), FaultResponses(statistics), SkyNotesStage(design)
+        model = self._model(statistics, self.tests, *shared)
+        if not design.amplitudes:
+            return model
+        # The evidence sees what moves the inference, which this model allows for.
+        tests = [test for test in self.tests if test is not EvidenceTest] or self.tests
+        spoiled = self._model(
+            SpoiledStatistics(with_amplitudes(design), statistics), tests, *shared
+        )
+        return replace(model, marginalised=_beside(replace(spoiled, anomaly=None), model))
+
+    def _model(
+        self,
+        statistics: Statistics,
+        kinds: Sequence[type[Test]],
+        coupling: MaskCoupling,
+        responses: FaultResponses,
+        sky: SkyNotesStage,
+    ) -> Model:
+        design = statistics.design
+        compressor = self.compressor(LinearCompression(statistics, coupling, _chosen(design)))
+        estimator, tests = self.estimator(compressor), [kind(compressor) for kind in kinds]
+        for test in tests:
+            if isinstance(test, SyntheticFaultTest):
+                test.use(responses)
         calibrator = Calibrator(tests)
         has_baseline = design.baseline and any(map(is_two_point, statistics.labels))
         baseline = self.baseline(coupling, estimator) if has_baseline else None
@@ -93,15 +123,32 @@ class Recipe:
             selection=CutSelection(estimator, calibrator),
             anomaly=AnomalyStage(compressor) if self.has_anomaly_map else None,
             mask_leak=MaskLeak(estimator),
-            sky=SkyNotesStage(design),
+            sky=sky,
             pool=pool,
             together=together(calibrator, pool),
         )
+
+
+def _beside(spoiled: Model, plain: Model) -> Model:
+    """Name the stages of the model with systematics, and spare it what the plain one has shown."""
+    listed = marginalised_twins(plain.design)
+    for stage in (stage for stage in spoiled.stages if stage.design is spoiled.design):
+        stage.name = MARGINALISED + getattr(stage, "name", "")
+        if isinstance(stage, NLE | ValidationStage):
+            stage.has_learning_curve = False
+        if isinstance(stage, CutSelection):
+            stage.fitted_twins = listed
+        if isinstance(stage, HybridCompressor):
+            # Listed contaminations are in the statistics alone, so the fields would mislead.
+            compressor, stage.passes_entries = plain.estimator.compressor, False
+            stage.trains_network = lambda: compressor.is_slow and not listed  # noqa: B023
+            stage.inputs.append(compressor)
+    return spoiled
 
 
 def is_two_point(label: Statistic) -> bool:
     return label.is_two_point
 
 
-def _chosen_statistics(design: Design) -> Callable[[Statistic], bool]:
+def _chosen(design: Design) -> Callable[[Statistic], bool]:
     return lambda label: design.statistics != "own" or label.family == Family.OWN

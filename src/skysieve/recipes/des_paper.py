@@ -2,7 +2,7 @@
 
 VMIM with a Gaussian mixture as its head, a flow for the likelihood that is fitted on other
 simulations than the compressor, and emcee. On the sphere it also has the paper's one scale cut and
-its networks. The verdict is the default one.
+its networks. The verdict is the default one, without the filters for synthetic faults.
 """
 
 import math
@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from skysieve.checks.evidence import EvidenceTest
+from skysieve.checks.goodness_test import GoodnessOfFitTest, ProbeTest
 from skysieve.config.analysis import Config
 from skysieve.devices import beside, tensor_cores
 from skysieve.errors import InputError, suggest
@@ -104,13 +106,14 @@ class DesPaper(Recipe):
     """For any geometry, with the default cut and network."""
 
     compressor, estimator = MixtureCompressor, EmceePosterior
+    tests, marginalises_systematics = (EvidenceTest, GoodnessOfFitTest, ProbeTest), False
 
     def split(self, config: Config, groups: np.ndarray, weights: np.ndarray) -> Split:
         held = config.coverage.simulations
         return split_for_prior(groups, weights, config.seed, LIKELIHOOD_SHARE, held)
 
     def baseline(self, coupling: MaskCoupling, main: PosteriorEstimator) -> PosteriorEstimator:
-        linear = LinearCompression(coupling, is_two_point, BASELINE)
+        linear = LinearCompression(coupling.statistics, coupling, is_two_point, BASELINE)
         return EmceePosterior(MixtureCompressor(linear, two_point=True), main)
 
 
@@ -250,5 +253,5 @@ class DesPaperOnTheSphere(DesPaper):
         return replace(design, probes={})
 
     def baseline(self, coupling: MaskCoupling, main: PosteriorEstimator) -> PosteriorEstimator:
-        spectra = LinearSpectra(coupling, is_two_point, BASELINE)
+        spectra = LinearSpectra(coupling.statistics, coupling, is_two_point, BASELINE)
         return EmceePosterior(SphereCompressor(spectra, two_point=True), main)

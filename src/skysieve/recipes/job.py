@@ -1,5 +1,6 @@
 """From a configuration to a job and its unfitted model. All input is checked first."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, astuple, replace
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,10 @@ from skysieve.simulations.sources import Source
 from skysieve.stage import Job, load_stages, refuse_bad_names
 from skysieve.store.run_folder import RunFolder
 from skysieve.survey.source import SurveySource
+from skysieve.systematics.amplitudes import Amplitude, marginalised_twins, stating
+from skysieve.systematics.choice import choose_amplitudes
+from skysieve.systematics.operators import Systematic
+from skysieve.systematics.spoiled import SpoiledSimulations
 from skysieve.training.team import ALONE, Team
 
 
@@ -107,6 +112,36 @@ def _fitted_to_simulations(design: Design, source: Source) -> Design:
     )
 
 
+def _amplitudes(
+    config: Config, recipe: Recipe, design: Design, twins: Mapping[str, Twins]
+) -> list[Amplitude]:
+    own = design.own.systematics
+    if not (isinstance(own, list | tuple) and all(isinstance(one, Systematic) for one in own)):
+        raise InputError("`systematics` must be a list of skysieve.Systematic.")
+    if own and not recipe.marginalises_systematics:
+        raise InputError(f"{design.preset or 'This recipe'} does not marginalise systematics.")
+    return choose_amplitudes(config, design, twins, own) if recipe.marginalises_systematics else []
+
+
+def _spoiled(job: Job, design: Design) -> Job:
+    """Coverage is tested on the parameters alone, and no test looks for what it marginalises."""
+    config, names = job.config, list(job.simulations.design.priors)
+    coverage = config.coverage.model_copy(
+        update={"parameters": config.coverage.parameters or names}
+    )
+    listed = {
+        name: entry.model_copy(update={"detect": False})
+        if name in marginalised_twins(design)
+        else entry
+        for name, entry in config.contaminations.items()
+    }
+    return replace(
+        job,
+        config=config.model_copy(update={"coverage": coverage, "contaminations": listed}),
+        simulations=SpoiledSimulations(job.simulations, design, design.own.systematics),
+    )
+
+
 def _build(recipe: Recipe, design: Design, device: torch.device) -> Model:
     """It is built on the host, so that a seed gives the same weights on every device."""
     model = recipe.build(design)
@@ -127,17 +162,19 @@ def open_job(
     design = _design(config, source, own)
     source.refuse_too_few()
     design = recipe.design(_fitted_to_simulations(design, source))
+    twins = {n: Twins.listed(design, x, source, base) for n, x in config.contaminations.items()}
+    design = stating(design, _amplitudes(config, recipe, design, twins))
     model = _build(recipe, design, team.device)
-    job = Job(
-        config,
-        Simulations(source, design, partial(recipe.split, config)),
-        {n: open_observation(design, x, source, base) for n, x in config.observations.items()},
-        {n: Twins.listed(design, x, source, base) for n, x in config.contaminations.items()},
-        team,
-    )
+    simulations = Simulations(source, design, partial(recipe.split, config))
+    observed = {
+        n: open_observation(design, x, source, base) for n, x in config.observations.items()
+    }
+    job = Job(config, simulations, observed, twins, team)
+    if model.marginalised:
+        job = replace(job, spoiled=_spoiled(job, model.marginalised.design))
     for stage in model.stages:
-        stage.check(job)
-    job.simulations.digest  # noqa: B018
+        stage.check(job.for_stage(stage))
+    (job.spoiled or job).simulations.digest  # noqa: B018
     return job, model
 
 

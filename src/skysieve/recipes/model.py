@@ -43,6 +43,13 @@ class Model:
     sky: SkyNotesStage
     pool: ReplicaPool
     together: JointScores
+    marginalised: "Model | None" = None
+    """The same model, fitted to simulations with systematics whose amplitudes it infers too."""
+
+    @property
+    def default(self) -> "Model":
+        """The model of the default posterior."""
+        return self.marginalised or self
 
     @property
     def stages(self) -> list[Stage]:
@@ -50,6 +57,7 @@ class Model:
         # A team's processes leave after the last distributed stage, so those come first.
         last = [self.estimator, self.calibrator, self.anomaly, self.mask_leak, self.validation]
         every = in_order(filter(None, [*last, self.selection, self.sky]))
+        every += self.marginalised.stages if self.marginalised else []
         return in_order([*(stage for stage in every if stage.distributed), *every])
 
     @property
@@ -65,9 +73,11 @@ class Model:
     def verdict(self, observed: Observed) -> Verdict:
         return self.together(observed) if observed.together else self.calibrator(observed.data)
 
-    def default_cut(self, verdict: Verdict) -> np.ndarray:
-        """Each result's cut (n, n_probes): trusted, and robust. It is all 0 where there is none."""
-        return self.selection.default_cut(verdict.trusted_scales)
+    def default_cut(self, observed: Observed, limits: np.ndarray) -> np.ndarray:
+        """Each result's robust cut (n, n_probes), no finer than its `limits`. All 0 if none is."""
+        if observed.together:
+            return self.selection.for_universe(observed, limits)
+        return self.selection.default_cut(limits)
 
     def doubts(
         self, observed: Observed, cut: np.ndarray, default: bool, two_point: bool = False
@@ -78,7 +88,7 @@ class Model:
         reasons = doubts(self.validation.result, procedure, cuts.probes, cut, two_point)
         is_joint = observed.together and len(observed.fields) > 1
         if is_joint and robustness and cut.any() and not reasons[0]:
-            return [shifted_together(self.estimator(observed, cut), robustness, cuts.ladder)]
+            return [shifted_together(self.estimator, observed, cut, robustness)]
         return reasons
 
     def draws(

@@ -17,6 +17,7 @@ import numpy as np
 from skysieve.errors import InputError
 from skysieve.io.fields import Fields
 from skysieve.io.fingerprints import PixelSample, fingerprints, recognised
+from skysieve.report.words import systematics_pass
 from skysieve.simulations.observations import Observed
 from skysieve.stage import Job
 from skysieve.store.files import to_json
@@ -137,6 +138,7 @@ def record(run: RunFolder, results: Mapping[str, Any], digests: set[str]) -> Non
             "probes_coverage_passes": all(
                 p["coverage"]["passes"] for p in results["probes"].values()
             ),
+            "systematics_coverage_passes": systematics_pass(results),
             "robust_cut": robustness and robustness["cut"],
             "observations": {
                 name: {key: found[key] for key in keys}

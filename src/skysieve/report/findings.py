@@ -19,7 +19,9 @@ from skysieve.inference.chains import Chain
 from skysieve.inference.posterior import DRAWS, Diagnostics
 from skysieve.inference.summary import Summary
 from skysieve.progress import track
+from skysieve.recipes.budget import Budget, error_budget, explained
 from skysieve.recipes.model import Model
+from skysieve.recipes.quote import Quote
 from skysieve.simulations.observations import Observed, varies
 from skysieve.streams import stream
 
@@ -42,6 +44,24 @@ class Recovered:
 
 
 @dataclass(frozen=True)
+class Marginalised:
+    """What systematics add to a `Finding`. The last three entries are of its shown result."""
+
+    verdict: Verdict
+    limits: np.ndarray
+    """(n_results, n_probes) how far that model may be used."""
+    budget: Budget | None
+    cut_without: np.ndarray
+    """(n_probes,) the default cut for the simulations as they are; all 0 if there is none."""
+    samples_without: np.ndarray
+    """(draws, k) of their posterior there."""
+
+    def blinded(self) -> "Marginalised":
+        budget = self.budget and self.budget.blinded()
+        return replace(self, budget=budget, samples_without=np.nan * self.samples_without)
+
+
+@dataclass(frozen=True)
 class Finding:
     """One observation, judged and fitted. A result is one field, or all of them together."""
 
@@ -52,7 +72,7 @@ class Finding:
     n_fields: int
     verdict: Verdict
     cut: np.ndarray
-    """(n_results, n_probes) trusted, and robust to the contaminations; all 0 if none is."""
+    """(n_results, n_probes) safe, and robust to the contaminations; all 0 if none is."""
     constraints: dict[str, np.ndarray]
     """Each (n_results, k), at `cut`; NaN where there is none."""
     merit: np.ndarray
@@ -71,7 +91,7 @@ class Finding:
     pictures: list[np.ndarray]
     """For each rung, (channels, ...)."""
     samples: np.ndarray
-    """(n_scales, draws, k); NaN where a sampler failed."""
+    """(n_scales, draws, k) for the simulations as they are; NaN where a sampler failed."""
     quoted: np.ndarray
     """(draws, k) at its cut; NaN if there is none."""
     truth: np.ndarray | None
@@ -88,6 +108,8 @@ class Finding:
     """The diagnosis's map, as a picture."""
     channels: list[str]
     prior_std: np.ndarray
+    marginalised: Marginalised | None
+    """None if the run marginalises no systematics. Otherwise the constraints at `cut` do."""
     blind: bool = False
 
     def blinded(self) -> "Finding":
@@ -105,6 +127,7 @@ class Finding:
             samples=np.nan * self.samples,
             quoted=np.nan * self.quoted,
             first_map=self.first_map if is_map else np.nan * self.first_map,
+            marginalised=self.marginalised and self.marginalised.blinded(),
             blind=True,
         )
 
@@ -112,16 +135,17 @@ class Finding:
 class _Constraints:
     """Each result's constraints at its `cut`. The first few get a chain and a MAP too."""
 
-    def __init__(
-        self, model: Model, observed: Observed, cut: np.ndarray, rng: np.random.Generator
-    ) -> None:
-        estimator, prior, usable = model.estimator, model.design.prior, np.flatnonzero(cut.any(1))
+    def __init__(self, quote: Quote, cut: np.ndarray, rng: np.random.Generator) -> None:
+        estimator, observed, design = quote.model.estimator, quote.observed, quote.plain.design
+        prior, usable = design.prior, np.flatnonzero(cut.any(1))
         empty = np.full((len(cut), 2, len(prior.all_names)), np.nan)
         self.table, self.merit = Summary(prior, empty, empty[:, 0]).table(), empty[:, 0, 0].copy()
         self.chains, self.sampling = dict[int, Chain](), dict[int, Diagnostics]()
-        self.plane, self.beyond = model.design.plane, np.full(len(cut), "", object)
+        self.plane, self.beyond = design.plane, np.full(len(cut), "", object)
         for row in usable[:MAX_CHAINS].tolist():
-            posterior = estimator.for_publication(estimator(observed, cut[[row]], [row]))
+            posterior = quote.marginal(
+                estimator.for_publication(estimator(observed, cut[[row]], [row]))
+            )
             with suppress(SamplingError):
                 summary = posterior.summary(DRAWS, rng)
                 log_p = posterior.log_prob(summary.samples[..., : len(prior.names)])
@@ -130,7 +154,7 @@ class _Constraints:
             self.sampling[row] = posterior.diagnostics
         for start in track(range(MAX_CHAINS, len(usable), 256), "drawing posteriors"):
             rows = usable[start : start + 256]
-            u = estimator(observed, cut[rows], rows).draw(5 * estimator.draws, rng)
+            u = quote.marginal(estimator(observed, cut[rows], rows)).draw(5 * estimator.draws, rng)
             samples = prior.with_derived(prior.physical(u))
             self._enter(rows, Summary(prior, samples, np.nan * samples[:, 0]))
         if prior.boundaries and len(usable):
@@ -200,21 +224,30 @@ def examine(
     """A suite is ranked against the named `reference`, and its bias is judged on `parameters`."""
     design, estimator, verdict = model.design, model.estimator, model.verdict(observed)
     prior, rungs, rng = design.prior, design.cuts.rungs, stream(design.seed, "observation")
-    cuts = model.default_cut(verdict)
-    found = _Constraints(model, observed, cuts, rng)
+    quote = Quote.of(model, observed, systematics=True)
+    cuts = quote.cut
+    found = _Constraints(quote, cuts, rng)
     shown = int(np.argsort(verdict.p_value, kind="stable")[(len(observed) - 1) // 2])
     cut, field = cuts[shown], observed.data.take([shown])
 
-    def samples(cut: np.ndarray) -> np.ndarray:
-        return prior.with_derived(
-            prior.physical(model.draws(observed, shown, cut, DRAWS, "figures"))
-        )
+    def samples(cut: np.ndarray, of: Model = model) -> np.ndarray:
+        u = of.draws(observed, shown, cut, DRAWS, "figures")[:, : len(prior.names)]
+        return prior.with_derived(prior.physical(u))
 
     by_rung = np.array([samples(rung) for rung in rungs])
     quoted = np.nan * by_rung[0]
     if cut.any() and not found.beyond[shown]:
-        quoted = found.chains[shown].samples if shown in found.chains else samples(cut)
-    diagnosis, suite = model.diagnose(observed, verdict, shown), None
+        quoted = found.chains[shown].samples if shown in found.chains else samples(cut, quote.model)
+    plain_cut, marginalised = Quote.of(model, observed, systematics=False).cut[shown], None
+    if quote.model is not model:
+        marginalised = Marginalised(
+            quote.model.verdict(observed),
+            quote.limits,
+            error_budget(model, observed, shown, cut) if np.isfinite(quoted).all() else None,
+            plain_cut,
+            samples(plain_cut) if plain_cut.any() else np.nan * quoted,
+        )
+    diagnosis, suite = explained(model, observed, verdict, shown), None
     if (anomaly := diagnosis.anomaly) is not None:
         anomaly = design.cuts.geometry.picture(
             anomaly.max(0) if anomaly.ndim == 3 else anomaly, np.inf
@@ -232,11 +265,11 @@ def examine(
         merit=found.merit,
         chains=found.chains,
         sampling=found.sampling,
-        doubts=model.doubts(observed, cuts, default=True),
+        doubts=quote.doubts(cuts, default=True),
         beyond=list(found.beyond),
         shown=shown,
         diagnosis=diagnosis,
-        predictive=model.predictive(observed, shown, cut) if cut.any() else None,
+        predictive=quote.model.predictive(observed, shown, cut) if cut.any() else None,
         pictures=estimator.compressor.pictures(field, rungs),
         samples=by_rung,
         quoted=quoted,
@@ -246,9 +279,10 @@ def examine(
         suite=suite,
         recovery=_recover(model, observed, rng),
         breakdown=break_down(
-            estimator, model.baseline, observed.data if observed.together else field, cut
+            estimator, model.baseline, observed.data if observed.together else field, plain_cut
         ),
         anomaly=anomaly,
         channels=design.channel_titles,
         prior_std=prior.with_derived(prior.reference).std(0),
+        marginalised=marginalised,
     )

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from skysieve.geometry import Cuts
-from skysieve.recipes.default import BASELINE
+from skysieve.recipes.default import BASELINE, MARGINALISED
 from skysieve.recipes.model import Model
 from skysieve.report import observation_figures as figures
 from skysieve.report import (
@@ -23,7 +23,7 @@ from skysieve.report import (
 )
 from skysieve.report.diagnosis_figure import where_it_is_wrong
 from skysieve.report.findings import Finding
-from skysieve.report.style import BLUE, RED, data_uri, house_style, rung_title
+from skysieve.report.style import BLUE, GREY, RED, data_uri, house_style, rung_title
 from skysieve.store.files import plain
 from skysieve.store.run_folder import RunFolder
 from skysieve.summaries.sky_notes import SkyNotes
@@ -42,15 +42,21 @@ def _is_clean(finding: Finding) -> bool:
 
 
 def _corner_sets(finding: Finding, cuts: Cuts) -> list[tuple[str, np.ndarray, str, bool]]:
-    """The result, and the finest rung if that is another."""
-    cut, finest = finding.cut[finding.shown], cuts.ladder[-1]
-    title = rung_title(cut[0], finding.unit) if len(set(cut)) == 1 else "each probe's own cut"
-    doubted = bool(finding.doubts[finding.shown])
-    sets = [(f"{title}: {'not ' * doubted}trusted", finding.quoted, RED if doubted else BLUE, True)]
-    if (cut != finest).any():
-        sets.append(
-            (f"{rung_title(finest, finding.unit)}: not trusted", finding.samples[-1], RED, False)
-        )
+    """The result, and the simulations as they are: at their own default cut, and with none."""
+    cut, finest, own = finding.cut[finding.shown], cuts.ladder[-1], finding.marginalised
+
+    def title(cut: np.ndarray) -> str:
+        return rung_title(cut[0], finding.unit) if len(set(cut)) == 1 else "each probe's own cut"
+
+    doubted, sets = bool(finding.doubts[finding.shown]), []
+    label = f"{'with systematics, ' * bool(own)}{title(cut)}: {'not ' * doubted}trusted"
+    without, plain_cut = ("without, ", own.cut_without) if own else ("", cut)
+    if own:
+        sets.append((without + title(plain_cut), own.samples_without, GREY, False))
+    sets.append((label, finding.quoted, RED if doubted else BLUE, True))
+    if (plain_cut != finest).any():
+        label = f"{without}{rung_title(finest, finding.unit)}: not trusted"
+        sets.append((label, finding.samples[-1], RED, False))
     return [entry for entry in sets if np.isfinite(entry[1]).all()]
 
 
@@ -91,7 +97,8 @@ def _observation_figures(finding: Finding, cuts: Cuts, survey: Survey | None) ->
     if sets := _corner_sets(finding, cuts):
         drawn["corner"] = figures.corner(sets, names, truth)
     if len(scales) > 1 and np.isfinite(finding.samples).all():
-        limit = finding.cut[finding.shown].min()
+        own = finding.marginalised
+        limit = (own.cut_without if own else finding.cut[finding.shown]).min()
         drawn["scales"] = figures.posteriors_against_scale(finding)
         drawn["tightening"] = figures.tightening(finding.samples, scales, limit, names, unit, truth)
     if not diagnosis.passes and (diagnosis.causes or diagnosis.anomaly is not None):
@@ -112,7 +119,9 @@ def _run_figures(model: Model) -> dict[str, Figure]:
     cuts, found = model.design.cuts, model.validation.result
     unit = cuts.geometry.unit
     each = (
-        stage.notes.get("histories", {}) for stage in model.stages if BASELINE not in stage.name
+        stage.notes.get("histories", {})
+        for stage in model.stages
+        if not stage.name.startswith((BASELINE, MARGINALISED))
     )
     histories = {name: rows for own in each for name, rows in own.items()}
     drawn = {
@@ -157,6 +166,7 @@ def render(
                 "sentence": words.verdict_sentence(name, results),
                 "shown": finding.shown,
                 "causes": words.cause_lines(name, results),
+                "explanation": words.explanation_sentence(name, results),
                 "caution": words.caution(name, results),
                 "constraints": words.constraint_lines(name, results),
                 "remarks": words.remarks(name, results),
@@ -182,10 +192,13 @@ def render(
         observations=observations,
         figures=images,
         label_of_test=words.label_of_test,
+        plus_minus=words.plus_minus,
+        systematics_pass=words.systematics_pass(results),
         coverage_sentence=words.coverage_sentence(results),
         leak_sentence=words.leak_sentence(results),
         sentences={
             "learning": words.learning_sentence(results),
+            "systematics": words.systematics_sentence(results),
             "robustness": words.robustness_sentence(results),
             "dangers": words.danger_lines(results),
             "procedure": words.procedure_sentence(results),

@@ -15,10 +15,13 @@ from skysieve.checks.validation import Gains
 from skysieve.geometry import Cuts
 from skysieve.inference.chains import safe_names
 from skysieve.parameters.support import cut_sentence
+from skysieve.recipes.budget import Budget, unit_of
 from skysieve.recipes.model import Model
-from skysieve.report.findings import Finding, Recovered
+from skysieve.recipes.quote import lacks_systematics
+from skysieve.report.findings import Finding, Marginalised, Recovered
 from skysieve.store.files import plain
 from skysieve.store.folder import FORMAT_VERSION
+from skysieve.systematics.amplitudes import amplitudes_of
 
 Results = dict[str, Any]
 
@@ -36,7 +39,41 @@ def _diagnosis(finding: Finding) -> Results:
     diagnosis = finding.diagnosis
     keys = ("text", "statistic", "channels", "band", "sigmas", "fraction")
     where = {"field": finding.shown, "scale": diagnosis.scale}
-    return where | {"test": diagnosis.test, "causes": [_pick(c, *keys) for c in diagnosis.causes]}
+    return where | {
+        "test": diagnosis.test,
+        "causes": [_pick(cause, *keys) for cause in diagnosis.causes],
+        "explanation": diagnosis.explanation,
+        "systematics": [*map(asdict, diagnosis.systematics)],
+    }
+
+
+def _budget(budget: Budget, cuts: Cuts, blind: bool) -> Results:
+    def named(values: np.ndarray) -> Results | None:
+        return None if blind else dict(zip(budget.names, values, strict=True))
+
+    keys = ("mean", "std", "mean_without", "std_without")
+    moments = [{key: getattr(budget, key)[i] for key in keys} for i in range(len(budget.names))]
+    return {
+        "cut_name": cuts.describe_cut(budget.cut),
+        "constraints": named(np.array(moments)),
+        "systematics": [
+            asdict(one) | {"shifts": named(one.shifts), "shift_errors": named(one.shift_errors)}
+            for one in budget.systematics
+        ],
+    }
+
+
+def _marginalised(found: Marginalised, cuts: Cuts, pick: Any, blind: bool) -> Results:
+    cut, name = _cut(cuts, found.cut_without)
+    return {
+        "p_value": found.verdict.p_value[pick],
+        "p_values": found.verdict.p_values[pick],
+        "passes": found.verdict.passes[pick],
+        "safe_cut": [_cut(cuts, limit)[0] for limit in found.limits][pick],
+        "cut_without": cut,
+        "cut_name_without": name,
+        "budget": found.budget and _budget(found.budget, cuts, blind),
+    }
 
 
 def _suite(suite: Suite) -> Results:
@@ -105,6 +142,8 @@ def _observation(finding: Finding, cuts: Cuts, roots: dict[int, str]) -> Results
             for row, diagnostics in finding.sampling.items()
         ],
         "diagnosis": None if finding.diagnosis.passes else _diagnosis(finding),
+        "systematics": finding.marginalised
+        and _marginalised(finding.marginalised, cuts, pick, finding.blind),
         "predictive": finding.predictive and _pick(finding.predictive, "p_value", "p_value_all"),
         "recovery": finding.recovery and _recovery(finding.recovery, cuts),
         "suite": finding.suite and _suite(finding.suite),
@@ -147,6 +186,23 @@ def _gains(gains: Gains, names: list[str]) -> Results:
     return {"baseline": model(0), "maps": model(1), "gain": gain, "baseline_coverage": coverage}
 
 
+def _systematics(model: Model) -> Results:
+    """For the model that marginalises them."""
+    cuts, selection = model.design.cuts, model.selection.result
+    procedure = selection.coverage and _coverage(selection.coverage)
+    return {
+        "amplitudes": [
+            _pick(one, "name", "origin", "width", "form") | {"unit": unit_of(one, cuts.geometry)}
+            for one in amplitudes_of(model.design)
+        ],
+        "route": model.estimator.route,
+        "coverage": _coverage(model.validation.result.coverage),
+        "procedure": {"coverage": procedure},
+        "robustness": selection.robustness and _robustness(selection.robustness, cuts),
+        "mask_leak_sigmas": model.mask_leak.sigmas,
+    }
+
+
 def describe(model: Model, counts: Mapping[str, Any], findings: Mapping[str, Finding]) -> Results:
     prior, cuts, calibration = model.design.prior, model.design.cuts, model.calibrator.calibration
     rate, error = calibration.false_alarms(prior.ranks(model.calibrator.held_out.theta))
@@ -171,6 +227,8 @@ def describe(model: Model, counts: Mapping[str, Any], findings: Mapping[str, Fin
         "coverage": _coverage(validation.coverage),
         "procedure": {"coverage": procedure and _coverage(procedure), "refused": selection.refused},
         "robustness": selection.robustness and _robustness(selection.robustness, cuts),
+        "systematics": model.marginalised and _systematics(model.marginalised),
+        "predates_systematics": lacks_systematics(model.design),
         "two_point": validation.gains and _gains(validation.gains, prior.all_names),
         "probes": {
             name: {

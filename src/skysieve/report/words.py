@@ -8,6 +8,7 @@ import numpy as np
 
 from skysieve.checks.goodness import TYPICAL
 from skysieve.checks.ranks import PROBES_AGREE
+from skysieve.recipes.quote import OLD_RUN, UNSAFE
 
 Results = Mapping[str, Any]
 
@@ -89,10 +90,15 @@ def cause_lines(name: str, results: Results) -> list[str]:
     return [cause["text"] for cause in diagnosis["causes"]] or [alone]
 
 
+def explanation_sentence(name: str, results: Results) -> str:
+    text = (results["observations"][name]["diagnosis"] or {}).get("explanation")
+    return f"{text[0].upper()}{text[1:]}." if text else ""
+
+
 def caution(name: str, results: Results) -> str:
     """For one verdict whose fault reaches into the trusted range, where it was too weak to fail."""
     found = results["observations"][name]
-    if found["diagnosis"] is None or isinstance(found["passes"], list):
+    if not found["diagnosis"] or isinstance(found["passes"], list) or found.get("systematics"):
         return ""
     starts = [c["band"][0] for c in found["diagnosis"]["causes"] if c["fraction"] is not None]
     used = max((float(k) for k in (found["cut"] or {}).values() if k != "off"), default=0)
@@ -119,7 +125,9 @@ def constraint_lines(name: str, results: Results) -> list[str]:
     if isinstance(found["passes"], list):
         case = f"As a suite, at the finest scale: {found['suite']['cases'][-1]}."
         return [case, hidden if found["blind"] else "Each field's constraints are in results.json."]
-    if not any(_trusted(found)):
+    if (marginalised := found.get("systematics")) and not marginalised["safe_cut"]:
+        return [f"No constraints are given, since {UNSAFE}."]
+    if not (marginalised or any(_trusted(found))):
         return ["No scale is trusted, so no constraints are given."]
     if found["cut"] is None:
         return ["No trusted scale passes every contamination, so no constraints are given."]
@@ -133,11 +141,26 @@ def constraint_lines(name: str, results: Results) -> list[str]:
     return lines + [f"NOT to be quoted: {found.get('doubt')}."] * bool(found.get("doubt"))
 
 
+def _marginalised_sentence(found: Results) -> str:
+    own, where = found["systematics"], f"at {found['cut_name']}".replace("at no cut", "with no cut")
+    text = f"Systematics are marginalised, {where}."
+    if not own["passes"]:
+        text += f" Finer scales fail even with them (p = {own['p_value']:.2g})."
+    if constraints := (own["budget"] or {}).get("constraints"):
+        ratios = [c["std"] / c["std_without"] for c in constraints.values() if c["std_without"]]
+        text += f" They make the errors up to {max(ratios):.1f} times as large."
+    return text
+
+
 def remarks(name: str, results: Results) -> list[str]:
     """Where the cut is not the trusted scale, and what the other checks find."""
     found, lines = results["observations"][name], []
     if isinstance(found["passes"], bool) and found["cut"]:
-        if list(found["cut"].values()) != [k or "off" for k in _trusted(found)]:
+        safe = [k or "off" for k in _trusted(found)]
+        if marginalised := found.get("systematics"):
+            safe = list(marginalised["safe_cut"].values())
+            lines.append(_marginalised_sentence(found))
+        if list(found["cut"].values()) != safe:
             lines.append(f"The contaminations limit the posterior to {found['cut_name']}.")
         if (p := (found["predictive"] or {}).get("p_value")) is not None and p <= 0.01:
             lines.append(f"The posterior predictive check FAILS (p = {p:.2g}).")
@@ -169,9 +192,33 @@ def sampling_sentence(name: str, row: int, results: Results) -> str:
     return ""
 
 
+def systematics_sentence(results: Results) -> str:
+    if not (found := results.get("systematics")):
+        return OLD_RUN * results.get("predates_systematics", False)
+    names = ", ".join(dict.fromkeys(f"“{one['name']}”" for one in found["amplitudes"]))
+    p = min(c["p_value"] for c in (found["coverage"], found["procedure"]["coverage"]) if c)
+    return (
+        f"The default posterior marginalises {names}. On held-out simulations that have them, it "
+        f"{'passes' if systematics_pass(results) else 'FAILS'} coverage (p = {p:.2g})."
+    )
+
+
+def systematics_pass(results: Results) -> bool | None:
+    """Whether the posterior with systematics passes its coverage tests, if there is one."""
+    found = results.get("systematics")
+    return found and all(
+        c["passes"] for c in (found["coverage"], found["procedure"]["coverage"]) if c
+    )
+
+
 def robustness_sentence(results: Results) -> str:
-    if (found := results["robustness"]) is None:
-        return ""
+    if (marginalised := results.get("systematics")) and results["robustness"]:
+        plain, default = (_robust_cut(one["robustness"]) for one in (results, marginalised))
+        return f"Without systematics: {plain} With them marginalised: {default}"
+    return _robust_cut(results["robustness"]) if results["robustness"] else ""
+
+
+def _robust_cut(found: Results) -> str:
     limit = f"{found['limit']} sigma"
     if found["cut"] is None:
         errors = [min(e or 0 for e in c["shift_error"]) for c in found["contaminations"].values()]
@@ -182,14 +229,14 @@ def robustness_sentence(results: Results) -> str:
 
 
 def danger_lines(results: Results) -> list[str]:
-    lines = []
+    lines, posterior = [], "posterior" + " without systematics" * bool(results.get("systematics"))
     for name, c in (results["robustness"] or {}).get("contaminations", {}).items():
         if rungs := [i for i, bad in enumerate(c["dangerous"]) if bad and c["shift_error"][i]]:
             i = max(rungs, key=c["shift"].__getitem__)
             where = f"at {results['scale_names'][i]}".replace("at no cut", "without a cut,")
             lines.append(
-                f"“{name}” is biased, yet undetected: {where} it shifts the "
-                f"posterior by {c['shift'][i]:.2f} ± {c['shift_error'][i]:.2f} sigma, and the "
+                f"“{name}” is biased, yet undetected: {where} it shifts the {posterior} "
+                f"by {c['shift'][i]:.2f} ± {c['shift_error'][i]:.2f} sigma, and the "
                 f"verdict stops {c['detected'][i]:.0%} of its fields."
             )
     return lines
@@ -231,7 +278,10 @@ def unblinding_lines(results: Results) -> list[str]:
         checks, then = entry["checks"], entry["configuration_hash"]
         names = ", ".join(f"“{name}”" for name in checks["observations"])
         since = "is unchanged" if then == results["configuration_hash"] else "HAS CHANGED since"
-        tests = [checks[f"{of}coverage_passes"] for of in ("", "procedure_", "probes_")]
+        tests = [
+            checks.get(f"{of}coverage_passes")
+            for of in ("", "procedure_", "probes_", "systematics_")
+        ]
         lines.append(
             f"Unblinded {names} at {entry['time']}, when coverage "
             f"{'FAILED' if False in tests else 'passed'}. The configuration "
@@ -276,7 +326,9 @@ def coverage_sentence(results: Results) -> str:
 def leak_sentence(results: Results) -> str:
     if results["mask_leak_sigmas"] is None:
         return ""
-    worst = max(results["mask_leak_sigmas"])
+    worst = max(
+        max(one["mask_leak_sigmas"]) for one in (results, results.get("systematics")) if one
+    )
     whole = results["sphere"] and results["sphere"]["sky_fraction"] == 1
     through = "pixels" if whole else "mask"
     text = (
@@ -286,16 +338,18 @@ def leak_sentence(results: Results) -> str:
 
 
 def terminal_summary(results: Results) -> str:
-    lines = [coverage_sentence(results), leak_sentence(results), robustness_sentence(results)]
+    lines = [coverage_sentence(results), systematics_sentence(results), leak_sentence(results)]
+    lines.append(robustness_sentence(results))
     if (procedure := results["procedure"]["coverage"]) and not procedure["passes"]:
         lines.insert(1, procedure_sentence(results))
     lines = [learning_sentence(results), *lines, results.get("prior_cut") or ""]
     lines = [*filter(None, lines), *danger_lines(results), *unblinding_lines(results)]
     for name in results["observations"]:
         lines += ["", verdict_sentence(name, results)]
-        lines += [f"  {line}" for line in constraint_lines(name, results) + remarks(name, results)]
-        lines += [f"  Why: {line}." for line in cause_lines(name, results)[:1]]
-        lines += [f"  {line}" for line in filter(None, [caution(name, results)])]
+        why = [f"Why: {line}." for line in cause_lines(name, results)[:1]]
+        details = [*why, explanation_sentence(name, results), *constraint_lines(name, results)]
+        details += [*remarks(name, results), caution(name, results)]
+        lines += [f"  {line}" for line in details if line]
     if not results["observations"]:
         lines += ["", "No observation was listed. Judge one with `skysieve apply`."]
     return "\n".join(map(printable, lines)) + "\n"

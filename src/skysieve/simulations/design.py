@@ -42,12 +42,13 @@ class UserParts:
     network: nn.Module | Callable[[], nn.Module] | None = None
     recipe: Any = None
     simulator: Simulator | None = None
+    systematics: Sequence[Any] = ()
     examples: np.ndarray = field(default_factory=lambda: np.empty(0))
     """A few simulated fields (n, channels, ...), by which `statistics` is recognised later."""
 
     def __post_init__(self) -> None:
         for name, part in vars(self).items():
-            if name != "examples" and part is not None and not callable(part):
+            if name not in ("examples", "systematics") and part is not None and not callable(part):
                 raise InputError(f"`{name}` must be callable, not {type(part).__name__}.")
 
     @property
@@ -106,6 +107,8 @@ class Design:
     """Where the stated prior was cut to the simulations. `priors` are already so cut."""
     uncut_priors: dict[str, tuple[Any, ...]] | None = None
     """The priors as they were stated, if they were cut."""
+    amplitudes: Sequence[dict[str, Any]] | None = None
+    """Of the systematics that it marginalises. None in a run from a release that had none."""
     own: UserParts = field(default_factory=UserParts)
     """The user's code. It is the one entry that is not stored."""
 

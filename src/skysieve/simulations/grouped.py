@@ -22,12 +22,16 @@ def mean_and_error(
     return mean, np.sqrt((totals**2).sum(0) * (n / (n - 1) if n > 1 else np.nan))
 
 
+def place_in_group(ids: np.ndarray) -> np.ndarray:
+    """How many earlier fields (n,) belong to the same simulation as each."""
+    order, place = np.argsort(ids, kind="stable"), np.empty(len(ids), int)
+    place[order] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
+    return place
+
+
 def group_means(values: np.ndarray, ids: np.ndarray, size: float = np.inf) -> np.ndarray:
     """The mean of `values` (n, p) over the first `size` fields of each simulation."""
-    order = np.argsort(ids, kind="stable")
-    place = np.empty(len(ids))
-    place[order] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
-    first = place < size
+    first = place_in_group(ids) < size
     totals = group_totals(np.column_stack([values[first], np.ones(first.sum())]), ids[first])
     means: np.ndarray = totals[:, :-1] / totals[:, -1:]
     return means

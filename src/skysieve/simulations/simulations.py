@@ -13,7 +13,12 @@ from skysieve.errors import InputError
 from skysieve.io.fields import Fields
 from skysieve.parameters.priors import Marginal, Prior
 from skysieve.parameters.resampling import Resampler
-from skysieve.parameters.weights import effective_size, levelling_weights, prior_weights
+from skysieve.parameters.weights import (
+    effective_size,
+    follows_closely,
+    levelling_weights,
+    prior_weights,
+)
 from skysieve.simulations.design import Design
 from skysieve.simulations.field_set import FieldSet
 from skysieve.simulations.groups import first_rows, numbered, varies_within
@@ -59,6 +64,8 @@ class Simulations:
         self.source, self.design = source, design
         self.groups = source.ids
         """(n_fields,) each field's simulation. Fields of one simulation are not independent."""
+        self.boxes = self.groups
+        """(n_fields,) which fields may be averaged as one box. It rises with `groups`."""
         sizes = np.bincount(self.groups)
         self.theta = source.parameters[:, : len(design.priors)]
         """(n_fields, d) the inferred parameters, in physical units."""
@@ -107,6 +114,16 @@ class Simulations:
             Parameter(role(i), values, priors[i] if i < len(priors) else None)
             for i, values in enumerate(columns)
         ]
+
+    @property
+    def follow_the_prior(self) -> bool:
+        """Whether they were drawn from the stated prior, so that none needs a weight."""
+        prior = self.design.prior
+        unweighted = all(
+            np.allclose(w, self.equal_weights) for w in (self.weights, self.flat_weights)
+        )
+        close = follows_closely(prior, self.source.theta[:, : len(prior.names)])
+        return unweighted and close and not prior.is_constrained
 
     @property
     def nuisances(self) -> list[Parameter]:

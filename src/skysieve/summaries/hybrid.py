@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -101,6 +102,8 @@ class HybridCompressor(VMIMCompressor):
     """
 
     may_pass_entries = True
+    trains_network: Callable[[], bool] = staticmethod(lambda: True)
+    """Asked when training starts, if the statistics could do without the network."""
     model: SummariserWithHead
 
     def __init__(self, linear: LinearCompression, two_point: bool = False) -> None:
@@ -162,7 +165,7 @@ class HybridCompressor(VMIMCompressor):
             steps = job.steps or int(np.clip(100 * len(split.training) / batch, 1500, 15000))
             schedule = Schedule(steps, 3e-3, 0.05, max(50, steps // 30))
             phases.append(Phase("statistics", schedule, batch, batch, False, validation))
-        if (network := self.network) is not None:
+        if (network := self.network) is not None and (not phases or self.trains_network()):
             batch = job.team.batch(network.batch)
             steps = job.steps or int(np.clip(100 * len(split.training) / batch, 4000, 40000))
             interval = int(np.clip(steps // 50, 150, network.interval))

@@ -13,6 +13,7 @@ from skysieve.store.stage_files import StageFiles
 from skysieve.summaries.leakage import MaskCoupling
 from skysieve.summaries.regression import Regression, moments
 from skysieve.summaries.statistics import Statistic
+from skysieve.summaries.statistics_stage import Statistics
 
 FOLDS = 5
 HARDENING = 10.0
@@ -32,10 +33,14 @@ class LinearCompression(Stage):
     stored: np.ndarray
 
     def __init__(
-        self, coupling: MaskCoupling, uses: Callable[[Statistic], bool], prefix: str = ""
+        self,
+        statistics: Statistics,
+        coupling: MaskCoupling,
+        uses: Callable[[Statistic], bool],
+        prefix: str = "",
     ) -> None:
-        self.coupling, self.statistics = coupling, coupling.statistics
-        super().__init__(coupling.design, self.statistics, coupling)
+        self.coupling, self.statistics = coupling, statistics
+        super().__init__(statistics.design, statistics, coupling)
         self.name, self.prefix = f"{prefix}projection", prefix
         probes = np.eye(len(self.design.cuts.probes), dtype=bool)
         self.groups = probes if len(probes) == 1 else np.vstack([probes, probes.any(0)])

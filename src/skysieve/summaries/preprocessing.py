@@ -98,6 +98,10 @@ class Preprocessing(nn.Module):
         y = (y * y).add_(1).sqrt_().add_(y.abs()).log_().copysign_(y)
         return y.sub_(self.mean).div_(self.std)
 
+    def inverse(self, g: Tensor) -> Tensor:
+        """Undo `forward`."""
+        return self.origin + self.softening * (self.mean + self.std * g).sinh()
+
     def raw(self, g: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Undo `forward` and `rescale`, for values (n, m) in `columns` (m,) of the flat `shape`."""
         unit, origin, softening, mean, std = (

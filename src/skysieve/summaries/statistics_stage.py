@@ -121,6 +121,10 @@ class Statistics(Stage):
         """z (n, p) of the simulated fields in `rows`."""
         return np.asarray(self.standardiser(self.stored[rows]))
 
+    def measure(self, x: Tensor) -> np.ndarray:
+        """z (n, p) of raw fields (n, channels, ...)."""
+        return np.asarray(self.standardiser(self.fixed(x).numpy(force=True)))
+
     def __call__(self, data: FieldSet) -> np.ndarray:
         if data.simulated:
             return self.of_simulations(data.rows)
@@ -128,8 +132,7 @@ class Statistics(Stage):
 
         def measure() -> np.ndarray:
             batches = data.fields.batches("measuring fields", data.rows, device)
-            values = [self.fixed(data.fields.tensor(r, device)).numpy(force=True) for r in batches]
-            return np.asarray(self.standardiser(np.concatenate(values)))
+            return np.concatenate([self.measure(data.fields.tensor(r, device)) for r in batches])
 
         return data.once(self, measure)
 

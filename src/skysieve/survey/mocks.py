@@ -106,10 +106,10 @@ class ExpectedMaps:
         shear += signal.lensing
         shear *= 1 + per_bin(point, "m_", len(sources)).astype(np.float32)[:, None, None]
         area = footprint.arcmin2
-        if systematics.additive_shear:
-            shear += systematics.additive_shear * np.stack([pattern(footprint, i) for i in (1, 2)])
-        if systematics.depth:
-            depth = np.exp(systematics.depth * pattern(footprint, 0))
+        if additive := systematics.additive_shear + point.get("additive_shear", 0.0):
+            shear += additive * np.stack([pattern(footprint, i) for i in (1, 2)])
+        if variation := systematics.depth + point.get("depth", 0.0):
+            depth = np.exp(variation * pattern(footprint, 0))
             area = area * depth / depth.mean()
 
         def counts(delta: np.ndarray, n: np.ndarray, b: np.ndarray, b2: float = 0.0) -> np.ndarray:
@@ -119,7 +119,8 @@ class ExpectedMaps:
 
         b_s = signal.source_bias * sources.bias[systematics.source_bias] / sources.bias[0]
         b_g = per_bin(point, "b_g", len(lenses))
-        n_l = counts(signal.lens_delta, lenses.per_arcmin2, b_g, systematics.quadratic_bias)
+        b_2 = systematics.quadratic_bias + point.get("b_2", 0.0)
+        n_l = counts(signal.lens_delta, lenses.per_arcmin2, b_g, b_2)
         n_l /= 1 if lenses.weights is None else lenses.weights
         return cls(survey, shear, counts(signal.source_delta, sources.per_arcmin2, b_s), n_l)
 

@@ -30,6 +30,9 @@ TABLE_1 = {
     "A_IA": (0.5, (-3.0, 3.0), (-20.0, 20.0)),
     "eta_IA": (1.5, (-4.0, 6.0), (-10.0, 10.0)),
     "b_TA": (1.0, (0.0, 2.0), (-10.0, 10.0)),
+    "b_2": (0.0, None, (-20.0, 20.0)),
+    "depth": (0.0, None, (-0.5, 0.5)),
+    "additive_shear": (0.0, None, (-0.1, 0.1)),
     "b_g": (1.5, (0.8, 3.0), (0.0, 10.0)),
     "m_": (0.0, None, (-0.5, 0.5)),
     "dz_s": (0.0, None, (-0.3, 0.3)),
@@ -54,6 +57,8 @@ NARROW_POLYGON = "1.275 <= sigma_8 + 2.5 * Omega_m <= 1.8"
 PHOTO_Z = ("dz_", "sz_")
 ASTROPHYSICS = ("A_IA", "eta_IA", "b_TA", "b_g")
 SHEAR_BIAS = tuple(f"m_{digit}" for digit in digits)  # and not m_nu
+SWITCHES = ("b_2", "depth", "additive_shear")
+"""Systematics that the paper lacks. A model has one only if its configuration names it."""
 
 
 def _row(name: str) -> tuple[float, tuple[float, float] | None, tuple[float, float]]:
@@ -93,13 +98,16 @@ class Parameters:
         sources, lenses = len(survey.sources), len(survey.lenses)
         bins = {"b_g": lenses, "m_": sources, "dz_s": sources, "dz_l": lenses, "sz_l": lenses}
         names = [name for name in TABLE_1 if name not in bins and (neutrinos or name != "m_nu")]
+        named = {*config.priors, *config.marginalised, *settings.fiducial, *settings.fixed}
+        names = [name for name in names if name not in SWITCHES or name in named]
         names += [f"{name}{i + 1}" for name, count in bins.items() for i in range(count)]
         fiducial, marginals = {n: _row(n)[0] for n in names}, {n: _uniform(n) for n in names}
         if settings.survey:
             fiducial |= {f"b_g{i}": b for i, b in enumerate(des_y3.LENS_BIAS, 1)}
             for name, rows in des_y3.NUISANCES.items():
                 marginals |= {f"{name}{i}": Marginal("normal", *x) for i, x in enumerate(rows, 1)}
-        absent += () if sources else ASTROPHYSICS[:3]
+        absent += () if sources else (*ASTROPHYSICS[:3], "additive_shear")
+        absent += () if lenses else ("b_2",)
         self = cls(fiducial, {}, [name for name in names if name.startswith(absent)])
         stated = {n: entry.marginal() for n, entry in (config.priors | config.marginalised).items()}
         self.check(settings.fiducial)
@@ -110,7 +118,8 @@ class Parameters:
             for value in marginal.quantile(ndtr(np.array([-5.0, 5.0]))):
                 self.check({name: value})
         for name, m in (marginals | stated).items():
-            if m and not (_uniform(name) and m.support[0] <= fiducial[name] <= m.support[1]):
+            has_own = _uniform(name) or name in SWITCHES
+            if m and not (has_own and m.support[0] <= fiducial[name] <= m.support[1]):
                 fiducial[name] = float(m.quantile(np.array(0.5)))
             if m and name not in (*self.hidden, *settings.fixed):
                 self.marginals[name] = m
@@ -122,6 +131,10 @@ class Parameters:
     def check_names(self, names: Iterable[str]) -> None:
         known = [name for name in self.fiducial if name not in self.hidden]
         for name in names:
+            if name in SWITCHES and name not in self.fiducial:
+                raise InputError(
+                    f"{name} is off. Name it under [priors], [marginalised] or `fiducial`."
+                )
             if name not in known:
                 raise InputError(
                     f"This forward model has no parameter {name!r}. {suggest(name, known)}"

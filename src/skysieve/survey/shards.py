@@ -22,7 +22,7 @@ from skysieve.store import files
 from skysieve.store.folder import MANIFEST, OutputFolder
 from skysieve.streams import stream
 from skysieve.survey.mocks import ExpectedMaps, Mock, Signal, cut_out
-from skysieve.survey.priors import ASTROPHYSICS, SHEAR_BIAS, Parameters
+from skysieve.survey.priors import ASTROPHYSICS, SHEAR_BIAS, SWITCHES, Parameters
 from skysieve.survey.skies import Request, Skies
 from skysieve.survey.survey import Survey
 from skysieve.survey.systematics import CLEAN
@@ -311,8 +311,12 @@ class Shards:
         parameters = self._parameters
         changes = dict(changes or {})
         parameters.check(changes)
-        if stored := [name for name in changes if not name.startswith(ASTROPHYSICS + SHEAR_BIAS)]:
+        if stored := [
+            name for name in changes if not name.startswith(ASTROPHYSICS + SHEAR_BIAS + SWITCHES)
+        ]:
             raise InputError(f"{stored[0]} is built into the stored signal.")
-        point |= parameters.draw(SHEAR_BIAS + (ASTROPHYSICS if fresh else ()), rng) | changes
+        point |= (
+            parameters.draw(SHEAR_BIAS + SWITCHES + (ASTROPHYSICS if fresh else ()), rng) | changes
+        )
         maps = ExpectedMaps.of(signal, self.survey, point).draw(rng)
         return Mock(maps, parameters.shown(point), self._place(i)[1:])

@@ -32,7 +32,7 @@ from skysieve.survey.cosmology import MATTER, Cosmology, per_bin
 from skysieve.survey.forward_model import STANDARD, ForwardModel
 from skysieve.survey.kept_mocks import Draw, KeptMocks, keep_all
 from skysieve.survey.mass_mapping import L_MIN
-from skysieve.survey.priors import ASTROPHYSICS, CONSTRAINTS, SHEAR_BIAS, latin_levels
+from skysieve.survey.priors import ASTROPHYSICS, CONSTRAINTS, SHEAR_BIAS, SWITCHES, latin_levels
 from skysieve.survey.redshifts import mean_redshift
 from skysieve.survey.shards import Mock, Shards
 from skysieve.survey.systematics import CLEAN, parse_contamination
@@ -115,6 +115,7 @@ class SurveySource(Source):
         lensing, lenses = np.split(np.arange(self.channels), [len(self.survey.sources)])
         biases = {f"b_g{i + 1}": [c] for i, c in enumerate(lenses.tolist())}
         self.confined = dict.fromkeys(ASTROPHYSICS[:3], lensing.tolist()) | biases
+        self.confined |= {"b_2": lenses.tolist(), "additive_shear": lensing.tolist()}
         unseen = [name for name, channels in self.confined.items() if not on[channels].any()]
         usual = [n for n in marginals if n.startswith(INFERRED) and n not in unseen]
         names = list(config.priors) or [n for n in usual if n not in config.marginalised]
@@ -148,7 +149,9 @@ class SurveySource(Source):
             )
         points, count = self.model.points(), settings.skies * each
         self.ids = np.arange(len(points) // settings.skies).repeat(count)
-        self._free = [name for name in marginals if name.startswith(ASTROPHYSICS + SHEAR_BIAS)]
+        self._free = [
+            name for name in marginals if name.startswith(ASTROPHYSICS + SHEAR_BIAS + SWITCHES)
+        ]
         stored = (name for name in marginals if name not in self._free)
         self._values = {name: np.repeat([p[name] for p in points], each) for name in stored}
         for name in self._free:

@@ -1,0 +1,179 @@
+"""The error budget: what each marginalised systematic may be, and what it would do if ignored."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from skysieve.checks.diagnosis import Diagnosis, Explanation
+from skysieve.checks.mistakes import find_mistakes, other_mask, overall_score
+from skysieve.checks.ranks import ALPHA, Verdict
+from skysieve.geometry import Geometry
+from skysieve.recipes.model import Model
+from skysieve.simulations.observations import Observed
+from skysieve.systematics.amplitudes import Amplitude, amplitudes_of
+
+DRAWS, RESPONSE_FIELDS = 4000, 4000
+SATURATIONS = (0.5, 2.0, 8.0)
+"""A response is fitted as a sum of tanh(a / s), for each s of this many widths of the prior."""
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What the data allow of one marginalised systematic."""
+
+    name: str
+    origin: str
+    """"built-in", "own" or "listed"."""
+    amplitude: float
+    """The posterior's mean. `unit` says what it is."""
+    error: float
+    interval: tuple[float, float]
+    """The central 95%."""
+    absent: float
+    """The posterior probability that it is zero, or of the other sign than its mean."""
+    unit: str
+    shifts: np.ndarray
+    """(k,) how far it would move each parameter if it were ignored, in physical units."""
+    shift_errors: np.ndarray
+    """(k,) the scatter of those over the amplitudes that the data allow."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One observation's constraints at one cut, with systematics and without.
+
+    Arrays are (k,), for the parameters and then the derived ones.
+    """
+
+    names: list[str]
+    cut: np.ndarray
+    mean: np.ndarray
+    std: np.ndarray
+    mean_without: np.ndarray
+    """For the simulations as they are, at the same cut."""
+    std_without: np.ndarray
+    systematics: list[Allowance]
+
+    def blinded(self) -> "Budget":
+        """The amplitudes alone."""
+        hidden = np.nan * self.mean
+        systematics = [replace(s, shifts=hidden, shift_errors=hidden) for s in self.systematics]
+        return Budget(self.names, self.cut, hidden, hidden, hidden, hidden, systematics)
+
+
+def _finest(geometry: Geometry) -> str:
+    finest = f"{(geometry.scale_range or (0, 0))[1]:.3g} {geometry.unit}".rstrip()
+    return f"{geometry.symbol} = {finest}"
+
+
+def unit_of(amplitude: Amplitude, geometry: Geometry) -> str:
+    if amplitude.origin != "built-in":
+        return "times that of the listed mocks" if amplitude.origin == "listed" else "its own unit"
+    return {
+        "power": f"the change of its logarithm at {_finest(geometry)}",
+        "noise": "in standard deviations of the map",
+        "peaks": "the relative change of the densest regions",
+        "trend": f"the shift at {_finest(geometry)}, in the entries' scatter",
+    }[amplitude.systematic]
+
+
+def _in_words(amplitude: Amplitude, a: np.ndarray, geometry: Geometry) -> str:
+    """For draws a (m,) of the amplitude."""
+    name, up = amplitude.systematic, a.mean() > 0
+    a = np.expm1(a) if (amplitude.origin, name) == ("built-in", "power") else a
+    size = f"{100 * abs(a.mean()):.0f} ± {max(100 * a.std(), 1):.0f}%"
+    if amplitude.origin != "built-in":
+        unit = " times that of its mocks" * (amplitude.origin == "listed")
+        return f"“{name}”, with an amplitude of {a.mean():.2g} ± {a.std():.1g}{unit},"
+    words = {
+        "power": f"{'an excess' if up else 'a suppression'} of {size} at {_finest(geometry)}",
+        "noise": f"extra noise of {size} of the map's standard deviation",
+        "peaks": f"a {'rise' if up else 'fall'} of {size} in the densest regions",
+        "trend": f"a {'rise' if up else 'fall'} of {size} of the scatter at {_finest(geometry)}",
+    }[name]
+    return words + f" in {amplitude.probe}" * bool(amplitude.probe)
+
+
+def _amplitudes(model: Model, u: np.ndarray) -> np.ndarray:
+    """Shape (n_amplitudes, m), from points u (m, ...) of the model with systematics."""
+    pairs = zip(amplitudes_of(model.design), u.T[len(model.design.priors) :], strict=True)
+    return np.array([amplitude.at(v) for amplitude, v in pairs])
+
+
+def _absent(a: np.ndarray) -> float:
+    return float(np.mean(a * np.sign(a.mean()) <= 0))
+
+
+def _responses(model: Model, cut: np.ndarray, a: np.ndarray) -> np.ndarray:
+    """The moves (n_amplitudes, m, d) of the plain linear estimate, at amplitudes a.
+
+    They are fitted to the simulations with systematics, each against its clean original.
+    """
+    linear, spoiled = model.estimator.compressor.linear, model.default
+    table, widths = spoiled.calibrator.table, [x.width for x in amplitudes_of(model.design)]
+    rows = table.fitted[:: -(-len(table.fitted) // RESPONSE_FIELDS)]
+    z = spoiled.pool.statistics.of_simulations(rows)
+    clean = linear.statistics.of_simulations(rows % len(linear.statistics.stored))
+    after, before = (linear.estimate(linear.project(x), cut) for x in (z, clean))
+
+    def terms(a: np.ndarray) -> np.ndarray:
+        return np.tanh(a[..., None] / np.outer(widths, SATURATIONS)[:, None])
+
+    x = np.hstack([*terms(_amplitudes(model, table.u[rows]))])
+    slopes = np.linalg.solve(x.T @ x + 0.01 * np.eye(x.shape[1]), x.T @ (after - before))
+    return np.asarray(terms(a) @ slopes.reshape(len(a), len(SATURATIONS), -1))
+
+
+def error_budget(model: Model, observed: Observed, row: int, cut: np.ndarray) -> Budget | None:
+    """For the result in `row`, at `cut` (n_probes,). None if a sampler fails."""
+    design, prior, d = model.design, model.design.prior, len(model.design.priors)
+    u, plain = (m.draws(observed, row, cut, DRAWS, "budget") for m in (model.default, model))
+    if np.isnan(u).any() or np.isnan(plain).any():
+        return None
+    theta, without = (prior.with_derived(prior.physical(x[:, :d])) for x in (u, plain))
+    a, centre = _amplitudes(model, u), design.frame.standardise(theta[:, :d].mean(0))
+    moved = prior.with_derived(design.frame.physical(centre + _responses(model, cut, a)))
+    shifts, allowances = moved - prior.with_derived(design.frame.physical(centre)), []
+    for amplitude, x, shift in zip(amplitudes_of(design), a, shifts, strict=True):
+        low, high = np.quantile(x, [0.025, 0.975]).tolist()
+        size = float(x.mean()), float(x.std()), (low, high), _absent(x)
+        effect = unit_of(amplitude, design.cuts.geometry), shift.mean(0), shift.std(0)
+        allowances.append(Allowance(amplitude.name, amplitude.origin, *size, *effect))
+    moments = theta.mean(0), theta.std(0), without.mean(0), without.std(0)
+    return Budget(list(prior.all_names), cut, *moments, allowances)
+
+
+def _marginalised(model: Model, observed: Observed, row: int) -> list[Explanation]:
+    """The systematics that the data need, if the model with them fits. Clearest first."""
+    verdict, design = model.default.verdict(observed), model.design
+    if model.default is model or not verdict.passes[row]:
+        return []
+    u = model.default.draws(observed, row, design.cuts.rungs[-1], DRAWS, "budget")
+    amplitudes, p, found = amplitudes_of(design), float(verdict.p_value[row]), []
+    for amplitude, a in zip(amplitudes, _amplitudes(model, u), strict=True):
+        if a.any() and _absent(a) < ALPHA / len(amplitudes):  # so that it survives the search
+            words = _in_words(amplitude, a, design.cuts.geometry)
+            text = f"{words} explains it, and with that the model fits (p = {p:.2g})"
+            found.append(Explanation(amplitude.name, float(a.mean()), float(a.std()), p, text))
+    return sorted(found, key=lambda one: -abs(one.amplitude) / (one.error + 1e-300))
+
+
+def explained(model: Model, observed: Observed, verdict: Verdict, row: int) -> Diagnosis:
+    """The diagnosis of the result in `row`, with the systematics that would explain a failure."""
+    diagnosis = model.diagnose(observed, verdict, row)
+    if diagnosis.passes:
+        return diagnosis
+    data = observed.data if observed.together else observed.data.take([row])
+    found = _marginalised(model, observed, row)
+    if model.pool.statistics.is_fitted:
+        score = overall_score(model.default.calibrator, data)
+        mistakes = find_mistakes(model.calibrator, data)
+        better, worse = ([one for s, one in mistakes if (s < score) == b] for b in (True, False))
+        found = [*better, *found, *worse] or [*filter(None, [other_mask(data)])]
+    text, own = "nothing that we know explains it", model.default.verdict(observed)
+    if own.passes[row]:
+        text = (
+            "no single systematic stands out, but with them all marginalised the model fits "
+            f"(p = {own.p_value[row]:.2g})"
+        )
+    return replace(diagnosis, systematics=found, explanation=found[0].text if found else text)

@@ -1,0 +1,152 @@
+"""The posterior to quote for an observation: from which model, and at which cut."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from skysieve.checks.fault_filters import SyntheticFaultTest
+from skysieve.checks.mistakes import find_mistakes, overall_score
+from skysieve.checks.ranks import Verdict
+from skysieve.checks.trust import NOTHING_LEARNED, has_learned
+from skysieve.inference.marginal import MarginalPosterior
+from skysieve.inference.posterior import Posterior
+from skysieve.parameters.priors import Prior
+from skysieve.progress import track
+from skysieve.recipes.model import Model
+from skysieve.simulations.design import Design
+from skysieve.simulations.field_set import FieldSet
+from skysieve.simulations.observations import Observed
+from skysieve.systematics.operators import built_in
+
+MAX_BIAS = 0.7
+"""In sigmas: how far a misfit that nothing explains may move the posterior at its cut."""
+
+HINT = 1.8
+"""The search for a mistake is slow, so it takes a gain or an offset of this many sigmas."""
+
+MARGIN = 0.5
+"""A mistake fits better than the systematics if its score, about -log p, is this much lower."""
+
+UNSAFE = "the systematics do not explain the misfit, and it could bias the posterior at any cut"
+OLD_RUN = (
+    "This run is from a release that marginalised no systematics, so its posteriors take the "
+    "simulations as they are. A rerun with `skysieve run` adds them."
+)
+NO_SYSTEMATICS = (
+    "This run marginalises no systematics. They are off in [systematics] and in the presets, and "
+    "a vector without entry_scales has no built-in ones."
+)
+
+
+def lacks_systematics(design: Design) -> bool:
+    """Whether it is from a release without them, and would have them if it were run again."""
+    is_old = design.amplitudes is None
+    return is_old and design.preset is None and bool(built_in(design.cuts.geometry))
+
+
+def _is_mistaken(model: Model, data: FieldSet) -> bool:
+    """Whether undoing a mistake, such as a wrong unit, fits better than the systematics do."""
+    marginalised = model.default.calibrator
+    filters = marginalised.find(SyntheticFaultTest)
+    if filters is None or filters.on_every_scale(data) < HINT:
+        return False
+    score = overall_score(marginalised, data)
+    mistakes = find_mistakes(model.calibrator, data, precise=False)
+    return bool(mistakes) and mistakes[0][0] < score - MARGIN
+
+
+def _cut_back(model: Model, data: FieldSet, verdict: Verdict, row: int) -> np.ndarray:
+    """The scales (n_probes,) that are safe for data that fail the `verdict` with systematics.
+
+    A test finds a fault only once it is several sigma, so the last rung that passes is not safe.
+    The cut goes one rung further back, and on until the misfit could not bias the posterior.
+    """
+    ladder, trusted = model.design.cuts.ladder, verdict.trusted_scales[row]
+    harmless = np.ones(len(ladder), bool)
+    if filters := model.default.calibrator.find(SyntheticFaultTest):
+        bias = filters.bias(data, verdict.decisive_rung[row], len(model.design.priors))
+        harmless = np.logical_and.accumulate(bias * np.sqrt(len(data)) <= MAX_BIAS)
+    coarser = np.where(harmless & (ladder < trusted[:, None]), ladder, 0).max(1)
+    return np.where(trusted < ladder[-1], coarser, trusted)
+
+
+def safe_scales(model: Model, observed: Observed, passes: np.ndarray) -> np.ndarray:
+    """How far (n, n_probes) the model with systematics may be used for each result. 0 is nowhere.
+
+    A result that `passes` (n,) the plain verdict gets that model's trusted scales, and at least the
+    coarsest rung. One that fails gets every scale if that model passes, and is otherwise cut back.
+    A mistake that acts on every scale leaves nothing.
+    """
+    verdict = model.default.verdict(observed)
+    safe = np.maximum(verdict.trusted_scales, model.design.cuts.ladder[0])
+    for row in track(np.flatnonzero(~passes).tolist(), "choosing safe cuts", passes.size < 50):
+        data = observed.data if observed.together else observed.data.take([row])
+        if not verdict.passes[row]:
+            safe[row] = _cut_back(model, data, verdict, row)
+        elif _is_mistaken(model, data):
+            safe[row] = 0
+    return safe
+
+
+@dataclass(frozen=True)
+class Quote:
+    """An observation's posteriors from `model`, which is `plain` or the one with systematics."""
+
+    plain: Model
+    model: Model
+    observed: Observed
+    limits: np.ndarray
+    """(n, n_probes) how far the verdicts allow `model` to be used."""
+    passes: np.ndarray
+    """(n,) the plain verdict."""
+
+    @classmethod
+    def of(cls, plain: Model, observed: Observed, systematics: bool, mean: bool = False) -> "Quote":
+        """With `mean` there is one result, whose limits are the fields' median."""
+        model, verdict = plain.default if systematics else plain, plain.verdict(observed)
+        limits = (
+            verdict.trusted_scales
+            if model is plain
+            else safe_scales(plain, observed, verdict.passes)
+        )
+        if mean:
+            middle = np.sort(limits, 0)[[(len(limits) - 1) // 2]]
+            return cls(plain, model, observed, middle, verdict.passes.mean(keepdims=True) > 0.5)
+        return cls(plain, model, observed, limits, verdict.passes)
+
+    @property
+    def cut(self) -> np.ndarray:
+        """(n, n_probes) the best that is safe and robust. It is all 0 where there is none.
+
+        With systematics, a sky that passes always has one. If none is robust it is the coarsest.
+        """
+        cut = self.model.default_cut(self.observed, self.limits)
+        if self.model is self.plain:
+            return cut
+        return np.where((self.passes & ~cut.any(1))[:, None], self.model.design.cuts.rungs[0], cut)
+
+    def whole_prior(self, prior: Prior) -> Prior:
+        """`prior`, and then the priors of any amplitudes."""
+        own = self.model.design.prior
+        if prior is self.plain.design.prior:
+            return own
+        return prior.joined({name: own.marginals[name] for name in own.names[len(prior.names) :]})
+
+    def marginal(self, whole: Posterior, prior: Prior | None = None) -> Posterior:
+        """A posterior of `model`, without the amplitudes."""
+        design = self.plain.design
+        if self.model is self.plain:
+            return whole
+        return MarginalPosterior(whole, prior or design.prior, design.seed)
+
+    def doubts(self, cut: np.ndarray, default: bool, two_point: bool = False) -> list[str]:
+        """For posteriors at `cut` (n, n_probes), why each is not to be trusted, or ""."""
+        reasons = self.model.doubts(self.observed, cut, default, two_point)
+        if not has_learned(self.plain.validation.result):
+            reasons = [NOTHING_LEARNED] * len(cut)
+        is_safe = (cut <= self.limits).all(1) & self.model.selection.is_robust(cut)
+        for row in np.flatnonzero(~is_safe & cut.any(1)):
+            reasons[row] = "the scale is not trusted (see Analysis.check and Analysis.robustness)"
+            if default:
+                reasons[row] = "no cut is robust to the listed contaminations"
+        return reasons

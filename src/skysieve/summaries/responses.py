@@ -1,0 +1,71 @@
+"""How the fixed statistics respond to the bank of synthetic faults."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skysieve.geometry import Vector
+from skysieve.progress import track
+from skysieve.stage import Job, Stage
+from skysieve.store.stage_files import StageFiles
+from skysieve.streams import stream
+from skysieve.summaries.statistics_stage import Statistics
+from skysieve.systematics.synthetic import changes
+
+MIN_FIELDS, MAX_FIELDS, FIELDS_PER_PROBE = 8, 64, 32
+"""One in `FIELDS_PER_PROBE` training fields gets every fault, within these limits."""
+
+
+class FaultResponses(Stage):
+    """The statistics of some training fields as they are, and with each fault in each probe."""
+
+    name = "responses"
+    clean: np.ndarray
+    """(n, p)."""
+    faulty: np.ndarray
+    """(n_kinds, n_faults, n, p). A kind is the raw or the Gaussianised field of one probe."""
+
+    def __init__(self, statistics: Statistics) -> None:
+        super().__init__(statistics.design, statistics)
+        self.statistics = statistics
+
+    def is_needed(self, job: Job) -> bool:
+        scales = self.design.cuts.geometry.scale_range
+        return scales is not None and scales[0] < scales[1]
+
+    def settings(self, job: Job) -> list[Any]:
+        return [self.design.cuts.probe_of_channel]
+
+    def _changes(self, x: Tensor, rng: np.random.Generator) -> Iterator[Tensor]:
+        """Those of the raw fields, and then those that act on the Gaussianised ones."""
+        geometry, transform = self.design.cuts.geometry, self.statistics.fixed.preprocessing
+        yield from changes(geometry, x, rng)
+        uncut = transform.rescale(geometry.cut(x, x.new_full(x.shape[:2], torch.inf)))
+        g = transform(uncut)
+        # A vector's g is 0 on average, so it is shifted where a map's is scaled.
+        for change in changes(geometry, g**0 if isinstance(geometry, Vector) else g, rng):
+            yield (transform.inverse(g + change) - uncut) * transform.unit
+
+    def fit(self, job: Job, files: StageFiles) -> None:
+        cuts, statistics, fields = self.design.cuts, self.statistics, job.simulations.fields
+        geometry, training = cuts.geometry, job.simulations.split.training
+        rng, probes = stream(self.design.seed, "synthetic faults"), range(len(cuts.probes))
+        n = np.clip(len(training) // FIELDS_PER_PROBE // len(probes), MIN_FIELDS, MAX_FIELDS)
+        rows, parts = np.sort(rng.permutation(training)[:n]), []
+        shape = (-1, *[1] * len(geometry.shape))
+        inside = [geometry.tensor((cuts.probe_of_channel == p).reshape(shape)) for p in probes]
+        for part in track(list(fields.batches(None, rows)), "measuring synthetic faults"):
+            x = fields.tensor(part, geometry.device)
+            each = [
+                [statistics.measure(x + d * on) for on in inside] for d in self._changes(x, rng)
+            ]
+            parts.append(np.array(each, np.float32).swapaxes(0, 1))
+        faulty = np.concatenate(parts, 2)
+        files.write("clean", statistics.of_simulations(rows))
+        files.write("faulty", faulty.reshape(2 * len(probes), -1, *faulty.shape[2:]))
+
+    def load(self, files: StageFiles) -> None:
+        self.clean, self.faulty = (files.read(name, np.ndarray) for name in ("clean", "faulty"))

@@ -1,0 +1,1 @@
+"""Systematics: operators that change a field, their amplitudes' priors, and spoiled simulations."""
