@@ -55,6 +55,7 @@ nav:
       - The notebook (a file): tutorial.ipynb
       - Your own maps: own-maps.md
       - The verdict: verdict.md
+      - Systematics: systematics.md
       - Validation: validation.md
       - Python: python.md
   - CAMELS and DES:

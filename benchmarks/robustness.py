@@ -26,12 +26,15 @@ from scipy.stats import chi2
 from skysieve.inference.summary import covariance
 
 SKIES, NSIDE = 200, 16
+NO_BASELINE = "[validation]\ntwo_point = false"
 
 
 def box(folder, rng):
     data = SHARED / "nbody"
     x, theta = np.load(data / "maps_LH.npy").astype(float), np.loadtxt(data / "params_LH.txt")
-    analysis, _ = train(folder, x[:2160].astype("f4"), theta[:360], NBODY_PRIORS, seed=1)
+    analysis, _ = train(
+        folder, x[:2160].astype("f4"), theta[:360], NBODY_PRIORS, settings=NO_BASELINE, seed=1
+    )
     x, truth = x[2160:], theta[360:].repeat(6, 0)
     inside = {
         "none": x,
@@ -64,7 +67,7 @@ def masked_patch(folder, rng):
 
     theta, x = exact_field.simulate(2000, rng)
     geometry = f'kind = "patch"\npixel_arcmin = {patch.PIXEL_ARCMIN}\nmask = "mask.npy"'
-    analysis, _ = train(folder, observe(x), theta, exact_field.PRIORS, geometry)
+    analysis, _ = train(folder, observe(x), theta, exact_field.PRIORS, geometry, NO_BASELINE)
     truth, x = exact_field.simulate(SKIES, rng)
     inside = {
         "none": x,
@@ -86,7 +89,7 @@ def sphere(folder, rng):
     np.save(folder / "mask.npy", observed)
     fields = gaussian_skies.simulate(theta, NSIDE, rng).astype("f4")
     geometry = 'kind = "sphere"\nordering = "ring"\nmask = "mask.npy"'
-    analysis, _ = train(folder, fields, theta, gaussian_skies.PRIORS, geometry)
+    analysis, _ = train(folder, fields, theta, gaussian_skies.PRIORS, geometry, NO_BASELINE)
     x = gaussian_skies.simulate(truth := gaussian_skies.draw(SKIES, rng), NSIDE, rng)
     std, beam = x.std(1, keepdims=True), hp.gauss_beam(0.03, 3 * NSIDE - 1)
     z = hp.pix2vec(NSIDE, np.arange(x.shape[1]))[2]

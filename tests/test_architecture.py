@@ -8,8 +8,8 @@ from pathlib import Path
 import skysieve
 
 ORDER = """errors devices streams progress store geometry io parameters config parallel training
-simulations survey systematics stage summaries inference checks recipes report examples analysis running figures
-__init__ cli __main__"""
+simulations survey systematics stage summaries inference checks recipes report examples analysis
+running figures __init__ cli __main__"""
 LAYERS = ORDER.split()
 ROOT = Path(skysieve.__file__).parent
 SOURCES = {

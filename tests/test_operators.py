@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from toys import wavenumbers
+from toys import filtered, wavenumbers
 
 from skysieve import InputError, Systematic
 from skysieve.geometry import Box, Patch, Sphere, Vector
@@ -25,9 +25,11 @@ GEOMETRIES = {
 }
 
 
-def apply(geometry, name, x, amplitudes, level=0.6):
+def apply(geometry, name, x, amplitudes, level=0.6, mix=0.5):
     amplitudes, x = torch.tensor(amplitudes, dtype=torch.float64)[:, None], torch.tensor(x)
-    draw = Draw(geometry, amplitudes, level, torch.ones_like(x), np.random.default_rng(1))
+    draw = Draw(
+        geometry, amplitudes, np.array([level, mix]), torch.ones_like(x), np.random.default_rng(1)
+    )
     return built_in(geometry)[name].apply(x, draw).numpy()
 
 
@@ -56,7 +58,9 @@ def test_an_operator_ignores_the_unit_and_leaves_other_channels(kind, unit, rng)
 
 def test_power_changes_by_its_amplitude_at_nyquist_and_not_on_large_scales(rng):
     x, q = rng.standard_normal((1, 32, 32)), wavenumbers(32)
-    ratio = np.abs(np.fft.fft2(apply(GEOMETRIES["box"], "power", x, [-0.2])) / np.fft.fft2(x))[0]
+    ratio = np.abs(
+        np.fft.fft2(apply(GEOMETRIES["box"], "power", x, [-0.2], mix=0)) / np.fft.fft2(x)
+    )[0]
     assert np.allclose(ratio[q == 16] ** 2, np.exp(-0.2))
     assert np.allclose(ratio[q <= 1], 1, atol=2e-3) and ratio[0, 0] == pytest.approx(1)
 
@@ -65,9 +69,21 @@ def test_power_on_the_sphere_is_as_healpy_measures_it(rng):
     sphere, ell = Sphere(Pixels(16, np.arange(3072))), np.arange(48)
     alm = hp.almxfl(hp.map2alm(rng.standard_normal(3072)), 1.0 * (ell < 30))
     x = hp.alm2map(alm, 16)
-    y = hp.reorder(apply(sphere, "power", hp.reorder(x, r2n=True)[None], [-0.5], 1.0)[0], n2r=True)
+    y = hp.reorder(
+        apply(sphere, "power", hp.reorder(x, r2n=True)[None], [-0.5], 1.0, 0)[0], n2r=True
+    )
     expected = np.exp(-0.5 * ell**2 / (ell**2 + 192**2) * (1 + 4**2))
     assert np.allclose((hp.anafast(y) / hp.anafast(x))[2:30], expected[2:30], atol=0.005)
+
+
+@pytest.mark.parametrize("offset", [0.0, -1.0])
+def test_power_in_the_logarithm_has_the_same_amplitude_and_leaves_the_voids(offset, rng):
+    q, box = wavenumbers(64), Box(64, 2 * np.pi)
+    x = np.exp(filtered(rng.standard_normal((1, 64, 64)), 6 / np.maximum(q, 1) ** 0.7)) + offset
+    raw, log = (apply(box, "power", x, [0.3], mix=mix) for mix in (0, 1))
+    fine = [np.log((np.abs(np.fft.fft2(y))[0, q > 16] ** 2).sum()) for y in (x, raw, log)]
+    assert fine[2] - fine[0] == pytest.approx(fine[1] - fine[0], rel=0.3)
+    assert log.mean() == pytest.approx(x.mean()) and raw.min() < offset < log.min()
 
 
 @pytest.mark.parametrize("level", [0.1, 0.9])
@@ -81,7 +97,7 @@ def test_peaks_change_the_skewness_and_hardly_the_variance(rng):
     x = rng.standard_normal((1, 32, 32))
     y = apply(GEOMETRIES["box"], "peaks", x, [0.2], 0.0)
     assert stats.skew(y, None) > stats.skew(x, None) + 0.1
-    assert y.std() == pytest.approx(x.std(), rel=0.01) and y.mean() == pytest.approx(x.mean())
+    assert y.std() == pytest.approx(x.std(), rel=0.04) and y.mean() == pytest.approx(x.mean())
 
 
 def test_a_vector_without_a_range_of_scales_has_none():

@@ -41,23 +41,26 @@ def doubts(
     probes: Iterable[str],
     cut: np.ndarray,
     two_point: bool = False,
+    usual: np.ndarray | None = None,
 ) -> list[str]:
     """For posteriors at `cut` (n, n_probes), each one's first reason for distrust, or "".
 
     `procedure` is the post-selection coverage, if the verdict picked the cut. `two_point` says
-    that the posteriors are the baseline's.
+    that the posteriors are the baseline's. At the `usual` cut (n_probes,), which nearly all of the
+    procedure's fields have, that test stands in for the one over all rungs.
     """
     coverage = validation.gains.baseline if two_point and validation.gains else validation.coverage
     if not has_learned(validation):
         return [NOTHING_LEARNED] * len(cut)
-    if not coverage.passes:
-        return ["the run fails its coverage test"] * len(cut)
-    if procedure and not procedure.passes:
-        return ["posteriors at the default cut fail their coverage test"] * len(cut)
     reasons = np.full(len(cut), "", object)
+    if procedure and not procedure.passes:
+        reasons[:] = "posteriors at the default cut fail their coverage test"
+    if not coverage.passes:
+        is_tested = (cut == usual).all(1) if procedure and usual is not None else False
+        reasons[~np.broadcast_to(is_tested, len(cut))] = "the run fails its coverage test"
     for name, used, alone in zip(probes, cut.T > 0, validation.probes, strict=False):
         if not alone.coverage.passes:
-            reasons[used & (np.count_nonzero(cut, 1) == 1)] = (
+            reasons[used & (np.count_nonzero(cut, 1) == 1) & (reasons == "")] = (
                 f"{name} alone fails its coverage test"
             )
     return list(reasons)

@@ -305,11 +305,11 @@ class MarginalisedSystematics(Section):
     """Whether those that are not named here are marginalised."""
     power: Switch = None
     """A smooth change of the log power, or of a vector's log entries, at the finest scale. By
-    default 0.15 for maps, and 0.2 for vectors."""
+    default 0.14 for maps, and 0.2 for vectors."""
     noise: Switch = None
     """For maps, white noise, in units of the map's standard deviation. By default 0.06."""
     peaks: Switch = None
-    """For maps, a relative change of the densest regions. By default 0.1."""
+    """For maps, a change of the densest regions, as its r.m.s. over the map's. By default 0.07."""
     trend: Switch = None
     """For vectors, a smooth shift at the finest scale, in units of each entry's scatter over the
     simulations. By default 0.2."""

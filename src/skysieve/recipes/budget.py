@@ -3,16 +3,18 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import stats
 
 from skysieve.checks.diagnosis import Diagnosis, Explanation
-from skysieve.checks.mistakes import find_mistakes, other_mask, overall_score
+from skysieve.checks.mistakes import MAX_FIELDS, find_mistakes, other_mask, overall_score
 from skysieve.checks.ranks import ALPHA, Verdict
 from skysieve.geometry import Geometry
 from skysieve.recipes.model import Model
+from skysieve.simulations.field_set import FieldSet
 from skysieve.simulations.observations import Observed
 from skysieve.systematics.amplitudes import Amplitude, amplitudes_of
 
-DRAWS, RESPONSE_FIELDS = 4000, 4000
+DRAWS, RESPONSE_FIELDS, QUANTILES = 4000, 4000, 8
 SATURATIONS = (0.5, 2.0, 8.0)
 """A response is fitted as a sum of tanh(a / s), for each s of this many widths of the prior."""
 
@@ -72,7 +74,7 @@ def unit_of(amplitude: Amplitude, geometry: Geometry) -> str:
     return {
         "power": f"the change of its logarithm at {_finest(geometry)}",
         "noise": "in standard deviations of the map",
-        "peaks": "the relative change of the densest regions",
+        "peaks": "the r.m.s. change of the densest regions, over the map's",
         "trend": f"the shift at {_finest(geometry)}, in the entries' scatter",
     }[amplitude.systematic]
 
@@ -88,7 +90,7 @@ def _in_words(amplitude: Amplitude, a: np.ndarray, geometry: Geometry) -> str:
     words = {
         "power": f"{'an excess' if up else 'a suppression'} of {size} at {_finest(geometry)}",
         "noise": f"extra noise of {size} of the map's standard deviation",
-        "peaks": f"a {'rise' if up else 'fall'} of {size} in the densest regions",
+        "peaks": f"a {'rise' if up else 'fall'} of the densest regions, by {size} of the map's r.m.s.",
         "trend": f"a {'rise' if up else 'fall'} of {size} of the scatter at {_finest(geometry)}",
     }[name]
     return words + f" in {amplitude.probe}" * bool(amplitude.probe)
@@ -104,24 +106,43 @@ def _absent(a: np.ndarray) -> float:
     return float(np.mean(a * np.sign(a.mean()) <= 0))
 
 
-def _responses(model: Model, cut: np.ndarray, a: np.ndarray) -> np.ndarray:
-    """The moves (n_amplitudes, m, d) of the plain linear estimate, at amplitudes a.
+def _responses(model: Model, u: np.ndarray, a: np.ndarray) -> np.ndarray:
+    """What each systematic adds to the statistics (n_amplitudes, m, p), at the amplitudes a.
 
-    They are fitted to the simulations with systematics, each against its clean original.
+    It is fitted to the simulations nearest to the parameters u (d,), against their clean originals.
     """
-    linear, spoiled = model.estimator.compressor.linear, model.default
-    table, widths = spoiled.calibrator.table, [x.width for x in amplitudes_of(model.design)]
-    rows = table.fitted[:: -(-len(table.fitted) // RESPONSE_FIELDS)]
-    z = spoiled.pool.statistics.of_simulations(rows)
-    clean = linear.statistics.of_simulations(rows % len(linear.statistics.stored))
-    after, before = (linear.estimate(linear.project(x), cut) for x in (z, clean))
+    clean, spoiled = model.pool.statistics, model.default.pool.statistics
+    table, widths = model.default.calibrator.table, [x.width for x in amplitudes_of(model.design)]
+    nearest = np.argsort(((table.u[table.fitted, : len(u)] - u) ** 2).sum(1))
+    rows = table.fitted[nearest[: min(max(len(nearest) // 4, 100 * len(a)), RESPONSE_FIELDS)]]
+    changes = spoiled.of_simulations(rows) - clean.of_simulations(rows % len(clean.stored))
 
     def terms(a: np.ndarray) -> np.ndarray:
         return np.tanh(a[..., None] / np.outer(widths, SATURATIONS)[:, None])
 
     x = np.hstack([*terms(_amplitudes(model, table.u[rows]))])
-    slopes = np.linalg.solve(x.T @ x + 0.01 * np.eye(x.shape[1]), x.T @ (after - before))
+    slopes = np.linalg.solve(x.T @ x + 0.01 * np.eye(x.shape[1]), x.T @ changes)
     return np.asarray(terms(a) @ slopes.reshape(len(a), len(SATURATIONS), -1))
+
+
+def _shifts(model: Model, data: FieldSet, cut: np.ndarray, u: np.ndarray) -> np.ndarray:
+    """The moves (n_amplitudes, QUANTILES, k) of the plain estimate, for the posterior's draws u.
+
+    The fields' statistics are cleaned of every systematic. Each is then put back alone, at
+    quantiles of its amplitude.
+    """
+    design, compressor = model.design, model.estimator.compressor
+    a = np.quantile(_amplitudes(model, u), (np.arange(QUANTILES) + 0.5) / QUANTILES, axis=1).T
+    added = _responses(model, u[:, : len(design.priors)].mean(0), a)
+    changes = np.vstack([np.zeros_like(added[0, :1]), *added]) - added.mean(1).sum(0)
+    copies = data.take(np.tile(np.arange(len(data)), len(changes)))
+    z = compressor.statistics(copies) + changes.repeat(len(data), 0)
+    changed = FieldSet(copies.fields, copies.rows, False, {compressor.statistics: z})
+    cuts = np.tile(cut, (len(z), 1))
+    estimates = design.in_prior(compressor.estimate(compressor.at(changed, cuts), cuts))
+    theta = design.prior.with_derived(design.prior.physical(estimates))
+    theta = theta.reshape(len(changes), len(data), -1).mean(1)
+    return np.asarray((theta[1:] - theta[0]).reshape(*a.shape, -1))
 
 
 def error_budget(model: Model, observed: Observed, row: int, cut: np.ndarray) -> Budget | None:
@@ -131,9 +152,10 @@ def error_budget(model: Model, observed: Observed, row: int, cut: np.ndarray) ->
     if np.isnan(u).any() or np.isnan(plain).any():
         return None
     theta, without = (prior.with_derived(prior.physical(x[:, :d])) for x in (u, plain))
-    a, centre = _amplitudes(model, u), design.frame.standardise(theta[:, :d].mean(0))
-    moved = prior.with_derived(design.frame.physical(centre + _responses(model, cut, a)))
-    shifts, allowances = moved - prior.with_derived(design.frame.physical(centre)), []
+    data = observed.data.take(
+        np.arange(len(observed.data))[:MAX_FIELDS] if observed.together else [row]
+    )
+    a, shifts, allowances = _amplitudes(model, u), _shifts(model, data, cut, u), []
     for amplitude, x, shift in zip(amplitudes_of(design), a, shifts, strict=True):
         low, high = np.quantile(x, [0.025, 0.975]).tolist()
         size = float(x.mean()), float(x.std()), (low, high), _absent(x)
@@ -143,18 +165,35 @@ def error_budget(model: Model, observed: Observed, row: int, cut: np.ndarray) ->
     return Budget(list(prior.all_names), cut, *moments, allowances)
 
 
+def _needed(a: np.ndarray) -> dict[int, np.ndarray]:
+    """Draws of the amplitudes that the data need, by index, from draws a (n_amplitudes, m) of all.
+
+    Two that are alike can each stand in for the other, so that neither is needed. The result is
+    then those that would do by themselves: each is regressed to where the others are zero.
+    """
+    limit = ALPHA / len(a)  # so that what is listed survives the search
+    found = {i: x for i, x in enumerate(a) if x.any() and _absent(x) < limit}
+    for i in () if found or len(a) == 1 else range(len(a)):
+        others = np.delete(a, i, 0)
+        centre, precision = others.mean(1), np.linalg.pinv(np.atleast_2d(np.cov(others)))
+        alone = a[i] - np.cov(a)[i, np.arange(len(a)) != i] @ precision @ others
+        is_clear = abs(alone.mean()) > stats.norm.isf(limit / 2) * alone.std()
+        if is_clear and stats.chi2.sf(centre @ precision @ centre, len(others)) > ALPHA:
+            found[i] = alone
+    return found
+
+
 def _marginalised(model: Model, observed: Observed, row: int) -> list[Explanation]:
-    """The systematics that the data need, if the model with them fits. Clearest first."""
+    """The systematics that explain the data, if the model with them fits. Clearest first."""
     verdict, design = model.default.verdict(observed), model.design
     if model.default is model or not verdict.passes[row]:
         return []
     u = model.default.draws(observed, row, design.cuts.rungs[-1], DRAWS, "budget")
     amplitudes, p, found = amplitudes_of(design), float(verdict.p_value[row]), []
-    for amplitude, a in zip(amplitudes, _amplitudes(model, u), strict=True):
-        if a.any() and _absent(a) < ALPHA / len(amplitudes):  # so that it survives the search
-            words = _in_words(amplitude, a, design.cuts.geometry)
-            text = f"{words} explains it, and with that the model fits (p = {p:.2g})"
-            found.append(Explanation(amplitude.name, float(a.mean()), float(a.std()), p, text))
+    for i, a in () if np.isnan(u).any() else _needed(_amplitudes(model, u)).items():
+        words = _in_words(amplitudes[i], a, design.cuts.geometry)
+        text = f"{words} explains it, and with that the model fits (p = {p:.2g})"
+        found.append(Explanation(amplitudes[i].name, float(a.mean()), float(a.std()), p, text))
     return sorted(found, key=lambda one: -abs(one.amplitude) / (one.error + 1e-300))
 
 

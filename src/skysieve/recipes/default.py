@@ -30,7 +30,7 @@ from skysieve.summaries.leakage import MaskCoupling
 from skysieve.summaries.linear import LinearCompression
 from skysieve.summaries.responses import FaultResponses
 from skysieve.summaries.sky_notes import SkyNotesStage
-from skysieve.summaries.spoiled_statistics import SpoiledStatistics
+from skysieve.summaries.spoiled_statistics import ContaminatedStatistics, SpoiledStatistics
 from skysieve.summaries.statistics import Family, Statistic
 from skysieve.summaries.statistics_stage import Statistics
 from skysieve.systematics.amplitudes import marginalised_twins, with_amplitudes
@@ -89,9 +89,10 @@ class Recipe:
             return model
         # The evidence sees what moves the inference, which this model allows for.
         tests = [test for test in self.tests if test is not EvidenceTest] or self.tests
-        spoiled = self._model(
-            SpoiledStatistics(with_amplitudes(design), statistics), tests, *shared
-        )
+        statistics = SpoiledStatistics(with_amplitudes(design), statistics)
+        if marginalised_twins(design):
+            statistics = ContaminatedStatistics(statistics)
+        spoiled = self._model(statistics, tests, *shared)
         return replace(model, marginalised=_beside(replace(spoiled, anomaly=None), model))
 
     def _model(

@@ -153,7 +153,7 @@ class MapsOrSpectra(nn.Module):
 class LinearSpectra(LinearCompression):
     """It passes the spectra on as they are."""
 
-    def regress(self, z: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    def regress(self, z: np.ndarray, *others: Any, **named: Any) -> np.ndarray:
         return self.project(z)
 
     def project(self, z: np.ndarray) -> np.ndarray:

@@ -23,6 +23,7 @@ from skysieve.simulations.observations import Observed
 from skysieve.stage import Stage, in_order
 from skysieve.streams import stream
 from skysieve.summaries.sky_notes import SkyNotesStage
+from skysieve.summaries.spoiled_statistics import SpoiledStatistics
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class Model:
     def default(self) -> "Model":
         """The model of the default posterior."""
         return self.marginalised or self
+
+    @property
+    def has_amplitudes(self) -> bool:
+        """Whether it is the model with systematics."""
+        return isinstance(self.pool.statistics, SpoiledStatistics)
 
     @property
     def stages(self) -> list[Stage]:
@@ -85,7 +91,8 @@ class Model:
         """For posteriors at `cut` (n, n_probes), why the run's own checks distrust each, or ""."""
         cuts, robustness = self.design.cuts, self.selection.result.robustness
         procedure = self.selection.result.coverage if default else None
-        reasons = doubts(self.validation.result, procedure, cuts.probes, cut, two_point)
+        usual = self.selection.default_cut(cuts.rungs[-1:])[0] if self.has_amplitudes else None
+        reasons = doubts(self.validation.result, procedure, cuts.probes, cut, two_point, usual)
         is_joint = observed.together and len(observed.fields) > 1
         if is_joint and robustness and cut.any() and not reasons[0]:
             return [shifted_together(self.estimator, observed, cut, robustness)]

@@ -196,25 +196,29 @@ def systematics_sentence(results: Results) -> str:
     if not (found := results.get("systematics")):
         return OLD_RUN * results.get("predates_systematics", False)
     names = ", ".join(dict.fromkeys(f"“{one['name']}”" for one in found["amplitudes"]))
-    p = min(c["p_value"] for c in (found["coverage"], found["procedure"]["coverage"]) if c)
-    return (
+    rungs, procedure = found["coverage"], found["procedure"]["coverage"]
+    text = (
         f"The default posterior marginalises {names}. On held-out simulations that have them, it "
-        f"{'passes' if systematics_pass(results) else 'FAILS'} coverage (p = {p:.2g})."
+        f"{'passes' if systematics_pass(results) else 'FAILS'} coverage "
+        f"(p = {(procedure or rungs)['p_value']:.2g})."
     )
+    if procedure and not rungs["passes"]:
+        text += f" The test over all rungs FAILS (p = {rungs['p_value']:.2g}): trust no other cut."
+    return text
 
 
 def systematics_pass(results: Results) -> bool | None:
-    """Whether the posterior with systematics passes its coverage tests, if there is one."""
+    """Whether the posterior with systematics passes coverage at its default cut. None if none."""
     found = results.get("systematics")
-    return found and all(
-        c["passes"] for c in (found["coverage"], found["procedure"]["coverage"]) if c
-    )
+    return found and (found["procedure"]["coverage"] or found["coverage"])["passes"]
 
 
 def robustness_sentence(results: Results) -> str:
     if (marginalised := results.get("systematics")) and results["robustness"]:
-        plain, default = (_robust_cut(one["robustness"]) for one in (results, marginalised))
-        return f"Without systematics: {plain} With them marginalised: {default}"
+        alone = results["robustness"]["cut_name"] or "none"
+        return (
+            f"{_robust_cut(marginalised['robustness'])} Without systematics it would be: {alone}."
+        )
     return _robust_cut(results["robustness"]) if results["robustness"] else ""
 
 

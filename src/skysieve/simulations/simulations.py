@@ -66,6 +66,8 @@ class Simulations:
         """(n_fields,) each field's simulation. Fields of one simulation are not independent."""
         self.boxes = self.groups
         """(n_fields,) which fields may be averaged as one box. It rises with `groups`."""
+        self.copy = np.zeros_like(self.groups)
+        """(n_fields,) where fields are repeated with other systematics, which repeat each is."""
         sizes = np.bincount(self.groups)
         self.theta = source.parameters[:, : len(design.priors)]
         """(n_fields, d) the inferred parameters, in physical units."""

@@ -74,6 +74,7 @@ class LinearCompression(Stage):
             self.design.frame.standardise(simulations.theta[rows]),
             simulations.flat_weights[rows],
             simulations.groups[rows],
+            simulations.copy[rows],
         )
         files.write("estimators", self.regressions)
         files.write("gram", self.gram)
@@ -92,25 +93,35 @@ class LinearCompression(Stage):
             self.gram = files.read("gram", np.ndarray)
 
     def regress(
-        self, z: np.ndarray, u: np.ndarray, weights: np.ndarray, groups: np.ndarray
+        self,
+        z: np.ndarray,
+        u: np.ndarray,
+        weights: np.ndarray,
+        groups: np.ndarray,
+        copy: np.ndarray | int = 0,
     ) -> np.ndarray:
         """Fit on training rows, and return their summaries from fits that never saw them.
 
         Later stages train on those, so that they learn the errors made on new data. A mask's
         coupling is added at a large amplitude that is unrelated to u, so the fits learn to ignore
-        it (nuisance hardening).
+        it (nuisance hardening). Each `copy` of the simulations gets its own fit, and the fits are
+        averaged: one fit would take the copies for new evidence, and overfit.
         """
         fold = np.unique(groups, return_inverse=True)[1] % FOLDS
-        out = np.empty((len(z), len(self.allowed), self.width), dtype=np.float32)
+        out = np.zeros((len(z), len(self.allowed), self.width), dtype=np.float32)
+        copies = np.broadcast_to(copy, len(z)) == np.unique(copy)[:, None]
         amplitudes = HARDENING * np.where(np.arange(len(z)) % 2, 1, -1)[:, None]
         self.regressions, response = [], self.coupling.response
         for node, allowed in enumerate(track(self.allowed, "projecting statistics")):
             hardened = x = z[:, allowed]
             if response is not None:
                 hardened = x + amplitudes * response[node % len(self.levels), allowed]
-            self.regressions.append(Regression.fit(hardened, u, weights))
-            for held in fold == np.arange(FOLDS)[:, None]:
-                out[held, node] = Regression.fit(hardened[~held], u[~held], weights[~held])(x[held])
+            for own in copies:
+                self.regressions.append(Regression.fit(hardened[own], u[own], weights[own]))
+                for held in fold == np.arange(FOLDS)[:, None]:
+                    seen = own & ~held
+                    fit = Regression.fit(hardened[seen], u[seen], weights[seen])
+                    out[held, node] += fit(x[held]) / len(copies)
         enough = len(z) >= ROWS_PER_INPUT * len(self.groups) * self.width
         if len(self.groups) > 1 and enough and out[0].size <= MAX_JOINED:
             x = np.column_stack([out.reshape(len(z), -1), np.ones(len(z)), u])
@@ -120,8 +131,10 @@ class LinearCompression(Stage):
     def project(self, z: np.ndarray) -> np.ndarray:
         """Every node's summaries (n, n_nodes, width), from standardised statistics (n, p)."""
         z = z * self.statistics.standardiser.varies
-        pairs = zip(self.regressions, self.allowed, strict=True)
-        return np.stack([f(z[:, allowed]) for f, allowed in pairs], axis=1).astype(np.float32)
+        copies = len(self.regressions) // len(self.allowed)
+        each = [f(z[:, self.allowed[i // copies]]) for i, f in enumerate(self.regressions)]
+        by_node = np.reshape(each, (len(self.allowed), copies, len(z), self.width))
+        return np.asarray(by_node.mean(1).swapaxes(0, 1), np.float32, "C")
 
     def __call__(self, data: FieldSet) -> np.ndarray:
         """As `project`. For training simulations the summaries are the cross-fitted ones."""

@@ -11,6 +11,9 @@ from torch import Tensor
 from skysieve.errors import InputError
 from skysieve.geometry import Geometry, Vector
 
+KNEE = 4.0
+"""In sigmas: where the change of the densest regions turns from quadratic to linear."""
+
 
 @dataclass(frozen=True)
 class Systematic:
@@ -96,8 +99,8 @@ class Draw:
     geometry: Geometry
     amplitudes: Tensor
     """(channels, 1)."""
-    level: float
-    """From 0 to 1: the scale at which the systematic sets in."""
+    levels: np.ndarray
+    """Uniform numbers from 0 to 1 that set its shape. The first is for the scale of its onset."""
     scatter: Tensor
     """For a vector, each entry's standard deviation over the simulations."""
     rng: np.random.Generator
@@ -107,20 +110,49 @@ class Draw:
         return self.amplitudes.reshape(-1, *[1] * len(self.geometry.shape))
 
     def onset(self, k: Tensor) -> Tensor:
-        return onset(self.geometry, k, self.level)
+        return onset(self.geometry, k, self.levels[0])
+
+
+def _filter_logarithm(x: Tensor, a: Tensor, draw: Draw) -> Tensor:
+    """Filter the logarithm of x, at the amplitudes a (channels, 1, ...).
+
+    The mean is kept, and the filter is scaled so that the raw field's finest scales change by about
+    exp(a / 2). A field that is not positive is first raised to be so.
+    """
+    geometry = draw.geometry
+    nu, std = normalised(geometry, x)
+    if geometry.mask is not None:
+        nu = nu * geometry.tensor(geometry.mask)
+    least = nu.amin(tuple(range(1, x.ndim)), keepdim=True)
+    zero = -pixel_mean(geometry, x) / (std + torch.finfo(x.dtype).tiny)
+    origin = torch.where(zero < least, zero.clamp(min=100 * least), 1.1 * least) - 1e-12
+    fine, step = (geometry.filtered(y, draw.onset) for y in (nu, (nu - origin).log()))
+    wanted, got = (pixel_mean(geometry, fine * y) for y in (fine, (nu - origin) * step))
+    y = (nu - origin) * (a / 2 * step * (wanted / got.clamp(min=1e-300)).clamp(max=1)).exp()
+    return x + std * (origin - origin * y / pixel_mean(geometry, y) - nu)
 
 
 def change_power(x: Tensor, draw: Draw) -> Tensor:
-    """Multiply the power by exp(a onset(k)), as baryons, a beam or a lack of resolution do."""
-    return x + draw.geometry.filtered(x, lambda k: (draw.amplitudes / 2 * draw.onset(k)).expm1())
+    """Multiply the power by exp(a onset(k)), as baryons, a beam or a lack of resolution do.
+
+    A beam filters the raw field, and so fills the voids around a peak. Physics need not, and is
+    more like a filter of the field's logarithm. The second of the `levels` mixes the two.
+    """
+    share = min(max(2 * draw.levels[1] - 0.5, 0.0), 1.0)
+    if share > 0:
+        x = _filter_logarithm(x, share * draw.per_map, draw)
+    if share < 1:
+        rest = (1 - share) * draw.amplitudes
+        x = x + draw.geometry.filtered(x, lambda k: (rest / 2 * draw.onset(k)).expm1())
+    return x
 
 
 def add_noise(x: Tensor, draw: Draw) -> Tensor:
     """Add Gaussian noise of a times the map's standard deviation.
 
-    It is white for a `level` above 1/2. Below, it is smoothed, over up to about three pixels.
+    It is white for a level above 1/2. Below, it is smoothed, over up to about three pixels.
     """
-    geometry, smoothing = draw.geometry, max(0.0, 8 * (0.5 - draw.level))
+    geometry, smoothing = draw.geometry, max(0.0, 8 * (0.5 - draw.levels[0]))
     assert geometry.scale_range is not None
     noise, finest = geometry.tensor(draw.rng.standard_normal(x.shape)), geometry.scale_range[1]
     if smoothing:
@@ -129,20 +161,18 @@ def add_noise(x: Tensor, draw: Draw) -> Tensor:
 
 
 def change_peaks(x: Tensor, draw: Draw) -> Tensor:
-    """Raise the densest regions by a fraction a of their height, and leave the emptiest.
+    """Raise the densest regions, by a change whose r.m.s. is a times the map's.
 
-    The part that is linear in x is taken off, since it would be a gain. What is left is quadratic
-    for a nearly Gaussian field, as non-linear bias is. Feedback moves matter only so far, so the
-    change is also high-passed, at a scale that `level` sets.
+    It is quadratic in the field, as non-linear bias is, and linear beyond a few sigma. Feedback
+    moves matter only so far, so for a level above 1/2 the change is high-passed.
     """
     geometry = draw.geometry
     assert geometry.scale_range is not None
-    (nu, std), (coarsest, finest) = normalised(geometry, x), geometry.scale_range
-    rise = ((1 + nu**2).sqrt() + nu) / 2
-    rise -= nu * pixel_mean(geometry, rise * nu)
-    k_0 = coarsest / 4 * (4 * finest / coarsest) ** draw.level
-    passed = geometry.filtered(rise, lambda k: (1 + (k_0 / finest) ** 2) * k**2 / (k**2 + k_0**2))
-    return x + draw.per_map * std * passed
+    (nu, std), finest = normalised(geometry, x), geometry.scale_range[1]
+    rise = (KNEE**2 + nu**2).sqrt()
+    if (k_0 := finest * (2 * draw.levels[0] - 1)) > 0:
+        rise = geometry.filtered(rise, lambda k: k**2 / (k**2 + k_0**2))
+    return x + draw.per_map * std * normalised(geometry, rise)[0]
 
 
 def scale_entries(x: Tensor, draw: Draw) -> Tensor:
@@ -162,11 +192,12 @@ class BuiltIn:
     apply: Callable[[Tensor, Draw], Tensor]
     width: float
     form: str = "either sign"
+    levels: int = 1
 
 
 FOR_MAPS = {
-    "peaks": BuiltIn(change_peaks, 0.1),
-    "power": BuiltIn(change_power, 0.15),
+    "power": BuiltIn(change_power, 0.14, levels=2),
+    "peaks": BuiltIn(change_peaks, 0.07),
     "noise": BuiltIn(add_noise, 0.06, "positive"),
 }
 FOR_VECTORS = {"power": BuiltIn(scale_entries, 0.2), "trend": BuiltIn(shift_entries, 0.2)}

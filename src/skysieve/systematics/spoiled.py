@@ -1,7 +1,8 @@
 """Copies of the simulations, each with systematics whose amplitudes are drawn from their priors."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -21,8 +22,8 @@ from skysieve.streams import stream
 from skysieve.systematics.amplitudes import Amplitude, amplitudes_of
 from skysieve.systematics.operators import Draw, Systematic, built_in
 
-ENOUGH_FIELDS, MAX_COPIES = 4000, 6
-"""Copies are made until there are about that many fields."""
+ENOUGH_FIELDS, MAX_VALUES, MAX_COPIES = 6000, 3 * 10**7, 6
+"""Copies are made until there are about that many fields, or that many values in all of them."""
 
 SHARE_SCATTER = 0.7
 """Where a probe has several channels, each one's share of an amplitude is 1 +- this."""
@@ -36,6 +37,7 @@ class _Step:
     amplitudes: np.ndarray
     """(n_boxes, channels)."""
     levels: np.ndarray
+    """(n_boxes, n_levels)."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class _Spoiler:
         for step in self.steps:
             if step.amplitudes[box].any():
                 amplitudes = geometry.tensor(step.amplitudes[box, :, None])
-                draw = Draw(geometry, amplitudes, float(step.levels[box]), scatter, rng)
+                draw = Draw(geometry, amplitudes, step.levels[box], scatter, rng)
                 x = built_in(geometry)[step.name].apply(x, draw)
         field = x.numpy(force=True)
         for systematic, values in self.own:
@@ -72,39 +74,44 @@ class _Spoiler:
 class SpoiledSimulations(Simulations):
     """Row i is the clean row i modulo their number, and stays in its simulation and its set.
 
-    `design` has the amplitudes among its inferred parameters. The fields of a box share them, and
-    also the systematics' onsets and the channels' shares, which are nuisance parameters. Listed
-    contaminations are not in the fields: `SpoiledStatistics` adds them.
+    `design` has the amplitudes among its inferred parameters. The systematics' shapes and the
+    channels' shares are nuisance parameters. In the first copy a box's fields share all these, as
+    fields together do. In the others each field has its own, which teaches more. Listed
+    contaminations are not in the fields: `ContaminatedStatistics` adds them.
     """
 
     def __init__(self, clean: Simulations, design: Design, own: Sequence[Systematic]) -> None:
         self.clean, self.source, self.design, self.own = clean, clean.source, design, own
         n, self.amplitudes = len(clean.groups), amplitudes_of(design)
-        self.copies = int(np.clip(round(ENOUGH_FIELDS / n), 1, MAX_COPIES))
+        wanted = min(ENOUGH_FIELDS, MAX_VALUES / math.prod(design.field_shape))
+        self.copies = int(np.clip(wanted / n + 0.25, 1, MAX_COPIES))
         self.originals, copy = np.tile(np.arange(n), self.copies), np.arange(self.copies).repeat(n)
+        self.copy = copy
         for name in ("groups", "equal_weights", "weights", "flat_weights", "nuisance_weights"):
             setattr(self, name, getattr(clean, name)[self.originals])
         sets = (np.isin(self.originals, rows) for rows in vars(clean.split).values())
         self.split = Split(*map(np.flatnonzero, sets))
-        within = place_in_group(clean.groups)[self.originals] // design.box_size
+        within = place_in_group(clean.groups)[self.originals] // np.where(copy, 1, design.box_size)
         self.boxes = np.unique(
             np.column_stack([self.groups, copy, within]), axis=0, return_inverse=True
         )[1]
-        self._rng, self._shapes = stream(design.seed, "amplitudes"), list[np.ndarray]()
-        self.v = np.column_stack([self._normals() for _ in self.amplitudes])
+        self._shapes = list[np.ndarray]()
+        self.v = np.column_stack([self._normals(f"{a.origin} {a.name}") for a in self.amplitudes])
         """(n_boxes, n_amplitudes) the amplitudes, as unit normals."""
         self.theta = np.hstack([clean.theta[self.originals], self.v[self.boxes]])
         names = dict.fromkeys(a.systematic for a in self.amplitudes if a.origin == "built-in")
         self._steps = [self._step(name) for name in names]
         self._sets = {}
 
-    def _normals(self) -> np.ndarray:
+    def _normals(self, name: str) -> np.ndarray:
         """A unit normal for each box, with one in each equal stratum."""
-        levels = qmc.LatinHypercube(1, rng=self._rng).random(self.boxes.max() + 1)
+        levels = qmc.LatinHypercube(1, rng=stream(self.design.seed, name)).random(
+            self.boxes.max() + 1
+        )
         return np.asarray(ndtri(levels[:, 0].clip(1e-9, 1 - 1e-9)))
 
     def _shape(self) -> np.ndarray:
-        self._shapes.append(self._normals())
+        self._shapes.append(self._normals(f"shape {len(self._shapes)}"))
         return self._shapes[-1]
 
     def drawn(self, origin: str) -> list[tuple[Amplitude, np.ndarray]]:
@@ -120,7 +127,8 @@ class SpoiledSimulations(Simulations):
             for channel in amplitude.channels if amplitude.systematic == name else ():
                 share = 1 + SHARE_SCATTER * self._shape() if len(amplitude.channels) > 1 else 1
                 values[:, channel] = a * share
-        return _Step(name, values, ndtr(self._shape()))
+        count = built_in(self.design.cuts.geometry)[name].levels
+        return _Step(name, values, ndtr(np.column_stack([self._shape() for _ in range(count)])))
 
     @cached_property
     def fields(self) -> Fields:  # type: ignore[override]
@@ -135,14 +143,15 @@ class SpoiledSimulations(Simulations):
 
     @cached_property
     def digest(self) -> Any:
-        """The user's operators count by what they make of one field."""
+        """Of the fields. The user's operators count by what they make of one."""
         rng, marks = stream(self.design.seed, "own systematics"), []
         for systematic in self.own:
             x = self.source.field(0).reshape(self.design.field_shape)
             y = systematic(x, systematic.width, rng)
             unit = np.abs(y).max() or 1.0
             marks.append([(y / unit).round(6) + 0.0, f"{unit:.5g}"])
-        return [self.clean.digest, self.design.amplitudes, self.v, marks]
+        unlisted = [astuple(a) for a in self.amplitudes if a.origin != "listed"]
+        return [self.clean.digest, self.boxes, unlisted, marks]
 
     @cached_property
     def parameters(self) -> list[Parameter]:
