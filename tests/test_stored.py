@@ -50,6 +50,16 @@ def test_each_kind_of_format_2_run_gives_its_answers(name, tmp_path):
             np.testing.assert_allclose(found[key], values, rtol=0, atol=1e-3, err_msg=key)
 
 
+@pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
+def test_a_run_from_before_systematics_says_that_a_rerun_adds_them(tmp_path, capsys):
+    x = np.load(STORED / "format2/cases/patch.npz")["fields"]
+    analysis = skysieve.load(unpack(STORED / "format2/cases/patch.zip", tmp_path))
+    assert np.array_equal(analysis.default_cut(x), analysis.check(x).trusted_scales)
+    assert "adds them" in capsys.readouterr().err
+    with pytest.raises(skysieve.InputError, match="A rerun with"):
+        analysis.budget(x[0])
+
+
 @pytest.mark.parametrize(("name", "reader"), [("run", "load"), ("sims", "Shards")])
 def test_a_newer_format_is_refused_and_left_alone(name, reader, tmp_path):
     folder = shutil.copytree(STORED / "format2" / name, tmp_path / name)

@@ -244,6 +244,30 @@ def test_twins_share_their_noise_and_differ_where_they_should(model, name):
     assert ((change > 0) == [lensing] * 4 + [counts] * 4).all() and change.max() < 0.4
 
 
+@pytest.mark.parametrize(
+    ("parameter", "name", "value"),
+    [
+        ("b_2", "nonlinear_bias", 0.4),
+        ("depth", "varying_depth", 0.1),
+        ("additive_shear",) * 2 + (1e-3,),
+    ],
+)
+def test_a_switch_is_a_parameter_once_it_is_named(model, tmp_path, parameter, name, value):
+    with pytest.raises(InputError, match="is off"):
+        model.mocks(changes={parameter: value})
+    named = model_of(
+        tmp_path, f"{DES}{QUICK}[marginalised]\n{parameter} = {{ uniform = [0, {value}] }}"
+    )
+    ((contaminated, clean),) = named.twins(name, value)
+    assert clean.parameters[parameter] == 0
+    np.testing.assert_array_equal(
+        next(named.mocks(changes={parameter: value})).maps, contaminated.maps
+    )
+    shards, rng = named.simulate(tmp_path / "shards", 1), np.random.default_rng(0)
+    drawn = {shards.draw(0, rng).parameters[parameter] for _ in range(3)}
+    assert len(drawn) == 3 and 0 < min(drawn) < max(drawn) < value
+
+
 def test_per_shell_alignment_is_the_same_model_without_evolution(model):
     ((a, b),) = model.twins("per_shell_alignment", changes={"eta_IA": 0.0})
     np.testing.assert_array_equal(a.maps, b.maps)

@@ -21,7 +21,11 @@ from toys import (
 
 import skysieve
 from skysieve import InputError, Systematic
+from skysieve.checks.mistakes import other_mask
+from skysieve.io.fields import Fields
 from skysieve.report.words import terminal_summary
+from skysieve.simulations.field_set import FieldSet
+from skysieve.summaries.responses import commonest_value
 from skysieve.systematics import spoiled
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
@@ -220,6 +224,12 @@ def test_another_mask_is_named_and_a_sky_that_passes_needs_no_explanation(on_map
     assert on_maps.explain(x).systematics == [] and on_maps.explain(x).explanation == ""
     masked = on_maps.explain(np.where(np.arange(32) < 8, 0, x)).systematics[0]
     assert (masked.name, masked.amplitude) == ("mask", 0.25)
+
+
+def test_the_zeros_of_sparse_counts_are_not_taken_for_a_mask(rng):
+    counts = FieldSet.of(Fields.observed(rng.poisson(0.5, (2, 32, 32)), (1, 32, 32)))
+    usual = commonest_value(counts.fields, np.array([1]))[1]
+    assert other_mask(counts, usual) is None and other_mask(counts, 0.001).amplitude > 0.5
 
 
 def test_chance_gives_few_causes(on_maps, skies):

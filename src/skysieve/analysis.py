@@ -206,7 +206,7 @@ class Analysis:
         else:
             reason = f"No scale is trusted for {_which(lost)}: {UNSAFE}. See Analysis.explain."
         raise InputError(
-            f"{reason} To get a posterior anyway, ask for a scale, as in "
+            f"{reason} To get a result anyway, ask for a scale, as in "
             f"posterior(fields, scale={cuts.ladder[0]:g})."
         )
 
@@ -361,7 +361,8 @@ class Analysis:
                 with a systematic, and their clean twins in the same order.
             plane: The parameters in which shifts are measured. By default, the run's plane.
             exhaustive: Try every cut, in place of a best-first search.
-            systematics: Search for the posterior that marginalises the run's systematics.
+            systematics: Search for the posterior that marginalises the run's systematics. Twins
+                under a listed contamination's name are taken to be those that it was fitted to.
 
         Example:
             ```python
@@ -379,8 +380,11 @@ class Analysis:
             raise InputError('Give contaminations by name, as in {"agn": (fields, reference)}.')
         model = self._model.default if self._with_systematics(systematics, False) else self._model
         design.prior.plane(plane or design.plane)
-        columns = model.design.prior.plane(plane or design.plane)
-        return search(model.estimator, model.calibrator, twins, columns, exhaustive)
+        columns, fitted = (
+            model.design.prior.plane(plane or design.plane),
+            model.selection.fitted_twins,
+        )
+        return search(model.estimator, model.calibrator, twins, columns, exhaustive, fitted)
 
     def examine(
         self,

@@ -13,11 +13,15 @@ from skysieve.checks.diagnosis import Explanation
 from skysieve.checks.ranks import ALPHA
 from skysieve.io.fields import Fields
 from skysieve.simulations.field_set import FieldSet
+from skysieve.summaries.responses import commonest_value
 
 MAX_FIELDS, MAX_SWAPS = 4, 28
 MIN_GAIN = 4.0
 """Undoing a mistake must lower the verdict's score, which is about -log p, by this much. Some
 change or other would mend a failure that is mere chance."""
+
+MARGIN = 0.5
+"""A mistake fits better than the marginalised systematics if its score is this much lower."""
 
 MIN_FILLED = 0.005
 """The least share of a map that another mask must have filled."""
@@ -93,19 +97,13 @@ def _rearranged(trials: _Trials, fields: Fields, rows: np.ndarray) -> dict[str, 
     return found
 
 
-def other_mask(data: FieldSet) -> Explanation | None:
-    """Pixels that all hold one value, in a map whose other values hardly ever repeat."""
-    x, mask = data.fields.read(data.rows[:1])[0], data.fields.mask
-    for values in x.reshape(len(x), -1) if mask is None else x[:, mask]:
-        distinct, counts = np.unique(values, return_counts=True)
-        most, second = np.sort(np.append(counts, 1))[:-3:-1]
-        if 30 * second < most < len(values) and (share := most / len(values)) > MIN_FILLED:
-            text = (
-                f"another mask may explain it: {share:.1%} of the pixels hold the one value "
-                f"{distinct[counts.argmax()]:.3g}"
-            )
-            return Explanation("mask", float(share), 0.0, None, text)
-    return None
+def other_mask(data: FieldSet, usual: float) -> Explanation | None:
+    """Far more pixels that hold one value than the `usual` share, which the simulations have."""
+    value, share = commonest_value(data.fields, data.rows[:1])
+    if share < 2 * usual + MIN_FILLED:
+        return None
+    text = f"another mask may explain it: {share:.1%} of the pixels hold the one value {value:.3g}"
+    return Explanation("mask", share, 0.0, None, text)
 
 
 def overall_score(calibrator: Calibrator, data: FieldSet) -> float:
@@ -114,7 +112,7 @@ def overall_score(calibrator: Calibrator, data: FieldSet) -> float:
 
 
 def find_mistakes(
-    calibrator: Calibrator, data: FieldSet, precise: bool = True
+    calibrator: Calibrator, data: FieldSet, precise: bool = True, layouts_only: bool = False
 ) -> list[tuple[float, Explanation]]:
     """Those that one field, or one universe's, pass without. Each has its score, lowest first."""
     if (before := overall_score(calibrator, data)) < MIN_GAIN:
@@ -124,7 +122,7 @@ def find_mistakes(
     rearranged = _rearranged(trials, data.fields, rows).items()
     candidates = [
         *(("layout", text, 1.0, 0.0, x) for text, x in rearranged),
-        *_fitted(trials, precise),
+        *(() if layouts_only else _fitted(trials, precise)),
     ]
     results = zip(*trials(*(x for *_, x in candidates)), candidates, strict=True)
     for score, p, (name, words, amount, error, _) in results:

@@ -41,7 +41,7 @@ def _width(value: Any) -> Any:
 
 
 Switch = Annotated[bool | float | None, BeforeValidator(_width)]
-Width = Annotated[float | Literal[False], BeforeValidator(_width)]
+Width = Annotated[bool | float, BeforeValidator(_width)]
 Rung = Annotated[float | str, BeforeValidator(_scale)]
 Cut = Annotated[float | str | dict[str, float | str], BeforeValidator(_cut)]
 
@@ -281,9 +281,9 @@ class Contaminated(Section):
     detect: bool | None = None
     """Whether the verdict also looks for it, with a matched filter. By default, only for a
     `mock`."""
-    width: Width = 2.0
-    """The width of the normal prior on its amplitude, which is 1 in these mocks. With `false` it is
-    not marginalised, and only limits the cut."""
+    width: Width = True
+    """The width of the normal prior on its amplitude, which is 1 in these mocks. `true` is 2. With
+    `false` it is not marginalised, and only limits the cut."""
 
     @property
     def looked_for(self) -> bool:
@@ -307,7 +307,7 @@ class MarginalisedSystematics(Section):
     """A smooth change of the log power, or of a vector's log entries, at the finest scale. By
     default 0.14 for maps, and 0.2 for vectors."""
     noise: Switch = None
-    """For maps, white noise, in units of the map's standard deviation. By default 0.06."""
+    """For maps, extra noise, in units of the map's standard deviation. By default 0.06."""
     peaks: Switch = None
     """For maps, a change of the densest regions, as its r.m.s. over the map's. By default 0.07."""
     trend: Switch = None

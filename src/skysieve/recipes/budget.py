@@ -6,7 +6,8 @@ import numpy as np
 from scipy import stats
 
 from skysieve.checks.diagnosis import Diagnosis, Explanation
-from skysieve.checks.mistakes import MAX_FIELDS, find_mistakes, other_mask, overall_score
+from skysieve.checks.fault_filters import SyntheticFaultTest
+from skysieve.checks.mistakes import MARGIN, MAX_FIELDS, find_mistakes, other_mask, overall_score
 from skysieve.checks.ranks import ALPHA, Verdict
 from skysieve.geometry import Geometry
 from skysieve.recipes.model import Model
@@ -35,7 +36,8 @@ class Allowance:
     """The posterior probability that it is zero, or of the other sign than its mean."""
     unit: str
     shifts: np.ndarray
-    """(k,) how far it would move each parameter if it were ignored, in physical units."""
+    """(k,) how far it would move each parameter if it were ignored, in physical units. NaN if the
+    posterior does not use the fixed statistics."""
     shift_errors: np.ndarray
     """(k,) the scatter of those over the amplitudes that the data allow."""
 
@@ -90,7 +92,7 @@ def _in_words(amplitude: Amplitude, a: np.ndarray, geometry: Geometry) -> str:
     words = {
         "power": f"{'an excess' if up else 'a suppression'} of {size} at {_finest(geometry)}",
         "noise": f"extra noise of {size} of the map's standard deviation",
-        "peaks": f"a {'rise' if up else 'fall'} of the densest regions, by {size} of the map's r.m.s.",
+        "peaks": f"a {'rise' if up else 'fall'} of the densest regions, by {size} r.m.s.,",
         "trend": f"a {'rise' if up else 'fall'} of {size} of the scatter at {_finest(geometry)}",
     }[name]
     return words + f" in {amplitude.probe}" * bool(amplitude.probe)
@@ -133,6 +135,8 @@ def _shifts(model: Model, data: FieldSet, cut: np.ndarray, u: np.ndarray) -> np.
     """
     design, compressor = model.design, model.estimator.compressor
     a = np.quantile(_amplitudes(model, u), (np.arange(QUANTILES) + 0.5) / QUANTILES, axis=1).T
+    if not design.statistics:
+        return np.full((*a.shape, len(design.prior.all_names)), np.nan)
     added = _responses(model, u[:, : len(design.priors)].mean(0), a)
     changes = np.vstack([np.zeros_like(added[0, :1]), *added]) - added.mean(1).sum(0)
     copies = data.take(np.tile(np.arange(len(data)), len(changes)))
@@ -203,13 +207,16 @@ def explained(model: Model, observed: Observed, verdict: Verdict, row: int) -> D
     if diagnosis.passes:
         return diagnosis
     data = observed.data if observed.together else observed.data.take([row])
-    found = _marginalised(model, observed, row)
+    found, own = _marginalised(model, observed, row), model.default.verdict(observed)
     if model.pool.statistics.is_fitted:
-        score = overall_score(model.default.calibrator, data)
+        to_beat = overall_score(model.default.calibrator, data) - MARGIN
         mistakes = find_mistakes(model.calibrator, data)
-        better, worse = ([one for s, one in mistakes if (s < score) == b] for b in (True, False))
-        found = [*better, *found, *worse] or [*filter(None, [other_mask(data)])]
-    text, own = "nothing that we know explains it", model.default.verdict(observed)
+        better, worse = ([one for s, one in mistakes if (s < to_beat) == b] for b in (True, False))
+        found = [*better, *found, *worse]
+    filters = model.calibrator.find(SyntheticFaultTest)
+    if filters and not (found or own.passes[row]):
+        found = [*filter(None, [other_mask(data, filters.responses.filled)])]
+    text = "nothing that we know explains it"
     if own.passes[row]:
         text = (
             "no single systematic stands out, but with them all marginalised the model fits "

@@ -90,7 +90,7 @@ class Model:
     ) -> list[str]:
         """For posteriors at `cut` (n, n_probes), why the run's own checks distrust each, or ""."""
         cuts, robustness = self.design.cuts, self.selection.result.robustness
-        procedure = self.selection.result.coverage if default else None
+        procedure = self.selection.result.coverage if default or self.has_amplitudes else None
         usual = self.selection.default_cut(cuts.rungs[-1:])[0] if self.has_amplitudes else None
         reasons = doubts(self.validation.result, procedure, cuts.probes, cut, two_point, usual)
         is_joint = observed.together and len(observed.fields) > 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from skysieve.checks.fault_filters import SyntheticFaultTest
-from skysieve.checks.mistakes import find_mistakes, overall_score
+from skysieve.checks.mistakes import MARGIN, find_mistakes, overall_score
 from skysieve.checks.ranks import Verdict
 from skysieve.checks.trust import NOTHING_LEARNED, has_learned
 from skysieve.inference.marginal import MarginalPosterior
@@ -22,10 +22,7 @@ MAX_BIAS = 0.7
 """In sigmas: how far a misfit that nothing explains may move the posterior at its cut."""
 
 HINT = 1.8
-"""The search for a mistake is slow, so it takes a gain or an offset of this many sigmas."""
-
-MARGIN = 0.5
-"""A mistake fits better than the systematics if its score, about -log p, is this much lower."""
+"""The search for a gain or an offset is slow, so it waits for a filter to show this many sigmas."""
 
 UNSAFE = "the systematics do not explain the misfit, and it could bias the posterior at any cut"
 OLD_RUN = (
@@ -48,10 +45,9 @@ def _is_mistaken(model: Model, data: FieldSet) -> bool:
     """Whether undoing a mistake, such as a wrong unit, fits better than the systematics do."""
     marginalised = model.default.calibrator
     filters = marginalised.find(SyntheticFaultTest)
-    if filters is None or filters.on_every_scale(data) < HINT:
-        return False
+    is_hinted = filters is None or filters.on_every_scale(data) > HINT
     score = overall_score(marginalised, data)
-    mistakes = find_mistakes(model.calibrator, data, precise=False)
+    mistakes = find_mistakes(model.calibrator, data, precise=False, layouts_only=not is_hinted)
     return bool(mistakes) and mistakes[0][0] < score - MARGIN
 
 
@@ -73,12 +69,12 @@ def _cut_back(model: Model, data: FieldSet, verdict: Verdict, row: int) -> np.nd
 def safe_scales(model: Model, observed: Observed, passes: np.ndarray) -> np.ndarray:
     """How far (n, n_probes) the model with systematics may be used for each result. 0 is nowhere.
 
-    A result that `passes` (n,) the plain verdict gets that model's trusted scales, and at least the
-    coarsest rung. One that fails gets every scale if that model passes, and is otherwise cut back.
-    A mistake that acts on every scale leaves nothing.
+    A result that `passes` (n,) the plain verdict gets that model's trusted scales. One that fails
+    gets every scale if that model passes, and is otherwise cut back. A mistake that acts on every
+    scale leaves nothing.
     """
     verdict = model.default.verdict(observed)
-    safe = np.maximum(verdict.trusted_scales, model.design.cuts.ladder[0])
+    safe = verdict.trusted_scales.copy()
     for row in track(np.flatnonzero(~passes).tolist(), "choosing safe cuts", passes.size < 50):
         data = observed.data if observed.together else observed.data.take([row])
         if not verdict.passes[row]:
@@ -118,7 +114,7 @@ class Quote:
     def cut(self) -> np.ndarray:
         """(n, n_probes) the best that is safe and robust. It is all 0 where there is none.
 
-        With systematics, a sky that passes always has one. If none is robust it is the coarsest.
+        With systematics, a sky that passes always has one. If none is safe it is the coarsest.
         """
         cut = self.model.default_cut(self.observed, self.limits)
         if self.model is self.plain:
@@ -147,6 +143,8 @@ class Quote:
         is_safe = (cut <= self.limits).all(1) & self.model.selection.is_robust(cut)
         for row in np.flatnonzero(~is_safe & cut.any(1)):
             reasons[row] = "the scale is not trusted (see Analysis.check and Analysis.robustness)"
-            if default:
+            if default and self.limits[row].any():
                 reasons[row] = "no cut is robust to the listed contaminations"
+            elif default:
+                reasons[row] = "the model with systematics fails at every scale"
         return reasons

@@ -125,7 +125,9 @@ def constraint_lines(name: str, results: Results) -> list[str]:
     if isinstance(found["passes"], list):
         case = f"As a suite, at the finest scale: {found['suite']['cases'][-1]}."
         return [case, hidden if found["blind"] else "Each field's constraints are in results.json."]
-    if (marginalised := found.get("systematics")) and not marginalised["safe_cut"]:
+    if (marginalised := found.get("systematics")) and not (
+        marginalised["safe_cut"] or found["cut"]
+    ):
         return [f"No constraints are given, since {UNSAFE}."]
     if not (marginalised or any(_trusted(found))):
         return ["No scale is trusted, so no constraints are given."]
@@ -158,7 +160,7 @@ def remarks(name: str, results: Results) -> list[str]:
     if isinstance(found["passes"], bool) and found["cut"]:
         safe = [k or "off" for k in _trusted(found)]
         if marginalised := found.get("systematics"):
-            safe = list(marginalised["safe_cut"].values())
+            safe = list((marginalised["safe_cut"] or found["cut"]).values())
             lines.append(_marginalised_sentence(found))
         if list(found["cut"].values()) != safe:
             lines.append(f"The contaminations limit the posterior to {found['cut_name']}.")

@@ -27,7 +27,7 @@ def _of_rows(statistics: FixedStatistics, fields: Fields, rows: np.ndarray) -> n
     return np.concatenate(each)
 
 
-def _workers_can_read(fields: Fields) -> bool:
+def workers_can_read(fields: Fields) -> bool:
     """False for fields that are in memory, or were unpacked to a scratch file."""
     try:
         return type(fields.array) is not np.ndarray and bool(pickled(fields))
@@ -36,11 +36,16 @@ def _workers_can_read(fields: Fields) -> bool:
 
 
 def cache_statistics(
-    path: Path, statistics: FixedStatistics, fields: Fields, cluster: Cluster
+    path: Path,
+    statistics: FixedStatistics,
+    fields: Fields,
+    cluster: Cluster,
+    read_here: bool = False,
 ) -> None:
     """Write the statistics to `path`, with shape (n_fields, n_statistics), resuming if it exists.
 
-    A GPU does the work itself, unless `cluster` asks for workers.
+    A GPU does the work itself, unless `cluster` asks for workers. With `read_here`, they are sent
+    the fields' values even if they could read them.
     """
     device = statistics.preprocessing.unit.device
     shape = (len(fields), len(statistics.labels))
@@ -55,7 +60,7 @@ def cache_statistics(
     measure = partial(_of_values, statistics)
     users_own = isinstance(statistics, WithOwnStatistics)
     sample = partial(measure, fields.read(np.array([0]))) if users_own else None
-    if _workers_can_read(fields):
+    if not read_here and workers_can_read(fields):
         step = batch * int(np.clip(len(fields) // batch // 4096, 1, 16))
         work = partial(_of_rows, statistics, fields)
         Pass(LABEL, work, cluster, path.parent, sample).fill(writer, step)

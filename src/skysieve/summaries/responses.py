@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from skysieve.geometry import Vector
+from skysieve.io.fields import Fields
 from skysieve.progress import track
-from skysieve.stage import Job, Stage
+from skysieve.stage import Job, Notes, Stage
 from skysieve.store.stage_files import StageFiles
 from skysieve.streams import stream
 from skysieve.summaries.statistics_stage import Statistics
@@ -17,6 +18,15 @@ from skysieve.systematics.synthetic import changes
 
 MIN_FIELDS, MAX_FIELDS, FIELDS_PER_PROBE = 8, 64, 32
 """One in `FIELDS_PER_PROBE` training fields gets every fault, within these limits."""
+
+
+def commonest_value(fields: Fields, rows: np.ndarray) -> tuple[float, float]:
+    """The value that fills most of any one channel of these fields, and the share that it fills."""
+    found = []
+    for x in (channel for row in rows for channel in fields.read(row[None])[0]):
+        values, counts = np.unique(x if fields.mask is None else x[fields.mask], return_counts=True)
+        found.append((float(values[counts.argmax()]), float(counts.max() / counts.sum())))
+    return max(found, key=lambda pair: pair[1])
 
 
 class FaultResponses(Stage):
@@ -27,6 +37,8 @@ class FaultResponses(Stage):
     """(n, p)."""
     faulty: np.ndarray
     """(n_kinds, n_faults, n, p). A kind is the raw or the Gaussianised field of one probe."""
+    filled: float
+    """The largest share of one of those fields that a single value fills."""
 
     def __init__(self, statistics: Statistics) -> None:
         super().__init__(statistics.design, statistics)
@@ -49,7 +61,7 @@ class FaultResponses(Stage):
         for change in changes(geometry, g**0 if isinstance(geometry, Vector) else g, rng):
             yield (transform.inverse(g + change) - uncut) * transform.unit
 
-    def fit(self, job: Job, files: StageFiles) -> None:
+    def fit(self, job: Job, files: StageFiles) -> Notes:
         cuts, statistics, fields = self.design.cuts, self.statistics, job.simulations.fields
         geometry, training = cuts.geometry, job.simulations.split.training
         rng, probes = stream(self.design.seed, "synthetic faults"), range(len(cuts.probes))
@@ -66,6 +78,8 @@ class FaultResponses(Stage):
         faulty = np.concatenate(parts, 2)
         files.write("clean", statistics.of_simulations(rows))
         files.write("faulty", faulty.reshape(2 * len(probes), -1, *faulty.shape[2:]))
+        return {"filled": commonest_value(fields, rows)[1]}
 
     def load(self, files: StageFiles) -> None:
         self.clean, self.faulty = (files.read(name, np.ndarray) for name in ("clean", "faulty"))
+        self.filled = self.notes["filled"]

@@ -11,7 +11,7 @@ from skysieve.stage import Job, Notes, Stage
 from skysieve.store.files import BLOCK, RowWriter
 from skysieve.store.stage_files import StageFiles
 from skysieve.streams import stream
-from skysieve.summaries.measuring import cache_statistics
+from skysieve.summaries.measuring import cache_statistics, workers_can_read
 from skysieve.summaries.statistics_stage import Statistics
 from skysieve.systematics.amplitudes import amplitudes_of, marginalised_twins
 from skysieve.systematics.spoiled import SpoiledSimulations
@@ -32,8 +32,11 @@ class SpoiledStatistics(Statistics):
         return [job.simulations.digest]
 
     def fit(self, job: Job, files: StageFiles) -> Notes:
-        fields, cluster = job.simulations.fields, job.config.cluster
-        cache_statistics(files.table("statistics"), self.fixed, fields, cluster)
+        simulations, path = job.simulations, files.table("statistics")
+        assert isinstance(simulations, SpoiledSimulations)
+        # A user's operator may not survive the way to a worker.
+        read_here = bool(simulations.own) or not workers_can_read(simulations.clean.fields)
+        cache_statistics(path, self.fixed, simulations.fields, job.config.cluster, read_here)
         return {}
 
     def load(self, files: StageFiles) -> None:

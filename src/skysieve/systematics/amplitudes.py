@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import ndtr, stdtrit
 
 from skysieve.simulations.design import Design
+from skysieve.systematics.operators import FOR_MAPS, FOR_VECTORS
 
 TAIL_DEGREES = 4
 """The degrees of freedom of the Student t distribution beside the spike."""
@@ -37,6 +38,8 @@ class Amplitude:
 
     @property
     def name(self) -> str:
+        if self.origin == "listed" and self.systematic in FOR_MAPS | FOR_VECTORS:
+            return f"{self.systematic} (listed)"
         return f"{self.systematic} in {self.probe}" if self.probe else self.systematic
 
     def at(self, v: np.ndarray) -> np.ndarray:
