@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -132,7 +132,8 @@ class SpoiledSimulations(Simulations):
 
     @cached_property
     def fields(self) -> Fields:  # type: ignore[override]
-        clean, geometry = self.clean.fields, self.design.cuts.geometry
+        # Its own geometry, which stays on the host, since fields are read in threads and workers.
+        clean, geometry = self.clean.fields, replace(self.design).cuts.geometry
         scatter = np.empty(0)
         if any(step.name == "trend" for step in self._steps):
             scatter = clean.read(self.clean.split.training[:2000]).std(0)
