@@ -28,7 +28,9 @@ def test_every_simulation_keeps_its_share_and_its_weight(rng):
 def test_the_des_presets_likelihood_sees_all_500_of_its_cosmologies(box_size):
     ids = np.arange(2500).repeat(400)
     split = split_by_simulation(ids, np.ones(2500, bool), 0, 0.2)
-    simulations = SimpleNamespace(split=split, groups=ids, nuisance_weights=np.ones(len(ids)))
+    simulations = SimpleNamespace(
+        split=split, groups=ids, boxes=ids, nuisance_weights=np.ones(len(ids))
+    )
     likelihood = object.__new__(FlowLikelihood)
     likelihood.design = SimpleNamespace(seed=0, box_size=box_size)
     rows, held = likelihood._rows(simulations)

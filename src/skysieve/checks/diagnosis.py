@@ -132,7 +132,9 @@ def _cause(
     filters = cores / errors @ precision
     information = (filters * cores / errors).sum(1)
     sizes, sigmas = filters @ r / information, filters @ r / np.sqrt(information)
-    if abs(sigmas[best := np.abs(sigmas).argmax()]) < stats.norm.isf(ALPHA / 2 / max(n, 4)):
+    if abs(sigmas[best := np.abs(sigmas).argmax()]) < stats.norm.isf(
+        ALPHA / 2 / max(n / 2, 4)
+    ):  # bands are correlated
         return None
     offsets = errors * (r - floating @ precision @ (r - sizes[best] * cores[best] / errors))
     labels = [vocabulary.labels[i] for i in columns.tolist()]

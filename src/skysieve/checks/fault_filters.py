@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy.special import logsumexp
 
 from skysieve.checks.chi_squared import ChiSquared, principal_axes
 from skysieve.checks.goodness import SYNTHETIC
-from skysieve.checks.scan import SIGNAL_TO_NOISE, log_bayes, templates
+from skysieve.checks.scan import templates
 from skysieve.checks.test import Test
 from skysieve.progress import track
 from skysieve.simulations.field_set import FieldSet
@@ -22,8 +23,8 @@ from skysieve.summaries.responses import FaultResponses
 from skysieve.systematics.synthetic import BANDS
 
 SHRINKAGES = np.geomspace(1e-3, 3, 8)
-AMPLITUDE = 1.5
-"""Faults are taken to be about this many times the bank's, so one too weak to see dilutes none."""
+DEGREES = 30
+"""Of the Student t that a filter's noise is taken to follow. A few faithful fields lie far out."""
 
 PLAUSIBLE = 6.0
 """A fault may be the cause if its chi-squared is within this of the best one's."""
@@ -109,9 +110,13 @@ class FaultFilters:
         return np.asarray(self.expectation.residuals(z[:, self.columns], u) @ self.filters)
 
     def score(self, z: np.ndarray, u: np.ndarray) -> np.ndarray:
-        """The log Bayes factor (n,) for one of the faults."""
-        rho = np.minimum(AMPLITUDE * np.abs(self.signals), SIGNAL_TO_NOISE)
-        return log_bayes(self.outputs(z, u) / self.scatter(u), rho)
+        """About the log Bayes factor (n,) for one of the faults, up to a constant.
+
+        A fault that is too weak to see gets little weight, so that it does not dilute the rest.
+        """
+        squares = (self.outputs(z, u) / self.scatter(u)) ** 2
+        weights = self.signals**2 / (1 + self.signals**2) + 1e-12
+        return np.asarray(logsumexp(DEGREES / 2 * np.log1p(squares / DEGREES), 1, weights))
 
 
 class SyntheticFaultTest(Test):

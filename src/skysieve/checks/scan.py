@@ -66,7 +66,7 @@ class Scan:
         noise = np.sqrt(((r @ filters) ** 2).mean(0) + 1e-4 * (filters**2).sum(0))
         filters, rho = filters / noise, np.minimum(amplitude * noise, SIGNAL_TO_NOISE)
         scatter = Scatter.fit(r @ filters, u, simulations)
-        knots = np.quantile(log_bayes(r @ filters / scatter(u), rho), QUANTILES)
+        knots = np.quantile(_log_bayes(r @ filters / scatter(u), rho), QUANTILES)
         return cls(columns, covariance, filters, scatter, rho, knots)
 
     def sigmas(self, r: np.ndarray, u: np.ndarray) -> np.ndarray:
@@ -76,7 +76,7 @@ class Scan:
 
     def minus_log_p(self, r: np.ndarray, u: np.ndarray) -> np.ndarray:
         """About -log p (n,), so that a series with heavy tails does not drown the others."""
-        x, y = log_bayes(self.sigmas(r, u), self.rho), -np.log1p(-QUANTILES)
+        x, y = _log_bayes(self.sigmas(r, u), self.rho), -np.log1p(-QUANTILES)
         if (span := self.knots[-1] - self.knots[-3]) < 1e-9:  # it is constant in training
             return np.maximum(x - self.knots[-1], 0)
         tail = (y[-1] - y[-3]) / span * np.maximum(x - self.knots[-1], 0)
@@ -84,7 +84,7 @@ class Scan:
         return minus_log_p
 
 
-def log_bayes(s: np.ndarray, rho: np.ndarray) -> np.ndarray:
+def _log_bayes(s: np.ndarray, rho: np.ndarray) -> np.ndarray:
     """For amplitudes s ~ N(0, 1 + rho^2) against N(0, 1)."""
     each = (s**2 * rho**2 / (1 + rho**2) - np.log1p(rho**2)) / 2
     return np.asarray(np.logaddexp.reduce(each, axis=1) - np.log(len(rho)))
