@@ -1,4 +1,4 @@
-"""The demo under several seeds, each with its own simulations and skies. About 3 minutes a seed."""
+"""The demo under several seeds, each with its own simulations and skies. About 5 minutes a seed."""
 
 import sys
 import tempfile
@@ -25,6 +25,9 @@ def demo(folder, seed):
         "procedure": results["procedure"]["coverage"]["passes"],
         **{name: o["trusted_scale"] for name, o in results["observations"].items()},
         "robust_cut": found.cut.item(),
+        "with_systematics": results["systematics"]["procedure"]["coverage"]["passes"],
+        "default_cut": results["observations"]["baryons"]["cut_name"],
+        "explanation": (results["observations"]["baryons"]["diagnosis"] or {}).get("explanation"),
         "as_trying_every_cut": np.array_equal(found.cut, every_cut.cut),
         "shifts": [round(shift.sigmas, 2) for shift in baryons.shifts],
         "detected": baryons.detected.round(2),

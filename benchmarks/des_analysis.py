@@ -1,4 +1,4 @@
-"""The DES analysis at nside 128: coverage, Table 6, and non-linear galaxy bias. About an hour.
+"""The DES analysis at nside 128: coverage, Table 6, and non-linear galaxy bias. About three hours.
 
     python benchmarks/des_analysis.py [FOLDER [NSIDE]]
 
@@ -87,6 +87,20 @@ def detection(analysis, x):
     return {"overall": 1 - verdict.passes.mean(), **flagged, "cut_short": short}
 
 
+def marginalised(analysis, x, clean):
+    """The default posterior's shift and figure of merit, beside the merit at the robust cut."""
+    kept = analysis.default_cut(x).any(1) & analysis.default_cut(clean).any(1)
+    after, before = (draws(analysis, y[kept], None, SHOWN[:2]) for y in (x, clean))
+    found = Shift.of(after, before, np.arange(kept.sum()))
+    figures = {"answered": kept.mean(), "shift": [found.sigmas, found.error]}
+    figures["merit"] = np.median(figure_of_merit(covariance(before)))
+    if analysis.robustness:
+        cut = {name: k or "off" for name, k in zip(PROBES, analysis.robustness.cut, strict=False)}
+        at_cut = draws(analysis, clean, cut, SHOWN[:2])
+        figures["merit_of_the_cut"] = np.median(figure_of_merit(covariance(at_cut)))
+    return figures
+
+
 def nonlinear_bias(analysis, mocks, others):
     """At the strengths that give each shift. The cut that `mocks` choose is tried on `others`."""
     clean, b2, found = mocks(0.0), 0.25, {}
@@ -137,11 +151,13 @@ def main(folder, nside):
     print(bias := nonlinear_bias(analysis, mocks, Mocks(model, 2, 4)), flush=True)
     for row in bias.values():
         row["detected"] = detection(analysis, mocks(row["b2"]))
+    bias[3]["default"] = marginalised(analysis, mocks(bias[3]["b2"]), mocks(0.0))
     print(bias, flush=True)
     known = f'[contaminations]\nb2 = {{ mock = "nonlinear_bias={bias[3]["b2"]}" }}'
     analysis = skysieve.run(configure(folder, nside, known), folder / "run")
     for row in bias.values():
         row["detected_if_listed"] = detection(analysis, mocks(row["b2"]))
+    bias[3]["default_if_listed"] = marginalised(analysis, mocks(bias[3]["b2"]), mocks(0.0))
     finish(
         ratio=min(min(row["gain"]) for row in tested.values()),
         real_files=DES.is_dir(),

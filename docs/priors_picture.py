@@ -33,7 +33,10 @@ def draw_prior(ax, geometry, title):
         ends = np.quantile(ratios, [(1 - share) / 2, (1 + share) / 2], axis=0)
         label = "the prior: 68, 95 and 99.7%" if share == 0.68 else None
         ax.fill_between(k, *ends, color=BLUE, alpha=0.15, linewidth=0, label=label)
-    ax.set(xscale="log", xlim=k[[0, -1]], ylim=(0.35, 1.3), title=title)
+    ax.set_xscale("log")
+    ax.set_xticks(ticks := [0.2, 0.5, 1, 2, 5, 10], [f"{tick:g}" for tick in ticks])
+    ax.minorticks_off()
+    ax.set(xlim=k[[0, -1]], ylim=(0.35, 1.3), title=title)
     ax.set(xlabel="k [h/Mpc]", ylabel="P(k) with baryons over P(k) without")
 
 
