@@ -90,9 +90,9 @@ class Compressor(Stage):
         """Point estimates (n, n_scales, d) at the rungs, in the prior's box and coordinates."""
 
         def estimate() -> np.ndarray:
-            pairs = zip(self.at_rungs(data).swapaxes(0, 1), self.design.cuts.rungs, strict=True)
-            each = [self.estimate(t, np.tile(cut, (len(t), 1))) for t, cut in pairs]
-            return self.design.in_prior(np.nan_to_num(np.stack(each, 1)))
+            t, rungs = self.at_rungs(data), self.design.cuts.rungs
+            u = self.estimate(np.concatenate(t), np.tile(rungs, (len(t), 1)))
+            return self.design.in_prior(np.nan_to_num(u).reshape(*t.shape[:2], -1))
 
         return data.once((self, "estimates"), estimate)
 

@@ -1,6 +1,7 @@
 """A polynomial emulator of the mean and scatter of statistics, given the parameters."""
 
 from dataclasses import dataclass
+from functools import cache
 from itertools import combinations_with_replacement
 from math import comb
 from typing import Self
@@ -8,10 +9,19 @@ from typing import Self
 import numpy as np
 
 
+@cache
+def _factors(d: int, degree: int) -> np.ndarray:
+    """Which of (1, u_1, ..., u_d) multiply to each monomial, shape (degree, n_terms)."""
+    return np.array([*combinations_with_replacement(range(d + 1), degree)]).T
+
+
 def polynomials(u: np.ndarray, degree: int) -> np.ndarray:
     """Every monomial of u (n, d) up to `degree`, the constant first."""
-    orders = (combinations_with_replacement(range(u.shape[1]), k) for k in range(degree + 1))
-    return np.stack([u[:, list(term)].prod(1) for order in orders for term in order], axis=1)
+    x, factors = np.hstack([np.ones_like(u[:, :1]), u]), _factors(u.shape[1], int(degree))
+    terms = x.take(factors[0], 1)
+    for columns in factors[1:]:
+        terms *= x.take(columns, 1)
+    return terms
 
 
 def degree_for(d: int, terms: float, most: int) -> int:
