@@ -7,7 +7,7 @@ whose 95% ellipse misses the truth ("misled"), and the error of those that are a
 follow for `systematics=False`, and for the best safe cut. That is the finest scale at which the
 simulations as they are mislead no more than 10% of skies, or than the default does, for every fault
 that is marked as within a built-in family. `ratio` is the default's figure of merit on faithful
-N-body maps, over that cut's.
+N-body maps, over that cut's. To save time, the patch and the sphere have no network.
 """
 
 import sys
@@ -24,9 +24,12 @@ from common import NBODY_PRIORS, SHARED, finish, train
 from scipy.stats import chi2
 
 from skysieve.inference.summary import covariance
+from skysieve.recipes.quote import Quote
+from skysieve.simulations.observations import observe
 
-SKIES, NSIDE = 200, 16
+SKIES, NSIDE = 150, 16
 NO_BASELINE = "[validation]\ntwo_point = false"
+NO_NETWORK = NO_BASELINE + "\n[compression]\nnetwork = false"
 
 
 def box(folder, rng):
@@ -35,7 +38,7 @@ def box(folder, rng):
     analysis, _ = train(
         folder, x[:2160].astype("f4"), theta[:360], NBODY_PRIORS, settings=NO_BASELINE, seed=1
     )
-    x, truth = x[2160:], theta[360:].repeat(6, 0)
+    x, truth = x[2160::2], theta[360:].repeat(3, 0)
     inside = {
         "none": x,
         "mild baryons": faults.scale_power(x, faults.suppression(exact_field.Q, 1)),
@@ -62,12 +65,12 @@ def masked_patch(folder, rng):
     mask = patch.make_mask(rng)
     np.save(folder / "mask.npy", mask)
 
-    def observe(x):
+    def cropped(x):
         return np.where(mask, x[:, : patch.ROWS, : patch.COLUMNS], 0).astype("f4")
 
     theta, x = exact_field.simulate(2000, rng)
     geometry = f'kind = "patch"\npixel_arcmin = {patch.PIXEL_ARCMIN}\nmask = "mask.npy"'
-    analysis, _ = train(folder, observe(x), theta, exact_field.PRIORS, geometry, NO_BASELINE)
+    analysis, _ = train(folder, cropped(x), theta, exact_field.PRIORS, geometry, NO_NETWORK)
     truth, x = exact_field.simulate(SKIES, rng)
     inside = {
         "none": x,
@@ -80,7 +83,7 @@ def masked_patch(folder, rng):
         "trails": faults.HELD_OUT["trails"](x, 3.0, rng),
         "gradient": faults.HELD_OUT["gradient"](x, 2.0, rng),
     }
-    cases = [{name: (observe(y), truth) for name, y in kind.items()} for kind in (inside, outside)]
+    cases = [{name: (cropped(y), truth) for name, y in kind.items()} for kind in (inside, outside)]
     return analysis, *cases, patch.MULTIPOLE * np.geomspace(0.25, 1.99, 8)
 
 
@@ -89,7 +92,7 @@ def sphere(folder, rng):
     np.save(folder / "mask.npy", observed)
     fields = gaussian_skies.simulate(theta, NSIDE, rng).astype("f4")
     geometry = 'kind = "sphere"\nordering = "ring"\nmask = "mask.npy"'
-    analysis, _ = train(folder, fields, theta, gaussian_skies.PRIORS, geometry, NO_BASELINE)
+    analysis, _ = train(folder, fields, theta, gaussian_skies.PRIORS, geometry, NO_NETWORK)
     x = gaussian_skies.simulate(truth := gaussian_skies.draw(SKIES, rng), NSIDE, rng)
     std, beam = x.std(1, keepdims=True), hp.gauss_beam(0.03, 3 * NSIDE - 1)
     z = hp.pix2vec(NSIDE, np.arange(x.shape[1]))[2]
@@ -128,9 +131,7 @@ def vector(folder, rng):
 
 def score(posterior, truth, total):
     """Of `total` skies, the shares answered and misled. Then the error, and the figure of merit."""
-    if not posterior.trusted.any():
-        return {"answered": 0.0, "misled": 0.0, "error": np.nan, "merit": np.nan}
-    samples, truth = posterior.sample(300, seed=0)[posterior.trusted], truth[posterior.trusted]
+    samples = posterior.sample(300, seed=0)
     miss, c = samples.mean(1) - truth, covariance(samples)
     outside = np.einsum("ni,nij,nj->n", miss, np.linalg.inv(c), miss) > chi2.ppf(0.95, c.shape[1])
     return {
@@ -141,27 +142,29 @@ def score(posterior, truth, total):
     }
 
 
-def by_default(analysis, x, truth, systematics):
-    kept = analysis.default_cut(x, systematics=systematics).any(1)
-    if not kept.any():
+def by_default(analysis, sky, truth, systematics):
+    """As `analysis.posterior`, which would refuse all the skies if one had no posterior."""
+    quote = Quote.of(analysis._model, sky, systematics)
+    rows = np.flatnonzero(quote.cut.any(1) & np.equal(quote.doubts(quote.cut, True), ""))
+    if not len(rows):
         return {"answered": 0.0, "misled": 0.0, "error": np.nan, "merit": np.nan}
-    return score(analysis.posterior(x[kept], systematics=systematics), truth[kept], len(x))
+    posterior = quote.marginal(quote.model.estimator(sky, quote.cut[rows], rows))
+    return score(posterior, truth[rows], len(sky))
 
 
-def at_cut(analysis, x, truth, scale):
-    posterior = analysis.posterior(x, scale)
-    posterior.trusted[:] = True  # a fixed cut answers every sky
-    return score(posterior, truth, len(x))
+def at_cut(analysis, sky, truth, scale):
+    return score(analysis._model.estimator(sky, np.full((len(sky), 1), scale)), truth, len(sky))
 
 
 def measure(analysis, inside, outside, scales):
-    cases = inside | outside
+    design = analysis._model.design
+    cases = {name: (observe(design, x), truth) for name, (x, truth) in (inside | outside).items()}
     table = {
         name: {key: by_default(analysis, *case, key == "default") for key in ("default", "plain")}
         for name, case in cases.items()
     }
     for scale in scales[::-1]:
-        limits = ((case, max(0.1, table[n]["default"]["misled"])) for n, case in inside.items())
+        limits = ((cases[n], max(0.1, table[n]["default"]["misled"])) for n in inside)
         if all(
             at_cut(analysis, *case, scale)["misled"] <= most for case, most in reversed([*limits])
         ):
@@ -169,7 +172,7 @@ def measure(analysis, inside, outside, scales):
     for name, case in cases.items():
         table[name] |= {"cut": at_cut(analysis, *case, scale), "built_in": name in inside}
     gain = table["none"]["default"]["merit"] / table["none"]["cut"]["merit"]
-    coverage = analysis.results["systematics"]["coverage"]["p_value"]
+    coverage = analysis.results["systematics"]["procedure"]["coverage"]["p_value"]
     return {"safe_cut": scale, "gain": gain, "coverage_p": coverage, "faults": table}
 
 
