@@ -16,6 +16,9 @@ from skysieve.simulations.observations import Observed
 from skysieve.systematics.amplitudes import Amplitude, amplitudes_of
 
 DRAWS, RESPONSE_FIELDS, QUANTILES = 4000, 4000, 8
+GOOD_FIT = 0.2
+"""Above this p-value, a marginalised systematic is a better explanation than any mistake."""
+
 SATURATIONS = (0.5, 2.0, 8.0)
 """A response is fitted as a sum of tanh(a / s), for each s of this many widths of the prior."""
 
@@ -209,7 +212,9 @@ def explained(model: Model, observed: Observed, verdict: Verdict, row: int) -> D
     data = observed.data if observed.together else observed.data.take([row])
     found, own = _marginalised(model, observed, row), model.default.verdict(observed)
     if model.pool.statistics.is_fitted:
-        to_beat = overall_score(model.default.calibrator, data) - MARGIN
+        # A free gain or offset can always shave a little off a fit that is good already.
+        is_good = bool(found) and own.p_value[row] > GOOD_FIT
+        to_beat = -np.inf if is_good else overall_score(model.default.calibrator, data) - MARGIN
         mistakes = find_mistakes(model.calibrator, data)
         better, worse = ([one for s, one in mistakes if (s < to_beat) == b] for b in (True, False))
         found = [*better, *found, *worse]

@@ -45,7 +45,7 @@ def _is_mistaken(model: Model, data: FieldSet) -> bool:
     """Whether undoing a mistake, such as a wrong unit, fits better than the systematics do."""
     marginalised = model.default.calibrator
     filters = marginalised.find(SyntheticFaultTest)
-    is_hinted = filters is None or filters.on_every_scale(data) > HINT
+    is_hinted = filters is not None and filters.on_every_scale(data) > HINT
     score = overall_score(marginalised, data)
     mistakes = find_mistakes(model.calibrator, data, precise=False, layouts_only=not is_hinted)
     return bool(mistakes) and mistakes[0][0] < score - MARGIN
