@@ -16,7 +16,7 @@ import skysieve
 from skysieve import InputError
 from skysieve.config.reading import read_config
 from skysieve.geometry import SmoothedBox
-from skysieve.inference.npe import FoldedPosterior
+from skysieve.inference.folded import FoldedPosterior
 from skysieve.io import camels
 from skysieve.parameters.priors import Marginal, Prior
 from skysieve.recipes import camels_paper

@@ -7,12 +7,12 @@ from scipy import stats
 from scipy.integrate import trapezoid
 
 from skysieve import InputError
-from skysieve.inference.npe import FlowPosterior, FoldedPosterior
+from skysieve.inference.folded import FoldedPosterior
 from skysieve.parameters.priors import Marginal, Prior
 from skysieve.parameters.support import refuse_uncovered
 from skysieve.parameters.weights import effective_size, prior_weights
+from skysieve.recipes.released import FlowPosterior, PosteriorFlow
 from skysieve.streams import seeded_torch
-from skysieve.summaries.heads import PosteriorFlow
 from skysieve.training.loop import Schedule, fit
 
 MARGINALS = {

@@ -17,8 +17,7 @@ from skysieve.simulations.split import split_by_simulation
 from skysieve.store import run_folder
 from skysieve.store.files import RowWriter, is_whole, write_tensors
 from skysieve.store.run_folder import RunFolder
-from skysieve.summaries import hybrid
-from skysieve.summaries.heads import TruncatedFlow
+from skysieve.summaries.heads import TruncatedMixture
 from skysieve.summaries.statistics import VectorStatistics
 
 pytestmark = pytest.mark.filterwarnings("ignore::skysieve.UntrustedScaleWarning")
@@ -34,14 +33,6 @@ def stage_files(run):
 
 def snapshot(folder):
     return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and "lock" not in p.name}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _few_validation_draws():
-    """These runs have 20 validation fields, and no test here looks at a posterior's quality."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hybrid, "VALIDATION_DRAWS", 40)
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +88,7 @@ def test_a_rerun_redoes_only_what_an_edit_outdated(copy):
 
 def test_an_interrupted_run_resumes_and_keeps_the_old_model_meanwhile(original, copy, monkeypatch):
     edit(copy / "analysis.toml", "steps = 10", "steps = 12")
-    log_prob, calls = TruncatedFlow.log_prob, []
+    log_prob, calls = TruncatedMixture.log_prob, []
 
     def interrupted(*arguments):
         calls.append(1)
@@ -106,7 +97,7 @@ def test_an_interrupted_run_resumes_and_keeps_the_old_model_meanwhile(original, 
         return log_prob(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(TruncatedFlow, "log_prob", interrupted)
+        patch.setattr(TruncatedMixture, "log_prob", interrupted)
         skysieve.run(copy / "analysis.toml", copy / "run")
     np.testing.assert_array_equal(draws(skysieve.load(copy / "run")), draws(original))
     resumed, fresh = (skysieve.run(copy / "analysis.toml", copy / out) for out in ("run", "fresh"))

@@ -65,7 +65,7 @@ def small_analysis(folder, n=150, **options):
     return write_analysis(folder, vector_fields(theta, rng), theta, **options)
 
 
-class NPE(NPEorNLE):
+class OnlyNPE(NPEorNLE):
     def __init__(self, compressor):
         super().__init__(compressor)
         self.nle.is_wanted = lambda job: False
@@ -77,7 +77,7 @@ class NPE(NPEorNLE):
 class PosteriorOnly(Recipe):
     """For tests of a compressor. It trains no likelihood, evidence or anomaly map."""
 
-    estimator, tests, has_anomaly_map = NPE, (GoodnessOfFitTest,), False
+    estimator, tests, has_anomaly_map = OnlyNPE, (GoodnessOfFitTest,), False
 
 
 def job_of(config):

@@ -85,8 +85,11 @@ class Analysis:
 
     @property
     def calibration_rows(self) -> np.ndarray:
-        """The rows of the simulated fields that nothing was fitted on."""
-        return self._model.calibrator.held_out.rows.copy()
+        """The rows of the simulated fields that calibrate the verdict and test coverage.
+
+        Passed as `fields`, each is recognised, and treated by models that were not fitted on it.
+        """
+        return self._model.ranks.held_out.rows.copy()
 
     @property
     def validation(self) -> Validation:
@@ -278,11 +281,8 @@ class Analysis:
             raise InputError("The two-point baseline is for single fields and the run's own prior.")
         if (estimator := model.baseline if two_point else model.estimator) is None:
             raise InputError("This run has no two-point baseline: only maps get one.")
-        if prior is not self._design.prior and not estimator.takes_other_priors:
-            raise InputError(
-                f"{type(estimator).__name__} knows the run's own prior alone. If its `posterior` "
-                "follows the prior that it is given, set `takes_other_priors = True`."
-            )
+        if prior is not self._design.prior:
+            estimator.require_other_priors()
         if scale is not None:
             self._design.cuts.parse(scale)
         observed = self._observe(fields, together, groups)
@@ -294,7 +294,7 @@ class Analysis:
             posterior = estimator.posterior(t.mean(0, keepdims=True), cut, whole)
         else:
             posterior = estimator(observed, cut, prior=whole)
-        reasons = quote.doubts(cut, scale is None, two_point)
+        reasons = quote.doubts(cut, scale is None, two_point, prior is not self._design.prior)
         if all(beyond := past_the_simulations(posterior)):
             raise InputError(
                 f"There is no posterior, since {beyond[0]}. Add simulations there, or state a "
@@ -331,20 +331,31 @@ class Analysis:
         return found.blinded() if blinding.is_blind(self._folder, observed.fields) else found
 
     def coverage(
-        self, parameters: list[str] | None = None, *, systematics: bool = False
+        self,
+        parameters: list[str] | None = None,
+        *,
+        systematics: bool = False,
+        priors: Mapping[str, Mapping[str, Sequence[float]]] | None = None,
+        constraints: Mapping[str, str] | None = None,
     ) -> Coverage:
         """Test coverage on the held-out simulations, at every rung.
 
         The tests are TARP (Lemos et al. 2023), expected coverage of the highest-density regions,
-        and simulation-based calibration (SBC) of each parameter's rank.
+        and simulation-based calibration (SBC) of each parameter's rank, derived ones included.
 
         Args:
             parameters: The names of those to test. By default, all the inferred ones.
             systematics: Test the posterior that marginalises them, on fields that have them.
+            priors: Test the posterior under other priors, given as for `posterior`.
+            constraints: Likewise.
         """
         model = self._model.default if self._with_systematics(systematics, False) else self._model
         self._design.subset(parameters)
-        return model.validation.coverage(parameters or self.names).coverage
+        prior = self._prior(priors, constraints)
+        whole = None if prior is self._design.prior else model.with_amplitudes(prior)
+        if whole:
+            model.estimator.require_other_priors()
+        return model.validation.coverage(parameters or self.names, whole).coverage
 
     def search(
         self,
@@ -384,7 +395,7 @@ class Analysis:
             model.design.prior.plane(plane or design.plane),
             model.selection.fitted_twins,
         )
-        return search(model.estimator, model.calibrator, twins, columns, exhaustive, fitted)
+        return search(model.estimator, model.ranks, twins, columns, exhaustive, fitted)
 
     def examine(
         self,

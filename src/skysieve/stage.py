@@ -16,6 +16,7 @@ from skysieve.simulations.observations import Observed, Twins
 from skysieve.simulations.simulations import Simulations
 from skysieve.store.code import PYTHON, code_digest
 from skysieve.store.files import read_json, write_json
+from skysieve.store.folder import UNVERSIONED
 from skysieve.store.run_folder import NOTES, RunFolder
 from skysieve.store.stage_files import StageFiles
 from skysieve.training.team import ALONE, Team
@@ -36,8 +37,12 @@ class Job:
     """The job of the model with systematics, whose simulations have them."""
 
     def for_stage(self, stage: "Stage") -> "Job":
+        """With the simulations of the stage's model, and without its fold."""
         spoiled = self.spoiled
-        return spoiled if spoiled and stage.design is spoiled.simulations.design else self
+        job = spoiled if spoiled and stage.design is spoiled.simulations.design else self
+        if stage.fold is None or not job.simulations.is_cross_fitted:
+            return job
+        return replace(job, simulations=job.simulations.without(stage.fold))
 
     @property
     def steps(self) -> int | None:
@@ -59,6 +64,8 @@ class Stage(ABC):
     """Raise it with any change to what the stage computes."""
     distributed = False
     """Whether processes that were started together share its training."""
+    fold: int | None = None
+    """In a cross-fitted run, the fold that is its calibration set."""
 
     def __init__(self, design: Design, *inputs: "Stage") -> None:
         self.design = design
@@ -145,7 +152,8 @@ def fit_stages(stages: list[Stage], job: Job, folder: RunFolder) -> None:
     for i, stage in enumerate(stages):
         if i == shared and not job.team.leads:
             return
-        if stage.is_needed(own := job.for_stage(stage)):
+        is_spare = (stage.fold or 0) >= job.simulations.ranked_folds
+        if not is_spare and stage.is_needed(own := job.for_stage(stage)):
             _update(stage, own if i < shared else replace(own, team=job.team.alone()), folder)
 
 
@@ -182,5 +190,7 @@ def load_stages(stages: list[Stage], folder: RunFolder) -> None:
             )
         if record["version"] > stage.version:
             raise InputError(f"A later release made the {name} of {folder.path}. Upgrade skysieve.")
+        if UNVERSIONED < record["version"] < stage.version:
+            raise InputError(f"The {name} of {folder.path} is outdated. `skysieve run` redoes it.")
     for stage in (stage for stage in stages if stage.name in folder.manifest["records"]):
         stage.open(folder.finished(stage.name))

@@ -53,7 +53,7 @@ class AnomalyMap:
 class AnomalyStage(Stage):
     """Fits the anomaly map, for the geometries that have local statistics."""
 
-    name = "anomaly"
+    name, fold = "anomaly", 0
     map: AnomalyMap
 
     def __init__(self, compressor: Compressor) -> None:

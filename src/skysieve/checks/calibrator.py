@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 
 from skysieve.checks.goodness import FINEST_SYNTHETIC, SYNTHETIC, bonferroni_weights
-from skysieve.checks.ranks import Calibration, Verdict
+from skysieve.checks.ranks import Calibration, Null, Verdict
 from skysieve.checks.test import Test
 from skysieve.errors import InputError
 from skysieve.parameters.resampling import Resampler
@@ -62,9 +63,12 @@ class ParameterTable:
 
 
 class Calibrator(Stage):
-    """It standardises the scores on the validation set, and ranks them in the calibration set."""
+    """It standardises the scores on the validation set, and ranks them in the calibration set.
 
-    name = "verdict"
+    A cross-fitted run has one for each fold, with its own tests. The first serves the diagnosis.
+    """
+
+    name, version = "verdict", 2
     calibration: Calibration
     held_out: HeldOut
     table: ParameterTable
@@ -87,7 +91,16 @@ class Calibrator(Stage):
 
     def scores(self, data: FieldSet) -> np.ndarray:
         """Every test statistic (n, n_scales, n_columns)."""
-        return data.once(self, lambda: np.dstack([test.scores(data) for test in self.tests]))
+        own = data.for_member(self.member)
+        return data.once(self, lambda: np.dstack([test.scores(own) for test in self.tests]))
+
+    @property
+    def member(self) -> int | None:
+        """The compressor's member that made the calibration set's summaries, and so makes a sky's.
+
+        The ensemble's would be closer to the truth, and their scores not comparable.
+        """
+        return self.notes.get("member")
 
     @property
     def _order(self) -> list[str]:
@@ -126,11 +139,14 @@ class Calibrator(Stage):
         files.write("calibration", calibration)
         t = self.compressor.at_rungs(held)
         files.write("held_out", HeldOut(rows, t, theta[rows], weights[rows], groups[rows]))
+        notes = {"tests": self._order, "member": simulations.member}
+        if self.fold:
+            return notes
         others = np.reshape([p.values for p in simulations.nuisances], (-1, len(theta))).T
         fitted = simulations.inside_prior(np.union1d(split.training, split.validation))
         u = self.design.prior.standardise(theta)
         files.write("catalogue", ParameterTable(u, others, weights, groups, fitted))
-        return {"tests": self._order}
+        return notes
 
     def load(self, files: StageFiles) -> None:
         if (order := self.notes.get("tests", self._order)) != self._order:
@@ -140,13 +156,54 @@ class Calibrator(Stage):
             )
         self.calibration = files.read("calibration", Calibration)
         self.held_out = files.read("held_out", HeldOut)
-        self.table = files.read("catalogue", ParameterTable | None)  # type: ignore[arg-type]
+        if not self.fold:
+            self.table = files.read("catalogue", ParameterTable | None)  # type: ignore[arg-type]
 
     def __call__(self, data: FieldSet) -> Verdict:
         """The verdict on each field alone."""
         return self.calibration.verdict(self.scores(data), self.design.cuts.ladder, self.columns)
 
+
+class CrossConformal:
+    """The verdict of all the folds: each scores a field with its own model, and ranks it."""
+
+    def __init__(self, calibrators: Sequence[Calibrator]) -> None:
+        self.stages, self.first = list(calibrators), calibrators[0]
+        self.ladder = self.first.design.cuts.ladder
+
+    @cached_property
+    def _fitted(self) -> list[Calibrator]:
+        return [calibrator for calibrator in self.stages if calibrator.is_fitted]
+
+    @property
+    def columns(self) -> list[str]:
+        return self.first.columns
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        return np.argsort(np.concatenate([c.held_out.rows for c in self._fitted]), kind="stable")
+
+    @cached_property
+    def held_out(self) -> HeldOut:
+        """Every fold's calibration fields, in order of row."""
+        parts = zip(*(vars(c.held_out).values() for c in self._fitted), strict=True)
+        return HeldOut(*map(np.concatenate, parts)).take(self._order)
+
+    @cached_property
+    def null(self) -> Null:
+        """Of the same fields."""
+        null = Null.of([c.calibration for c in self._fitted])
+        return Null(*(values[self._order] for values in vars(null).values()))
+
+    def __call__(self, data: FieldSet) -> Verdict:
+        """The verdict on each field alone."""
+        z = np.stack([c.calibration.standard(c.scores(data)) for c in self._fitted])
+        folds = self.first.compressor.linear.folds(data)
+        own = np.flatnonzero((folds >= 0) & (folds < len(z)))  # simulations, passed as skies
+        z[:, own] = z[folds[own], own]
+        return self.null.verdict(z, self.ladder, self.columns)
+
     def of_held_out(self, part: HeldOut) -> Verdict:
         """The verdict on calibration fields, each against the other simulations."""
-        scores = self.calibration.null[self.held_out.positions(part)]
-        return self.calibration.verdict(scores, self.design.cuts.ladder, self.columns, part.ids)
+        z = self.null.as_every_model(self.null.z[self.held_out.positions(part)])
+        return self.null.verdict(z, self.ladder, self.columns, part.ids)

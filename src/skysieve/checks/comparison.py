@@ -6,11 +6,12 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from skysieve.checks.calibrator import Calibrator
-from skysieve.checks.coverage import FALSE_ALARM, joint_p_value, mid_ranks, tarp_fractions
+from skysieve.checks.coverage import FALSE_ALARM, joint_p_value, tarp_fractions
 from skysieve.checks.goodness import EVIDENCE
 from skysieve.checks.suites import Sample, Suite, Tarp, is_shifted, mean_percentile
 from skysieve.errors import SamplingError
 from skysieve.inference.estimator import PosteriorEstimator
+from skysieve.inference.recalibration import mid_ranks
 from skysieve.parameters.weights import uniformity
 from skysieve.progress import track
 from skysieve.simulations.observations import Observed, varies
@@ -39,7 +40,10 @@ class _Set:
         self.truth: np.ndarray | None = held.theta
         self.t, self.scores = held.summaries, calibrator.calibration.null
         self.weights, self.ids = held.weights, held.ids
+        self.rows = held.rows
+        """Among the simulations, or -1."""
         if observed is not None:
+            self.rows = np.full(len(observed.data), -1)
             self.t, self.truth = estimator.compressor.at_rungs(observed.data), observed.truth
             self.scores = calibrator.scores(observed.data)
             self.weights, self.ids = np.ones(len(self.t)), observed.boxes
@@ -66,7 +70,9 @@ class _Set:
         """Some rows (m,), and their posterior draws (m, n_scales, draws, len(chosen)) of u."""
         most = MAX_AMORTISED if self.estimator.route == "flow" else MAX_SAMPLED
         rows = np.sort(rng.permutation(len(self.t))[:most])
-        posteriors = track(self.estimator.at_rungs(self.t[rows]), "comparing a suite")
+        posteriors = track(
+            self.estimator.at_rungs(self.t[rows], self.rows[rows]), "comparing a suite"
+        )
         u = np.stack([q.draw(self.estimator.draws, rng)[..., chosen] for q in posteriors], 1)
         if not (sampled := np.isfinite(u).all((1, 2, 3))).any():
             raise SamplingError("The sampler failed for every field of a suite.")

@@ -7,7 +7,7 @@ from itertools import islice, product
 
 import numpy as np
 
-from skysieve.checks.calibrator import Calibrator
+from skysieve.checks.calibrator import CrossConformal
 from skysieve.checks.goodness import KNOWN
 from skysieve.checks.robustness import MAX_SHIFT, Contamination, Robustness, Shift
 from skysieve.checks.search import Search, Steps, Trial
@@ -28,7 +28,7 @@ class _Pair:
     def __init__(
         self,
         estimator: PosteriorEstimator,
-        calibrator: Calibrator,
+        calibrator: CrossConformal,
         twins: Twins,
         plane: list[int],
         was_fitted: bool,
@@ -78,7 +78,7 @@ class _Pair:
 
 def search(
     estimator: PosteriorEstimator,
-    calibrator: Calibrator,
+    calibrator: CrossConformal,
     twins: Mapping[str, Twins],
     plane: list[int],
     exhaustive: bool = False,

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from scipy.special import digamma, gammaln
 
+from skysieve.inference.recalibration import LEVELS, Recalibration, mid_ranks
 from skysieve.simulations.grouped import group_totals, mean_and_error
 
 FALSE_ALARM, MAX_FAILED = 0.01, 0.02
-LEVELS = np.linspace(0, 1, 21)
 NEIGHBOURS = 12
 
 
@@ -35,11 +35,6 @@ def hpd_fractions(log_q_samples: np.ndarray, log_q_truth: np.ndarray) -> np.ndar
     """The share of samples (n, m) whose density is above the truth's (n,)."""
     fractions: np.ndarray = (log_q_samples > log_q_truth[:, None]).mean(1)
     return fractions
-
-
-def mid_ranks(fractions: np.ndarray, m: int) -> np.ndarray:
-    """Shares of m samples, moved to the middle of each rank's cell so that their mean is 1/2."""
-    return (fractions * m + 0.5) / (m + 1)
 
 
 def neighbour_log_density(points: np.ndarray) -> np.ndarray:
@@ -78,20 +73,43 @@ def coverage_curve(
     return replicas
 
 
+def _refitted(totals: np.ndarray, ids: np.ndarray, fit: Recalibration) -> np.ndarray:
+    """What flipping each simulation's sign adds to the statistics, if the fit is then repeated.
+
+    A flip reverses the simulation's pull on the recalibration, which takes some of it back. To
+    first order, that is the regression of the `totals` (n, k) of simulations `ids` on their pulls.
+    """
+    _, tested, fitted = np.intersect1d(ids, fit.ids, return_indices=True)
+    if len(tested) < len(ids) / 2:
+        return totals
+    pull = fit.influence[fitted]
+    response = pull @ totals[tested] / (pull @ pull + 1e-300) * len(tested) / len(fit.ids)
+    refitted = -fit.strength * np.outer(fit.influence, response)
+    refitted[fitted] += totals[tested]
+    return np.vstack([refitted, np.delete(totals, tested, 0)])
+
+
 def joint_p_value(
-    fractions: np.ndarray, weights: np.ndarray, ids: np.ndarray, rng: np.random.Generator
+    fractions: np.ndarray,
+    weights: np.ndarray,
+    ids: np.ndarray,
+    rng: np.random.Generator,
+    fit: Recalibration | None = None,
 ) -> tuple[float, np.ndarray]:
     """One p-value for "every column of `fractions` (n, k) is uniform", and each column's sigmas.
 
     Both f and |2f - 1| are uniform under that hypothesis: the first sees a shift, the second a
     wrong width. The largest deviation is ranked among random flips of each simulation's sign,
-    which keeps the correlations between columns and between one simulation's fields.
+    which keeps the correlations between columns and between one simulation's fields. If the
+    posteriors were recalibrated on these simulations, each flip repeats that `fit`.
     """
     scores = np.stack([fractions, np.abs(2 * fractions - 1)], axis=-1) - 0.5
     totals = group_totals(weights[:, None, None] * scores, ids).reshape(-1, scores[0].size)
-    totals /= np.sqrt((totals**2).sum(0)) + 1e-300
+    found = totals.sum(0)
+    totals = _refitted(totals, np.unique(ids), fit) if fit else totals
+    spread = np.sqrt((totals**2).sum(0)) + 1e-300
     flips = [rng.choice([-1.0, 1.0], (100, len(totals))) @ totals for _ in range(40)]
-    null, sigmas = np.abs(np.concatenate(flips)).max(1), np.abs(totals.sum(0))
+    null, sigmas = np.abs(np.concatenate(flips) / spread).max(1), np.abs(found / spread)
     p = (1 + (null >= sigmas.max() - 1e-12).sum()) / (len(null) + 1)
     return float(p), sigmas.reshape(-1, 2).max(1)
 
@@ -106,7 +124,7 @@ class Coverage:
     p_value: float
     """Joint, over all scales and tests."""
     tests: list[str]
-    """TARP, HPD, then each parameter's rank."""
+    """TARP, HPD, then the rank of each parameter, and of each derived one."""
     sigmas: np.ndarray
     """(n_scales, n_tests) each test's deviation."""
     curves: np.ndarray
@@ -144,11 +162,13 @@ def rank_truths(
     references: np.ndarray,
     log_prior: np.ndarray,
     log_q: np.ndarray | None = None,
+    derived: np.ndarray | None = None,
 ) -> Ranks:
     """Rank `truth` (n, d) among `samples` (n, m, d).
 
     `log_q` (n, 1 + m) is the posterior density at the truth and then the samples. Without it, as
-    for a subset of the parameters, it is estimated from the samples.
+    for a subset of the parameters, it is estimated from the samples. `derived` (n, 1 + m, k) are
+    further values to rank, likewise.
     """
     if log_q is None:
         log_q = neighbour_log_density(np.concatenate([truth[:, None], samples], axis=1))
@@ -157,6 +177,7 @@ def rank_truths(
             tarp_fractions(samples, truth, references),
             hpd_fractions(log_q[:, 1:], log_q[:, 0]),
             (samples < truth[:, None]).mean(1),
+            *([] if derived is None else [(derived[:, 1:] < derived[:, :1]).mean(1)]),
         ]
     )
     m = samples.shape[1]
@@ -171,9 +192,11 @@ def assess(
     weights: np.ndarray,
     ids: np.ndarray,
     rng: np.random.Generator,
+    derived: Sequence[str] = (),
+    fit: Recalibration | None = None,
 ) -> Coverage:
     """Join each scale's `ranks` into one test. `weights` and `ids` (n,) are the fields'."""
-    p, sigmas = joint_p_value(np.hstack([r.fractions for r in ranks]), weights, ids, rng)
+    p, sigmas = joint_p_value(np.hstack([r.fractions for r in ranks]), weights, ids, rng, fit)
     fractions = np.stack([r.fractions[:, :2] for r in ranks], axis=1)
     below = (fractions[..., None] < LEVELS).astype(float)
     replicas = [[coverage_curve(f, weights, ids, rng) for f in r.fractions.T[:2]] for r in ranks]
@@ -183,7 +206,7 @@ def assess(
         scales=scales,
         n_simulations=len(np.unique(ids)),
         p_value=p,
-        tests=["TARP", "HPD", *(f"rank of {name}" for name in names)],
+        tests=["TARP", "HPD", *(f"rank of {name}" for name in (*names, *derived))],
         sigmas=sigmas.reshape(len(ranks), -1),
         curves=np.average(below, axis=0, weights=weights),
         curve_errors=np.std(replicas, axis=2),

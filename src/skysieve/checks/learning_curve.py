@@ -3,20 +3,22 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import softmax
 
 from skysieve.checks.calibrator import HeldOut
 from skysieve.inference.estimator import PosteriorEstimator
-from skysieve.inference.likelihood import at
 from skysieve.inference.nle import FRACTIONS
 from skysieve.inference.npe_or_nle import NPEorNLE
+from skysieve.simulations.field_set import FieldSet
+from skysieve.simulations.grouped import mean_and_error
 from skysieve.simulations.simulations import Simulations
-from skysieve.simulations.thinning import thin, thinned_weights
+from skysieve.simulations.split import FOLDS
+from skysieve.simulations.thinning import thin
 from skysieve.streams import stream
 from skysieve.summaries.linear import LinearCompression
-from skysieve.summaries.regression import Regression
+from skysieve.summaries.regression import Blend, log_error, whitening
 
-SCATTER_FIELDS, REGRESSION_FIELDS = 50, 8000
+SCATTER_FIELDS, SCATTER_DRAWS, REGRESSION_FIELDS = 40, 500, 10000
+MIN_GAIN, MIN_BITS, MAX_SCATTER = 0.03, 0.2, 0.15
 
 
 @dataclass(frozen=True)
@@ -26,58 +28,66 @@ class LearningCurve:
     fractions: np.ndarray
     """The shares of the simulations that `errors` and `bits_lost` are for."""
     errors: np.ndarray | None
-    """The linear compression's error in a parameter, over that with all the simulations."""
+    """The regression's out-of-fold error in a parameter, over that with all the simulations."""
     bits_lost: np.ndarray | None
-    """How much lower the log likelihood of one member of the ensemble is."""
+    """How much lower the likelihood's out-of-fold log density is."""
     scatter: float | None
-    """Between the members' posterior means at the finest rung, in units of the width."""
+    """Of the quoted posterior's mean between trainings, at the finest rung, over its width."""
+    uncertainties: np.ndarray | None = None
+    """The standard errors of `errors`."""
 
     @property
     def more_would_help(self) -> bool:
-        """If the last doubling gained 5% in the errors or 0.2 bits, or the members disagree."""
-        gained = self.errors is not None and self.errors[-1] > 1.05
-        fitted = self.bits_lost is not None and self.bits_lost[-1] > 0.2
-        return bool(gained or fitted or (self.scatter or 0) > 0.2)
+        """If the last doubling clearly gained 3% in the errors or 0.2 bits, or trainings differ."""
+        noise = 0.0 if self.uncertainties is None else self.uncertainties[-1]
+        gained = self.errors is not None and self.errors[-1] - 1 > max(MIN_GAIN, 2 * noise)
+        fitted = self.bits_lost is not None and self.bits_lost[-1] > MIN_BITS
+        return bool(gained or fitted or (self.scatter or 0) > MAX_SCATTER)
 
 
 def _errors(linear: LinearCompression, simulations: Simulations) -> np.ndarray:
-    """The uncut regression's error with each fraction of the simulations, over that with all."""
-    design, statistics, groups = linear.design, linear.statistics, simulations.groups
-    rng, validation = stream(design.seed, "learning"), simulations.validation.rows
-    training = thin(simulations.split.training, groups, REGRESSION_FIELDS, rng)
-    order = rng.permutation(np.unique(groups[training]))
+    """The uncut regression's error with each fraction, over that with all, and its uncertainty."""
+    groups, rng = simulations.groups, stream(linear.design.seed, "learning")
+    rows = thin(linear.fitting_rows(simulations), groups, REGRESSION_FIELDS, rng)
+    node, folds = len(linear.allowed) - 1, simulations.fold[rows]
+    x = linear.inputs_of(FieldSet(simulations.fields, rows, True), [])(node, 0)[0]
+    u, weights = linear.design.frame.standardise(simulations.theta[rows]), simulations.weights[rows]
+    errors = np.empty((len(FRACTIONS) + 1, *u.shape))
+    for k, blend in enumerate(linear.members.blends[node]):
+        order = rng.permutation(np.unique(groups[rows[folds != k]]))
+        for out, fraction in zip(errors, (*FRACTIONS, 1), strict=True):
+            used = np.isin(groups[rows], order[: round(fraction * len(order))])
+            fits = linear.regress(simulations, rows[used], x[used], node)
+            out[folds == k] = (
+                Blend(fits, blend.shares)(x[folds == k])[:, : linear.d] - u[folds == k]
+            )
+    weighted = errors * np.sqrt(weights / weights.mean())[:, None]
+    ratios = np.exp([log_error(e) - log_error(weighted[-1]) for e in weighted[:-1]])
+    # To first order, each field adds half its squared whitened error to the log of an error.
+    squares = np.array(
+        [((e @ whitening(w)) ** 2).mean(1) / 2 for e, w in zip(errors, weighted, strict=True)]
+    )
+    return np.array(
+        [ratios, ratios * mean_and_error((squares[:-1] - squares[-1]).T, weights, groups[rows])[1]]
+    )
 
-    def arrays(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        z = statistics.of_simulations(rows) * statistics.standardiser.varies
-        return z[:, linear.allowed[-1]], design.frame.standardise(simulations.theta[rows])
 
-    def log_error(chosen: np.ndarray) -> float:
-        rows = training[np.isin(groups[training], chosen)]
-        weights = thinned_weights(simulations.flat_weights, rows, groups)
-        r = Regression.fit(*arrays(rows), weights)(z)[:, : linear.d] - u
-        return float(np.linalg.slogdet(r.T @ r + 1e-12 * np.eye(linear.d))[1] / 2 / linear.d)
+def _scatter(estimator: NPEorNLE, simulations: Simulations, held: HeldOut) -> float:
+    """From whole members, compressor and density, on fields that they saw alike.
 
-    z, u = arrays(validation[:: -(-len(simulations.split.validation) // 4000)])
-    parts = [np.array_split(order, round(1 / fraction)) for fraction in FRACTIONS]
-    errors = [np.mean([log_error(part) for part in split]) for split in parts]
-    return np.asarray(np.exp(np.array(errors) - log_error(order)))
-
-
-def _scatter(estimator: NPEorNLE, held: HeldOut) -> float | None:
-    """Each member's posterior is had by reweighting draws of the run's own."""
-    nle, design, prior = estimator.nle, estimator.design, estimator.design.prior
-    if nle.single.density.members == 1:
-        return None
-    t = held.at_most(SCATTER_FIELDS).summaries[:, -1]
-    cut = np.tile(design.cuts.rungs[-1], (len(t), 1))
-    posterior, observed = estimator.posterior(t, cut, prior), nle.batch(nle.data(t, cut), cut)
-    u, variances = posterior.draw(400, stream(design.seed, "members")), []
-    log_ratio = prior.log_density(u) - posterior.log_density(np.nan_to_num(u))
-    for row in np.flatnonzero(np.isfinite(log_ratio).all(1)):
-        batch = at(observed, np.full(u.shape[1], row), nle.in_frame(prior, u[row]))
-        weights = softmax(nle.single.each(batch).numpy(force=True) + log_ratio[row], axis=1)
-        variances.append(np.mean((weights @ u[row]).var(0, ddof=1) / u[row].var(0)))
-    return float(np.sqrt(np.median(variances)))
+    The quoted posterior averages them, so its scatter is smaller by the root of their number.
+    """
+    design, rows = estimator.design, held.at_most(SCATTER_FIELDS).rows
+    data, cut = FieldSet(simulations.fields, rows), np.tile(design.cuts.rungs[-1], (len(rows), 1))
+    each = []
+    for k in range(FOLDS):
+        t = estimator.compressor.at(data.for_member(k), cut)
+        posterior = estimator.out_of_fold(t, cut, design.prior, np.full(len(t), k))
+        each.append(posterior.draw(SCATTER_DRAWS, stream(design.seed, "members", k)))
+    u = np.array(each)[..., : simulations.reported]
+    alike = estimator.compressor.linear.folds_of_rows(rows) != np.arange(FOLDS)[:, None]
+    variance = u.mean(2).var(0, ddof=1, where=alike[..., None]) / u.var(2).mean(0)
+    return float(np.sqrt(max(np.nanmean(variance) - 1 / SCATTER_DRAWS, 0) / FOLDS))
 
 
 def learning_curve(
@@ -88,7 +98,12 @@ def learning_curve(
     if not (isinstance(estimator, NPEorNLE) and linear.is_fitted):
         return None
     uncompressed = estimator.route == "likelihood" and len(estimator.nle.layout.entries)
-    errors = _errors(linear, simulations) if linear.design.statistics and not uncompressed else None
-    lost = estimator.nle.notes.get("bits_lost")
-    scatter = _scatter(estimator, held)
-    return LearningCurve(np.array(FRACTIONS), errors, lost and np.array(lost, float), scatter)
+    errors = uncertainties = scatter = None
+    if linear.design.statistics and not uncompressed:
+        errors, uncertainties = _errors(linear, simulations)
+    if estimator.compressor.is_cross_fitted:
+        scatter = _scatter(estimator, simulations, held)
+    lost = estimator.nle.notes.get("bits_lost") if estimator.route == "likelihood" else None
+    return LearningCurve(
+        np.array(FRACTIONS), errors, lost and np.array(lost, float), scatter, uncertainties
+    )

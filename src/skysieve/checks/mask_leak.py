@@ -10,7 +10,7 @@ from skysieve.summaries.leakage import LEAK_FIELDS, with_more_power
 
 
 class MaskLeak(Stage):
-    name = "mask_leak"
+    name, fold = "mask_leak", 0
     sigmas: list[float] | None = None
     """At each rung, the largest r.m.s. shift of a parameter from 20% more power above it."""
 
@@ -26,8 +26,11 @@ class MaskLeak(Stage):
         held = job.simulations.held_out
         data, sigmas = held.take(rng.permutation(len(held))[:LEAK_FIELDS]), []
         twice = data.take(np.tile(np.arange(len(data)), 2))
-        for j, posterior in enumerate(self.estimator.at_rungs(compressor.at_rungs(data))):
+        for j, posterior in enumerate(
+            self.estimator.at_rungs(compressor.at_rungs(data), data.rows)
+        ):
             changed = with_more_power(self.design, twice, self.design.cuts.ladder[j])
+            changed = changed.for_member(job.simulations.member)
             after = compressor.estimates(changed)[:, j].reshape(2, 2, len(data), -1).mean(0)
             shift = (after - compressor.estimates(data)[:, j]) / posterior.draw(200, rng).std(1)
             # The product of two draws of the noise keeps only what they have in common.

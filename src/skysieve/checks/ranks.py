@@ -1,6 +1,6 @@
 """P-values as ranks among held-out simulations, and the verdict that follows from them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -75,6 +75,7 @@ def rank_p_values(
     weights: np.ndarray,
     ids: np.ndarray,
     leave_out: np.ndarray | None = None,
+    folds: np.ndarray | int = 0,
 ) -> np.ndarray:
     """(1 + rank) / (n + 1) of `scores` (m,) among the `null` scores of calibration fields.
 
@@ -84,14 +85,17 @@ def rank_p_values(
 
     For scores of calibration fields, `leave_out` (m,) names the simulation of each. It is then
     ranked among the other simulations only, as a new field would be.
+
+    Where the calibration fields are in several `folds`, each scored by its own model, `scores`
+    (n_folds, m) are each model's. They are ranked within their folds, and the counts are pooled.
     """
     simulations, index = np.unique(ids, return_inverse=True)
     totals, order = np.bincount(index, weights), np.argsort(null)
-    place = np.searchsorted(null[order], scores)
-    above = _tail_sums(weights[order])[place]
+    places = np.searchsorted(null[order], np.atleast_2d(scores))
+    above = sum(_tail_sums((weights * (folds == k))[order])[x] for k, x in enumerate(places))
     total, squares = totals.sum(), (totals**2).sum()
     if leave_out is not None:
-        own, n = np.searchsorted(simulations, leave_out), len(null)
+        own, n, place = np.searchsorted(simulations, leave_out), len(null), places[0]
         # Sorted by simulation and then by score, the fields to leave out are one stretch.
         keys = np.sort(index[order] * n + np.arange(n))
         tails = _tail_sums(weights[order][keys % n])
@@ -144,16 +148,40 @@ class Calibration:
         standard: np.ndarray = (_finite(scores) - self.centre) / self.spread
         return standard
 
-    def _weighted(self, scores: np.ndarray) -> np.ndarray:
-        """Each rung's largest score (n, n_scales), offset by the log of the rung's share."""
-        coarser = len(self.centre) - 1
-        shares = np.append(np.full(coarser, COARSE_SHARE / max(coarser, 1)), 1)
-        weighted: np.ndarray = self.standard(scores).max(2) + np.log(shares)
-        return weighted
-
     def overall(self, scores: np.ndarray) -> np.ndarray:
         """The score (n,) that the overall p-value ranks. It rises about as -log p does."""
-        return np.asarray(self._weighted(scores).max(1))
+        return np.asarray(_weighted(self.standard(scores)).max(-1))
+
+    def verdict(self, scores: np.ndarray, scales: np.ndarray, tests: list[str]) -> Verdict:
+        return Null.of([self]).verdict(self.standard(scores)[None], scales, tests)
+
+
+def _weighted(z: np.ndarray) -> np.ndarray:
+    """Each rung's largest standardised score (..., n_scales), offset by the log of its share."""
+    coarser = z.shape[-2] - 1
+    shares = np.append(np.full(coarser, COARSE_SHARE / max(coarser, 1)), 1)
+    return np.asarray(z.max(-1) + np.log(shares))
+
+
+@dataclass(frozen=True)
+class Null:
+    """Standardised scores z (n, n_scales, n_tests) of calibration fields, from one fold or more.
+
+    Scores that are ranked against them have a first axis more, for each fold's model.
+    """
+
+    z: np.ndarray
+    weights: np.ndarray
+    ids: np.ndarray
+    folds: np.ndarray
+
+    @classmethod
+    def of(cls, each: Sequence[Calibration]) -> Self:
+        parts = [
+            (c.standard(c.null), c.weights, c.ids, np.full(len(c.ids), k))
+            for k, c in enumerate(each)
+        ]
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _so_far(
         self, scores: np.ndarray, null: np.ndarray, leave_out: np.ndarray | None
@@ -162,33 +190,34 @@ class Calibration:
 
         The running maximum over scales is ranked against the simulations' maximum over all scales.
         """
-        largest = np.maximum.accumulate(scores, axis=1)
+        largest = np.maximum.accumulate(scores, axis=-1)
         overall = np.broadcast_to(null.max(1, keepdims=True), null.shape)
         return self._rank(largest, overall, leave_out)
 
     def _rank(
         self, scores: np.ndarray, null: np.ndarray, leave_out: np.ndarray | None = None
     ) -> np.ndarray:
-        """Each column of `scores` (n, ...) against that of `null`."""
-        columns = zip(scores.reshape(len(scores), -1).T, null.reshape(len(null), -1).T, strict=True)
-        p = [rank_p_values(a, b, self.weights, self.ids, leave_out) for a, b in columns]
-        return np.stack(p, axis=1).reshape(scores.shape)
+        """Each column of `scores` (n_folds, n, ...) against that of `null`."""
+        each = np.moveaxis(scores.reshape(*scores.shape[:2], -1), -1, 0)
+        columns = zip(each, null.reshape(len(null), -1).T, strict=True)
+        p = [rank_p_values(a, b, self.weights, self.ids, leave_out, self.folds) for a, b in columns]
+        return np.stack(p, axis=1).reshape(scores.shape[1:])
 
     def verdict(
         self,
-        scores: np.ndarray,
+        z: np.ndarray,
         scales: np.ndarray,
         tests: list[str],
         leave_out: np.ndarray | None = None,
     ) -> Verdict:
         """To judge calibration fields themselves, give their simulations (n,) as `leave_out`."""
-        z, null = self.standard(scores), self.standard(self.null)
+        null = self.z
         # Every rung meets the overall threshold, so faithful data are cut short 5% of the time.
-        corrected = self._so_far(self._weighted(scores), self._weighted(self.null), leave_out)
-        p_values = self._rank(z.max(2), null.max(2), leave_out)
+        corrected = self._so_far(_weighted(z), _weighted(null), leave_out)
+        p_values = self._rank(z.max(-1), null.max(-1), leave_out)
         # Once data have failed, coarse rungs get no benefit of the doubt. A fault tends to begin
         # before it is plain, so the last trusted rung must also pass by itself.
-        clear = (corrected > ALPHA) & (self._so_far(z.max(2), null.max(2), leave_out) > ALPHA)
+        clear = (corrected > ALPHA) & (self._so_far(z.max(-1), null.max(-1), leave_out) > ALPHA)
         trusted = np.where(clear & (p_values > ALPHA), scales, 0.0).max(1)
         found = Verdict(
             scales=scales.copy(),
@@ -200,8 +229,8 @@ class Calibration:
             test_p_values=self._rank(z, null, leave_out),
             smallest_p_value=self.smallest_p_value,
             probes={
-                test.removesuffix(ALONE): self._only(i).verdict(
-                    scores[..., [i]], scales, ["all"], leave_out
+                test.removesuffix(ALONE): replace(self, z=null[..., [i]]).verdict(
+                    z[..., [i]], scales, ["all"], leave_out
                 )
                 for i, test in enumerate(tests)
                 if test.endswith(ALONE)
@@ -209,21 +238,21 @@ class Calibration:
         )
         return replace(found, trusted_scale=found.trusted_scales.min(1))
 
-    def _only(self, test: int) -> Self:
-        parts = {name: getattr(self, name)[..., [test]] for name in ("centre", "spread", "null")}
-        return replace(self, **parts)
-
     @property
     def smallest_p_value(self) -> float:
-        return float(self._rank(np.array([np.inf]), np.zeros(len(self.null)))[0])
+        return float(self._rank(self.as_every_model(np.array([np.inf])), np.zeros(len(self.z)))[0])
+
+    def as_every_model(self, z: np.ndarray) -> np.ndarray:
+        """Scores that only one model may give, such as a simulation's, repeated for each."""
+        return np.broadcast_to(z, (self.folds.max() + 1, *z.shape))
 
     def false_alarms(self, quantiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rate in each third of each parameter's prior, and its error, both (d, 3).
 
         `quantiles` (n, d) place the calibration fields in the prior.
         """
-        overall = self.overall(self.null)
-        alarm = self._rank(overall, overall, leave_out=self.ids) <= ALPHA
+        overall = _weighted(self.z).max(1)
+        alarm = self._rank(self.as_every_model(overall), overall, leave_out=self.ids) <= ALPHA
         third = np.minimum((3 * quantiles).astype(int), 2)
         rate, error = np.full((2, quantiles.shape[1], 3), np.nan)
         for i, j in np.ndindex(rate.shape):

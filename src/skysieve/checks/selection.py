@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from skysieve.checks.calibrator import Calibrator
+from skysieve.checks.calibrator import CrossConformal
 from skysieve.checks.contaminations import search
 from skysieve.checks.coverage import Coverage
 from skysieve.checks.robustness import Robustness
@@ -32,13 +32,13 @@ class Selection:
 
 class CutSelection(Stage):
     name = "safeguards"
-    version = 2
+    version = 3
     fitted_twins: Sequence[str] = ()
     """The contaminations that the posterior marginalises, and so has seen half the twins of."""
     result: Selection
 
-    def __init__(self, estimator: PosteriorEstimator, calibrator: Calibrator) -> None:
-        super().__init__(estimator.design, estimator, calibrator)
+    def __init__(self, estimator: PosteriorEstimator, calibrator: CrossConformal) -> None:
+        super().__init__(estimator.design, estimator, *calibrator.stages)
         self.estimator, self.calibrator = estimator, calibrator
 
     def settings(self, job: Job) -> list[Any]:
@@ -87,7 +87,8 @@ class CutSelection(Stage):
         if len(np.unique(mocks.ids[has_cut])) > 1:
             kept, cut = mocks.take(has_cut), cut[has_cut]
             t = estimator.compressor.at(job.simulations.take(kept.rows), cut)
-            posteriors = [estimator.posterior(t, cut, design.prior)]
+            folds = estimator.compressor.linear.folds_of_rows(kept.rows)
+            posteriors = [estimator.out_of_fold(t, cut, design.prior, folds)]
             tested = job.config.coverage.parameters
             coverage = try_coverage(
                 estimator, posteriors, kept, np.array([np.nan]), tested

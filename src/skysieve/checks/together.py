@@ -169,8 +169,12 @@ class JointGoodnessOfFit(JointScores):
         """Where the joint estimates stand in a field's vector."""
 
     def _vectors(self, z: np.ndarray) -> np.ndarray:
-        # Not the cross-fitted estimates: their folds' offsets would not average away.
-        linear, cuts, projected = self.linear, self.design.cuts, self.linear.project(z)
+        # One member's, for every field: the folds' own offsets would not average away.
+        linear, cuts, projected = (
+            self.linear,
+            self.design.cuts,
+            self.linear.project(z, self.calibrator.member),
+        )
         own = [linear.by_probe(projected).reshape(len(z), -1)] if len(cuts.probes) > 1 else []
         return np.hstack([z, *own, *(linear.estimate(projected, cut) for cut in cuts.rungs)])
 

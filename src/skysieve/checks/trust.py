@@ -66,6 +66,14 @@ def doubts(
     return list(reasons)
 
 
+def likelihood_doubt(validation: Validation, together: bool, other_prior: bool) -> str:
+    """Why posteriors that take the likelihood, unlike the quoted ones, are distrusted, or ""."""
+    if together and validation.together:
+        return "" if validation.together.passes else "fields together fail their coverage test"
+    fails = (together or other_prior) and validation.likelihood and not validation.likelihood.passes
+    return "the likelihood fails its coverage test" if fails else ""
+
+
 def shifted_together(
     estimator: PosteriorEstimator, observed: Observed, cut: np.ndarray, robustness: Robustness
 ) -> str:

@@ -1,25 +1,30 @@
 """What held-out simulations say of the posteriors: coverage, widths, and gains over a baseline."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from skysieve.checks.calibrator import Calibrator, HeldOut
+from skysieve.checks.calibrator import CrossConformal, HeldOut
 from skysieve.checks.coverage import Coverage, assess, rank_truths
 from skysieve.checks.learning_curve import LearningCurve, learning_curve
-from skysieve.errors import SamplingError
+from skysieve.errors import InputError, SamplingError
 from skysieve.inference.estimator import PosteriorEstimator
+from skysieve.inference.npe_or_nle import NPEorNLE
 from skysieve.inference.posterior import Posterior
+from skysieve.inference.recalibration import Recalibration
 from skysieve.inference.summary import Summary, covariance, figure_of_merit
 from skysieve.parameters.priors import Prior
+from skysieve.parameters.weights import effective_size
 from skysieve.progress import track
+from skysieve.simulations.grouped import group_totals
+from skysieve.simulations.split import MIN_HELD_OUT
 from skysieve.stage import Job, Stage
 from skysieve.store.stage_files import StageFiles
 from skysieve.streams import stream
 
-MOCKS, BASELINE_MOCKS, SHOWN_PREDICTIONS = 1000, 250, 300
+MOCKS, BASELINE_MOCKS, BOXES, SHOWN_PREDICTIONS = 1000, 250, 400, 300
 
 
 @dataclass(frozen=True)
@@ -57,32 +62,41 @@ def try_coverage(
     mocks: HeldOut,
     scales: np.ndarray,
     parameters: list[str] | None,
+    fit: Recalibration | None = None,
+    prior: Prior | None = None,
 ) -> CoverageTrial:
-    """TARP, HPD and SBC rank tests of the named `parameters`, with posteriors for each scale."""
-    design, prior, draws = estimator.design, estimator.design.prior, estimator.draws
+    """TARP, HPD and SBC rank tests of the named `parameters`, with posteriors for each scale.
+
+    Every derived parameter is ranked too. The posteriors' recalibration `fit` and their `prior` are
+    by default the estimator's. They may have nuisance parameters after the prior's.
+    """
+    design, prior, draws = estimator.design, prior or estimator.design.prior, estimator.draws
     chosen, rng = design.subset(parameters), stream(design.seed, "coverage")
     truth, sampled = prior.standardise(mocks.theta), np.ones(len(mocks.theta), bool)
     log_prior, references = prior.log_marginal(truth, chosen), prior.draw(len(truth), rng)
+    d = len(prior.names)
     ranks, std, merit = [], [], []
     for posterior in track(posteriors, "testing coverage"):
-        u, log_q = posterior.draw(draws, rng), None
+        u, log_q = posterior.for_checks().draw(draws, rng)[..., :d], None
         failed = np.isnan(u).any((1, 2))
         sampled &= ~failed
         theta = prior.with_derived(prior.physical(u))
         std.append(theta.std(1))
         merit.append(figure_of_merit(covariance(theta[..., prior.index(design.plane)])))
         u[failed] = prior.draw(draws, rng)  # stand-ins, which are dropped below
-        if len(chosen) == len(prior.names):
+        if len(chosen) == len(posterior.names):
             log_q = posterior.log_density(np.concatenate([truth[:, None], u], axis=1))
             sampled &= ~np.isnan(log_q).any(1)
         arguments = u[..., chosen], truth[:, chosen], references[:, chosen], log_prior, log_q
-        ranks.append(rank_truths(*arguments))
+        derived = np.hstack([prior.with_derived(mocks.theta)[:, None], theta])[..., d:]
+        ranks.append(rank_truths(*arguments, derived))
     if sampled.sum() < 2:
         raise SamplingError(
             "The sampler failed for the held-out simulations. Infer fewer parameters."
         )
     names, kept = [prior.names[i] for i in chosen], mocks.take(sampled)
-    found = assess([r.take(sampled) for r in ranks], names, scales, kept.weights, kept.ids, rng)
+    ranks, fit = [r.take(sampled) for r in ranks], fit or estimator.recalibration
+    found = assess(ranks, names, scales, kept.weights, kept.ids, rng, [*prior.derived], fit)
     shown = rng.permutation(np.flatnonzero(sampled))[:SHOWN_PREDICTIONS]
     return CoverageTrial(
         replace(found, n_failed=int((~sampled).sum())),
@@ -126,22 +140,26 @@ class Validation:
     sufficiency: LearningCurve | None
     """Whether more simulations would help."""
     probes: list[ProbeValidation]
+    likelihood: Coverage | None = None
+    """At the finest rung, of the NLE that another prior takes in a run that quotes NPE."""
+    together: Coverage | None = None
+    """Of each held-out simulation's fields together, at the finest rung."""
 
 
 class ValidationStage(Stage):
     """It tests the posteriors before any observation is looked at."""
 
-    name = "validation"
+    name, version = "validation", 2
     has_learning_curve = True
     result: Validation
 
     def __init__(
         self,
         estimator: PosteriorEstimator,
-        calibrator: Calibrator,
+        calibrator: CrossConformal,
         baseline: PosteriorEstimator | None,
     ) -> None:
-        super().__init__(estimator.design, estimator, calibrator, *filter(None, [baseline]))
+        super().__init__(estimator.design, estimator, *calibrator.stages, *filter(None, [baseline]))
         self.estimator, self.calibrator, self.baseline = estimator, calibrator, baseline
 
     def settings(self, job: Job) -> list[Any]:
@@ -151,21 +169,60 @@ class ValidationStage(Stage):
     def mocks(self) -> HeldOut:
         return self.calibrator.held_out.at_most(MOCKS)
 
-    def coverage(self, parameters: list[str] | None) -> CoverageTrial:
-        """At every rung, for all the parameters or those named."""
-        mocks, ladder = self.mocks, self.design.cuts.ladder
-        posteriors = self.estimator.at_rungs(mocks.summaries)
-        return try_coverage(self.estimator, posteriors, mocks, ladder, parameters)
+    def coverage(self, parameters: list[str] | None, prior: Prior | None = None) -> CoverageTrial:
+        """At every rung, for all the parameters or those named. The mocks follow `prior`."""
+        cuts, mocks = self.design.cuts, self.mocks if prior is None else self._under(prior)
+        posteriors = self.estimator.at_cuts(mocks.summaries, cuts.rungs, mocks.rows, prior)
+        return try_coverage(self.estimator, posteriors, mocks, cuts.ladder, parameters, None, prior)
+
+    def _under(self, prior: Prior) -> HeldOut:
+        held = self.calibrator.held_out
+        new, old = (
+            p.log_density(p.standardise(held.theta)) + p.log_jacobian(held.theta)
+            for p in (prior, self.design.prior)
+        )
+        weights = held.weights * np.exp(new - old)
+        effective = effective_size(group_totals(weights, held.ids)) if weights.any() else 0
+        outside = 1 - self.design.prior.contains(prior.reference).mean()
+        if effective < MIN_HELD_OUT or outside > 0.01:
+            raise InputError(
+                f"Coverage cannot be tested under this prior. The held-out simulations are worth "
+                f"{effective:.0f} drawn from it, and {outside:.0%} of it lies outside the run's."
+            )
+        return replace(held, weights=weights).take(weights > 0).at_most(BASELINE_MOCKS)
 
     def _try(
         self, job: Job, estimator: PosteriorEstimator, mocks: HeldOut, cuts: np.ndarray
     ) -> CoverageTrial:
-        t = estimator.compressor(job.simulations.take(mocks.rows), cuts).swapaxes(0, 1)
-        each = [
-            estimator.posterior(s, np.tile(cut, (len(s), 1)), self.design.prior)
-            for s, cut in zip(t, cuts, strict=True)
-        ]
+        t = estimator.compressor(job.simulations.take(mocks.rows), cuts)
+        each = estimator.at_cuts(t, cuts, mocks.rows)
         return try_coverage(estimator, each, mocks, cuts.max(1), job.config.coverage.parameters)
+
+    def _by_likelihood(self, job: Job) -> tuple[Coverage | None, Coverage | None]:
+        """`Validation.likelihood`, and `Validation.together`."""
+        estimator, held, cuts = self.estimator, self.calibrator.held_out, self.design.cuts
+        if not (isinstance(estimator, NPEorNLE) and estimator.is_recalibrated):
+            return None, None
+
+        def test(by: Callable[..., Posterior], t: np.ndarray, mocks: HeldOut, fit: Any) -> Coverage:
+            folds = estimator.compressor.linear.folds_of_rows(mocks.rows)
+            posteriors = [by(t, np.tile(cuts.rungs[-1], (len(t), 1)), folds)]
+            tested = job.config.coverage.parameters
+            return try_coverage(
+                estimator, posteriors, mocks, cuts.ladder[-1:], tested, fit
+            ).coverage
+
+        single = together = None
+        if estimator.route == "flow" and estimator.nle.is_fitted:
+            mocks, fit = held.at_most(BOXES), estimator.recalibrations.likelihood
+            single = test(estimator.by_likelihood, mocks.summaries[:, -1], mocks, fit)
+        if estimator.has_whole_boxes:
+            boxes = np.searchsorted(held.rows, job.simulations.whole_boxes(held.rows, BOXES))
+            mocks = replace(held.take(boxes[:, 0]), weights=np.ones(len(boxes)))
+            together = test(
+                estimator.by_box, held.summaries[boxes, -1], mocks, estimator.of_together
+            )
+        return single, together
 
     def _gains(self, job: Job, whole: CoverageTrial, cuts: np.ndarray) -> Gains | None:
         if self.baseline is None:
@@ -185,9 +242,9 @@ class ValidationStage(Stage):
         curve = None
         if self.has_learning_curve:
             curve = learning_curve(self.estimator, job.simulations, self.mocks)
-        files.write(
-            "validation", Validation(trial.coverage, trial.predictions, gains, curve, probes)
-        )
+        others = self._by_likelihood(job)
+        found = Validation(trial.coverage, trial.predictions, gains, curve, probes, *others)
+        files.write("validation", found)
 
     def load(self, files: StageFiles) -> None:
         self.result = files.read("validation", Validation)

@@ -85,6 +85,10 @@ class Geometry(ABC):
     def augment(self, x: Tensor, rng: np.random.Generator) -> Tensor:
         """Each field of `x` under its own random symmetry."""
 
+    def views(self, x: Tensor) -> list[Tensor]:
+        """Fields `x` under the symmetries that a trained network's features are averaged over."""
+        return [x]
+
     @abstractmethod
     def picture(self, x: np.ndarray, k: float) -> np.ndarray:
         """One channel, already cut at `k`, as an image (2-D) or a curve (1-D, NaN where cut)."""

@@ -37,6 +37,9 @@ class Box(Flat):
             places = (places[..., None] + along[:, None]).flatten(1)
         return x.flatten(2).gather(2, places[:, None].expand(-1, x.shape[1], -1)).view(x.shape)
 
+    def views(self, x: Tensor) -> list[Tensor]:
+        return [x, x.mT.flip(self.grid.axes)]
+
     def rearranged(self, x: np.ndarray) -> dict[str, np.ndarray]:
         """The statistics ignore flips, but see a transposition of anisotropic maps."""
         return {"transposed": x.transpose(0, *range(x.ndim - 1, 0, -1))}

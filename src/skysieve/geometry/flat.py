@@ -67,5 +67,8 @@ class Flat(Geometry):
         factors = transfer(grid.q.reshape(1, -1)).reshape(-1, *grid.q.shape) * (grid.q > 0)
         return self.extract(grid.field(grid.modes(self.embed(x, torch.tensor(math.inf))) * factors))
 
+    def views(self, x: Tensor) -> list[Tensor]:
+        return [x, x.flip(self.grid.axes)]
+
     def picture(self, x: np.ndarray, k: float) -> np.ndarray:
         return x if x.ndim == 2 else x[len(x) // 2]

@@ -33,6 +33,9 @@ class Batch:
     def c(self) -> Tensor:
         return torch.cat([self.given, self.code], -1)
 
+    def of_member(self, k: int) -> "Batch":
+        return Batch(*(part[k, None] for part in vars(self).values()))
+
 
 @dataclass(frozen=True)
 class Conditional:
@@ -41,7 +44,7 @@ class Conditional:
     density: "Density"
     c: Tensor
     kept: Tensor
-    inflation: Tensor | None
+    widen: float
 
     def log_prob(self, x: Tensor) -> Tensor:
         """Shape (members, n). With x (1, N, 1, D), each of N values everywhere: (members, N, n)."""
@@ -59,24 +62,19 @@ class Density(nn.Module, ABC):
     batch: int
     """Examples for each member in a training step."""
 
-    def forward(
-        self, c: Tensor, kept: Tensor | None = None, inflation: Tensor | None = None
-    ) -> Conditional:
-        """Values that are not `kept` (members, n, D) are marginalised.
-
-        `inflation` (2, D) shrinks each value's mean by that fraction, and adds to its log width.
-        """
+    def forward(self, c: Tensor, kept: Tensor | None = None, widen: float = 0.0) -> Conditional:
+        """Values not `kept` (members, n, D) are marginalised. `widen` adds to log sigma."""
         kept = c.new_ones(*c.shape[:-1], self.d) if kept is None else kept
         c, kept = beside(self, c, kept)
-        return Conditional(self, c, kept, inflation)
+        return Conditional(self, c, kept, widen)
 
-    def of(self, batch: Batch, inflation: Tensor | None = None) -> Tensor:
+    def of(self, batch: Batch) -> Tensor:
         """The log density (members, n) of a batch's values."""
-        return self.forward(batch.c, batch.kept, inflation).log_prob(batch.x)
+        return self.forward(batch.c, batch.kept).log_prob(batch.x)
 
     @abstractmethod
     def start(self, batch: Batch) -> None:
-        """Set the scalings from training examples."""
+        """Set the scalings from each member's training examples."""
 
     @abstractmethod
     def phases(self, examples: int, steps: int | None) -> dict[str, Schedule]:

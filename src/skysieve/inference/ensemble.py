@@ -4,8 +4,6 @@ Inside, the batch is the last axis: the tensors are narrow, and that keeps the w
 """
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -14,31 +12,10 @@ from torch.nn import functional as F
 
 from skysieve.devices import like
 from skysieve.inference.density import LOG_ROOT_TAU, Batch, Conditional, Density
-from skysieve.training.loop import Schedule
+from skysieve.training.loop import Schedule, weight_decay
+from skysieve.training.members import MLPs, soft_clip
 
 EMBEDDING = 8
-
-
-class MLPs(nn.Module):
-    """`count` independent MLPs, on inputs (count, sizes[0], n). They start by returning 0."""
-
-    def __init__(self, count: int, sizes: Sequence[int]) -> None:
-        super().__init__()
-        self.weights = nn.ParameterList(
-            torch.randn(count, b, a) / math.sqrt(a) for a, b in pairwise(sizes)
-        )
-        self.biases = nn.ParameterList(0.3 * torch.randn(count * b) for b in sizes[1:])
-        nn.init.zeros_(self.weights[-1])
-        nn.init.zeros_(self.biases[-1])
-
-    def forward(self, x: Tensor, which: slice = slice(None)) -> Tensor:
-        for i, (w, b) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = torch.baddbmm(b.view(len(w), -1, 1)[which], w[which], F.silu(x) if i else x)
-        return x
-
-
-def _soft(z: Tensor, limit: float) -> Tensor:
-    return limit * torch.tanh(z / limit)
 
 
 def _least_squares(x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
@@ -89,7 +66,7 @@ class Ensemble(Density):
         for name, index in zip(("below", "left"), torch.tril_indices(d, d, -1), strict=True):
             self.register_buffer(name, index, persistent=False)
         self.trunk = MLPs(members, [context, 64, 64, 64, EMBEDDING + 3 * d + len(self.below)])
-        self.warp = nn.Parameter(torch.tensor([0.1, 0.0]).repeat_interleave(members * d))
+        self.warp = nn.Parameter(torch.tensor([0.1, 0.0]).repeat_interleave(d).repeat(members))
         inputs = d + context + EMBEDDING + 1
         self.first = nn.Parameter(torch.randn(members, d * hidden, inputs) / math.sqrt(context + 2))
         self.mixtures = MLPs(members * d, [hidden, hidden, 3 * components])
@@ -99,9 +76,9 @@ class Ensemble(Density):
         shapes = {
             "centre": (d + context, 1),
             "spread": (d + context, 1),
-            "slope": (d, (given + 1) * (codes + 1)),
-            "log_scale": (d, codes + 1),
-            "limits": (2, d, 1),
+            "slope": (members, d, (given + 1) * (codes + 1)),
+            "log_scale": (members, d, codes + 1),
+            "limits": (members, 2, d, 1),
             "mixed": (),
         }
         for name, shape in shapes.items():
@@ -110,9 +87,10 @@ class Ensemble(Density):
     def phases(self, examples: int, steps: int | None) -> dict[str, Schedule]:
         steps = steps or int(np.clip(130 * examples / self.batch, 1000, 8000))
         interval = max(50, steps // 40)
+        decay = weight_decay(examples)
         return {
-            "Gaussian": Schedule(steps, 1e-2, 0.05, interval, patience=8),
-            "mixture": Schedule(steps, 1e-2, 0.05, interval, patience=5, gain=0.005),
+            "Gaussian": Schedule(steps, 1e-2, decay, interval, patience=8),
+            "mixture": Schedule(steps, 1e-2, decay, interval, patience=5, gain=0.005),
         }
 
     def enter(self, phase: str) -> None:
@@ -133,42 +111,47 @@ class Ensemble(Density):
 
     @torch.no_grad()
     def start(self, batch: Batch) -> None:
-        at = self(batch.c, batch.kept)
-        kept, context, examples = at.kept[0].T.float(), at.c[0].T, batch.x.to(at.c.device)
-        values = torch.cat([examples[0].T, context])
-        w = F.pad(kept, (0, 0, 0, len(context)), value=1)
+        at, examples = self(batch.c, batch.kept), batch.x.to(self.centre.device)
+        values = torch.cat([examples, at.c], -1).flatten(0, 1).T
+        w = F.pad(at.kept.flatten(0, 1).T.float(), (0, 0, 0, at.c.shape[-1]), value=1)
         count = w.sum(1, keepdim=True).clamp(min=1)
         self.centre.copy_((w.double() * values).sum(1, keepdim=True) / count)
         spread = ((w * (values - self.centre) ** 2).sum(1, keepdim=True) / count).sqrt()
         self.spread.copy_(torch.where(spread > 1e-6, spread, 1))
         self.spread[self.d + self.given :] = 1  # a rare code would else be a huge one
-        x = self._warped(examples[:, None])[0][0, :, 0]
-        terms, code = (part[0] for part in self._linear_terms(self._context(at)))
-        scale = torch.ones_like(x)
-        for _ in range(3):
-            self.slope.copy_(_least_squares(terms, x, kept / scale**2))
-            r = (x - self.slope @ terms).abs() / scale
-            typical = (r * kept).sum(1, keepdim=True) / count[: self.d]
-            self.log_scale += _least_squares(code, (r + 0.5 * typical + 1e-6).log(), kept)
-            scale = (self.log_scale @ code).clamp(-9, 3).exp()
-        r = (x - self.slope @ terms) / scale * kept
-        covariance = (r @ r.T / (count @ count.T)[: self.d, : self.d].sqrt()).double()
+        x, context = self._warped(examples[:, None])[0][:, :, 0], self._context(at)
+        for k in range(self.members):
+            terms, code = (part[0] for part in self._linear_terms(context[k, None]))
+            self._start_member(k, x[k], at.kept[k].T.float(), terms, code)
+
+    def _start_member(self, k: int, x: Tensor, kept: Tensor, terms: Tensor, code: Tensor) -> None:
+        """A linear fit to x (D, n), weighted by a scatter whose log is linear in the `code`."""
+        slope, log_scale = self.slope[k], self.log_scale[k]
+        scale, count = torch.ones_like(x), kept.sum(1, keepdim=True).clamp(min=1)
+        for _ in range(2):
+            slope.copy_(_least_squares(terms, x, kept / scale**2))
+            for _ in range(2):
+                r = (x - slope @ terms).abs() / scale
+                typical = (r * kept).sum(1, keepdim=True) / count
+                log_scale += _least_squares(code, (r + 0.5 * typical + 1e-6).log(), kept)
+                scale = (log_scale @ code).clamp(-9, 3).exp()
+        r = (x - slope @ terms) / scale * kept
+        covariance = (r @ r.T / (count @ count.T).sqrt()).double()
         rms = covariance.diagonal().sqrt().clamp(min=1e-3)
-        self.log_scale[:, -1] += rms.log()
-        log_scale = self.log_scale @ code
-        for limit, sign in zip(self.limits, (1, -1), strict=True):
-            limit[:, 0] = sign * (sign * log_scale).where(kept > 0, 3.0).amin(1)
+        log_scale[:, -1] += rms.log()
+        for limit, sign in zip(self.limits[k], (1, -1), strict=True):
+            limit[:, 0] = sign * (sign * log_scale @ code).where(kept > 0, 3.0).amin(1)
         correlation = (covariance / rms / rms[:, None]).fill_diagonal_(1 + 1e-5)
         # Absent values can leave it indefinite. The network then finds the correlations itself.
         root, failed = torch.linalg.cholesky_ex(correlation)
         if not failed:
             whitening = root.inverse() * root.diagonal()[:, None]
             start = torch.cat([root.diagonal().log(), -whitening[self.below, self.left]])
-            self.trunk.biases[-1].view(self.members, -1)[:, -len(start) :] = start
+            self.trunk.biases[-1].view(self.members, -1)[k, -len(start) :] = start
 
     def _bend(self) -> tuple[Tensor, Tensor]:
         """The strength and the offset of the sinh, each (members, D, 1, 1)."""
-        a, b = _soft(self.warp, 2).view(2, self.members, self.d, 1, 1)
+        a, b = soft_clip(self.warp, 2).view(self.members, 2, self.d, 1, 1).unbind(1)
         return a.abs() + 1e-2, b
 
     def _warped(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -182,7 +165,7 @@ class Ensemble(Density):
         log_slope = ((up + down) / (b.cosh() * spread)).log() - 1e3 * (v - kept).abs()
         return (up - down - b.sinh()) / (a * b.cosh()), log_slope
 
-    def _gaussian(self, context: Tensor, inflation: Tensor | None) -> list[Tensor]:
+    def _gaussian(self, context: Tensor, widen: float) -> list[Tensor]:
         """The mean, the log widths before and after decorrelation, and the slopes between.
 
         Last come the features that the mixtures depend on.
@@ -191,12 +174,10 @@ class Ensemble(Density):
         learned, out = self.trunk(context).tensor_split([EMBEDDING], 1)
         features = torch.cat([context, learned, torch.ones_like(context[:, :1])], 1)
         shift, outer, inner, slopes = out.tensor_split([self.d, 2 * self.d, 3 * self.d], 1)
-        log_scale = (self.log_scale @ code).clamp(self.limits[0], self.limits[1])
-        mean, outer = self.slope @ terms + log_scale.exp() * shift, log_scale + _soft(outer, 12)
-        if inflation is not None:
-            inflation = inflation.to(mean.device)
-            mean, outer = mean * (1 - inflation[0, :, None]), outer + inflation[1, :, None]
-        return [part[:, :, None] for part in (mean, outer, _soft(inner, 12), slopes, features)]
+        log_scale = (self.log_scale @ code).clamp(self.limits[:, 0], self.limits[:, 1])
+        mean = self.slope @ terms + log_scale.exp() * shift
+        outer = log_scale + soft_clip(outer, 12) + widen
+        return [part[:, :, None] for part in (mean, outer, soft_clip(inner, 12), slopes, features)]
 
     def _mixture_log_prob(self, z: Tensor, out: Tensor) -> Tensor:
         """Of z (count, n), under the mixtures that `out` (count, 3 components, n) describes."""
@@ -211,13 +192,13 @@ class Ensemble(Density):
     def evaluate(self, x: Tensor, at: Conditional) -> Tensor:
         context, kept = self._context(at), at.kept.mT[:, :, None].contiguous()
         y, log_slope = self._warped(x if x.ndim == 4 else x[:, None])
-        mean, outer, inner, slopes, features = self._gaussian(context, at.inflation)
+        mean, outer, inner, slopes, features = self._gaussian(context, at.widen)
         r = (y - mean) * (-outer).exp() * kept
         z = r.index_add(1, self.below, slopes * r.index_select(1, self.left), alpha=-1)
         z = (z * (-inner).exp() * kept).clamp(-1e8, 1e8)
         log_p = -z * z / 2
         if self.mixed:
-            inputs = torch.cat([_soft(z, 4), features.expand(-1, -1, z.shape[2], -1)], 1)
+            inputs = torch.cat([soft_clip(z, 4), features.expand(-1, -1, z.shape[2], -1)], 1)
             hidden = F.silu(self.first * self.earlier @ inputs.flatten(2))
             out = self.mixtures(hidden.view(-1, self.hidden, hidden.shape[-1]))
             log_p = self._mixture_log_prob(z.flatten(2).flatten(0, 1), out).view(z.shape)
@@ -226,7 +207,7 @@ class Ensemble(Density):
 
     def draw(self, size: int, rng: np.random.Generator, at: Conditional) -> tuple[Tensor, Tensor]:
         context, kept = self._context(at), at.kept.mT[:, :, None]
-        mean, outer, inner, slopes, features = self._gaussian(context, at.inflation)
+        mean, outer, inner, slopes, features = self._gaussian(context, at.widen)
         shape = (self.members, self.d, size, context.shape[-1])
         z = like(mean, rng.standard_normal(shape, np.float32)) * kept
         log_p = self._mix(z, features, kept, rng) if self.mixed else -z * z / 2
@@ -257,5 +238,5 @@ class Ensemble(Density):
             value = mean.gather(1, which) + log_sigma.gather(1, which).exp() * z[:, [i]].flatten(2)
             z[:, i] = value.view(z[:, i].shape) * kept[:, i]
             log_p[:, i] = self._mixture_log_prob(value[:, 0], out).view(z[:, i].shape)
-            soft[:, i] = _soft(z[:, i], 4)
+            soft[:, i] = soft_clip(z[:, i], 4)
         return log_p

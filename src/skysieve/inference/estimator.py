@@ -6,6 +6,7 @@ import numpy as np
 
 from skysieve.errors import InputError
 from skysieve.inference.posterior import Posterior
+from skysieve.inference.recalibration import Recalibration
 from skysieve.inference.sampled import LikelihoodPosterior
 from skysieve.parameters.priors import Prior
 from skysieve.simulations.observations import Observed
@@ -23,6 +24,10 @@ class PosteriorEstimator(Stage):
     """What results.json calls it."""
     takes_other_priors = False
     """Whether `posterior` follows its `prior`. The coverage test sees only the run's own."""
+    is_cross_fitted = False
+    """Whether `out_of_fold` holds for training fields. If not, the run sets some aside."""
+    recalibration: Recalibration | None = None
+    """What was fitted to the widths of `posterior`."""
     draws = 200
     """Posterior draws for each field that a coverage test ranks."""
 
@@ -56,6 +61,13 @@ class PosteriorEstimator(Stage):
                 "`together`, or take the fields singly."
             )
 
+    def require_other_priors(self) -> None:
+        if not self.takes_other_priors:
+            raise InputError(
+                f"{type(self).__name__} knows the run's own prior alone. If its `posterior` "
+                "follows the prior that it is given, set `takes_other_priors = True`."
+            )
+
     def check(self, job: Job) -> None:
         if any(observed.together for observed in job.observations.values()):
             self.require_together()
@@ -70,10 +82,27 @@ class PosteriorEstimator(Stage):
             posterior.approximate = False
         return posterior
 
-    def at_rungs(self, t: np.ndarray) -> list[Posterior]:
-        """The posteriors at each rung, from summaries (n, n_scales, size)."""
-        pairs = zip(t.swapaxes(0, 1), self.design.cuts.rungs, strict=True)
-        return [self.posterior(s, np.tile(cut, (len(s), 1)), self.design.prior) for s, cut in pairs]
+    def out_of_fold(
+        self, t: np.ndarray, cut: np.ndarray, prior: Prior, folds: np.ndarray
+    ) -> Posterior:
+        """`posterior`, from the member (n,) that never saw each field. -1 means that none did."""
+        return self.posterior(t, cut, prior)
+
+    def at_cuts(
+        self, t: np.ndarray, cuts: np.ndarray, rows: np.ndarray | None, prior: Prior | None = None
+    ) -> list[Posterior]:
+        """The posteriors at each of `cuts` (m, n_probes), from summaries (n, m, size).
+
+        Simulated fields give their `rows` (n,), and are then predicted out of fold.
+        """
+        folds = self.compressor.linear.folds_of_rows(np.full(len(t), -1) if rows is None else rows)
+        return [
+            self.out_of_fold(s, np.tile(cut, (len(s), 1)), prior or self.design.prior, folds)
+            for s, cut in zip(t.swapaxes(0, 1), cuts, strict=True)
+        ]
+
+    def at_rungs(self, t: np.ndarray, rows: np.ndarray | None = None) -> list[Posterior]:
+        return self.at_cuts(t, self.design.cuts.rungs, rows)
 
     def __call__(
         self,
@@ -89,7 +118,8 @@ class PosteriorEstimator(Stage):
         prior, data = prior or self.design.prior, observed.data
         if not observed.together:
             data = data if rows is None else data.take(rows)
-            return self.posterior(self.compressor.at(data, cut), cut, prior)
+            t = self.compressor.at(data, cut)
+            return self.out_of_fold(t, cut, prior, self.compressor.linear.folds(data))
         return self.joint(observed, cut, prior)
 
     def joint(self, observed: Observed, cut: np.ndarray, prior: Prior) -> Posterior:

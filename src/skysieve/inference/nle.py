@@ -13,20 +13,22 @@ from skysieve.inference.ensemble import Ensemble
 from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood, with_size
 from skysieve.inference.nuisances import at_normal, shared_nuisances
-from skysieve.inference.sampled import LikelihoodPosterior
+from skysieve.inference.sampled import LikelihoodPosterior, with_normals
 from skysieve.parameters.priors import Prior
 from skysieve.simulations.grouped import group_means
+from skysieve.simulations.groups import varies_within
 from skysieve.simulations.simulations import Simulations
-from skysieve.simulations.split import fields_each
+from skysieve.simulations.split import FOLDS, fields_each
 from skysieve.simulations.thinning import thin, thinned_weights
 from skysieve.stage import Job, Notes
 from skysieve.store.stage_files import StageFiles
 from skysieve.streams import seeded_torch, stream
 from skysieve.summaries.compressor import Compressor
 
-MEMBERS = 4
 MAX_FIELDS, PAIRS, MAX_CUTS = 100000, 40000, 32
-SIMULATIONS_PER_ENTRY = 100
+SIMULATIONS_PER_ENTRY, WITH_MODES = 500, 100
+"""A likelihood of the entries themselves overfits with fewer. Several modes repay that sooner."""
+
 FRACTIONS = (0.25, 0.5)
 """The shares of the simulations that the learning curve is measured with."""
 
@@ -51,8 +53,7 @@ class NLE(PosteriorEstimator):
     """
 
     route = "likelihood"
-    sees_compressors_fields = True
-    """Whether it trains on fields that the compressor was fitted on, and must allow for that."""
+    members, pooling, version = FOLDS, Likelihood, 2
     has_learning_curve = True
     takes_other_priors = True
     layout: LikelihoodLayout
@@ -67,24 +68,27 @@ class NLE(PosteriorEstimator):
         self.inputs.append(self.statistics)
         self.codes = self.statistics.context_size + 1
         """The size of the networks' context: the cut, and the number of fields averaged."""
-        self.confined = self.design.confined if compressor.likelihood_size == self.d else {}
+
+    @property
+    def confined(self) -> dict[str, list[int]]:
         """Parameters that only some channels see. With those off, their estimates are dropped."""
+        return self.design.confined if self.compressor.likelihood_size == self.d else {}
 
     @property
     def size(self) -> int:
         """How many numbers the likelihood is of."""
         return len(self.layout.entries) or self.compressor.likelihood_size
 
-    def new_density(self, parameters: int, members: int) -> Density:
-        return Ensemble(self.size, parameters, self.codes, members, 4, 16, bool(self.confined))
+    def new_density(self, parameters: int) -> Density:
+        return Ensemble(self.size, parameters, self.codes, self.members, 4, 16, bool(self.confined))
 
-    def _new(self, nuisances: int = 0, members: int = MEMBERS) -> Likelihood:
+    def _new(self, nuisances: int = 0) -> Likelihood:
         with seeded_torch(self.design.seed, "likelihood's initial weights"):
-            density = self.new_density(self.d + nuisances, members)
-        return Likelihood(density, self.size).to(self.design.cuts.geometry.device).eval()
+            density = self.new_density(self.d + nuisances)
+        return self.pooling(density).to(self.design.cuts.geometry.device).eval()
 
     @property
-    def _has_shared(self) -> bool:
+    def has_shared(self) -> bool:
         return (len(self.layout.nuisances) > 0 or self.design.box_size > 1) and not self.is_baseline
 
     def is_needed(self, job: Job) -> bool:
@@ -95,17 +99,17 @@ class NLE(PosteriorEstimator):
         simulations = job.simulations
         table = [[p.values, p.prior and astuple(p.prior)] for p in simulations.nuisances]
         data = [simulations.theta, table, simulations.nuisance_weights, self.design.box_size]
-        return [type(self).__name__, data, self.confined, self.design.cuts.ladder]
+        return [type(self).__name__, data, self.design.confined, self.design.cuts.ladder]
 
     def fitting_rows(self, simulations: Simulations) -> np.ndarray:
         return np.union1d(simulations.split.training, simulations.split.validation)
 
-    def validation_rows(self, simulations: Simulations, shuffled: np.ndarray) -> np.ndarray:
-        """The fields for early stopping, given the simulations in use in a random order."""
-        return simulations.split.validation
+    def folds(self, simulations: Simulations, shuffled: np.ndarray) -> np.ndarray:
+        """The member (n_fields,) that each field validates, given the shuffled simulations."""
+        return simulations.fold
 
     def _rows(self, simulations: Simulations) -> tuple[np.ndarray, np.ndarray]:
-        """The fields to use, in order of simulation, and which of them are for validation."""
+        """The fields to use (n,), in order of simulation, and each member's fold (members, n)."""
         groups, rng = simulations.groups, stream(self.design.seed, "likelihood's fields")
         rows = self.fitting_rows(simulations)
         rows = rows[simulations.nuisance_weights[rows] > 0]
@@ -115,12 +119,13 @@ class NLE(PosteriorEstimator):
         in_whole_box = np.isin(groups[rows], whole) & (self.design.box_size > 1)
         rows = np.union1d(thin(rows, groups, MAX_FIELDS, rng), rows[in_whole_box])
         rows = rows[np.argsort(simulations.boxes[rows], kind="stable")]
-        return rows, np.isin(rows, self.validation_rows(simulations, shuffled))
+        return rows, self.folds(simulations, shuffled)[rows] == np.arange(self.members)[:, None]
 
     def _entries(self, rows: np.ndarray, simulations: int) -> np.ndarray:
         """A short vector needs no compression, if its entries have a density to learn."""
         varies, none = self.statistics.standardiser.varies, np.empty(0, bool)
-        most = max(self.d + 1, simulations // SIMULATIONS_PER_ENTRY)
+        has_modes = self.compressor.likelihood_size > self.d
+        most = max(self.d + 1, simulations // (WITH_MODES if has_modes else SIMULATIONS_PER_ENTRY))
         if not (self.compressor.passes_entries and 0 < varies.sum() <= most):
             return none
         z = self.statistics.of_simulations(rows[:: -(-len(rows) // 2000)])[:, varies]
@@ -132,7 +137,7 @@ class NLE(PosteriorEstimator):
         """Each simulation's summaries, at several cuts of its own."""
         simulations, compressor, probes = job.simulations, self.compressor, self.design.cuts.probes
         rng, groups = stream(self.design.seed, "likelihood's cuts"), simulations.groups
-        slow = compressor.is_slow and not compressor.passes_entries
+        slow = compressor.is_slow and not (compressor.passes_entries or compressor.is_cross_fitted)
         pairs = PAIRS // 3 if slow else PAIRS * (1 if len(probes) == 1 else 6)
         count = int(np.clip(min(pairs, 128 * (job.steps or PAIRS)) // len(rows), 2, MAX_CUTS))
         index = np.unique(groups[rows], return_inverse=True)[1]
@@ -147,9 +152,8 @@ class NLE(PosteriorEstimator):
         return Pairs(s, kept, context, u, weights, groups[rows])
 
     def fit(self, job: Job, files: StageFiles) -> Notes:
-        simulations = job.simulations
-        seed = self.design.seed
-        (rows, held) = self._rows(job.simulations)
+        simulations, seed = job.simulations, self.design.seed
+        rows, held = self._rows(simulations)
         u = self.design.frame.standardise(simulations.theta[rows])
         nuisances, quantiles = shared_nuisances(
             simulations, rows, u, self.statistics.of_simulations
@@ -158,43 +162,44 @@ class NLE(PosteriorEstimator):
         self.layout = LikelihoodLayout(
             entries, quantiles, np.unique(simulations.theta[rows], axis=0)
         )
-        seen = self.sees_compressors_fields and not len(entries)
 
-        def train(model: Likelihood, training: Pairs, validation: Pairs, name: str) -> np.ndarray:
-            options = seen, job.steps, seed, f"fitting {name}", files.checkpoints
-            return train_likelihood(model, training, validation, *options)
+        def train(model: Likelihood, pairs: Pairs, used: np.ndarray, name: str) -> np.ndarray:
+            options = job.steps, seed, f"fitting {name}", files.checkpoints
+            return train_likelihood(model, pairs, used, held, *options)
 
         pairs, single = self._pairs(job, rows, u), self._new()
-        training, validation = pairs.take(~held), pairs.take(held)
-        histories = {"likelihood": train(single, training, validation, "the likelihood")}
+        histories = {"likelihood": train(single, pairs, ~held, "the likelihood")}
+        notes: Notes = {"histories": histories}
         files.write("layout", self.layout)
         files.write_weights("single", single)
-        if self._has_shared:
+        if self.has_shared:
             weights = thinned_weights(simulations.equal_weights, rows, simulations.groups)
             phi, shared = np.hstack([u, nuisances]), self._new(len(quantiles))
             ids = simulations.boxes[rows] if self.design.box_size > 1 else pairs.ids
             boxes = replace(pairs, phi=phi, weights=weights, ids=ids, box=self.design.box_size)
-            histories["together"] = train(
-                shared, boxes.take(~held), boxes.take(held), "fields together"
-            )
+            histories["together"] = train(shared, boxes, ~held, "fields together")
             files.write_weights("shared", shared)
-        if self.is_baseline or not self.has_learning_curve:
-            return {"histories": histories}
-        rng, lost = stream(seed, "fewer simulations"), []
-        order, examples = rng.permutation(np.unique(training.ids)), validation.draw(1, 4000, rng)
-        for fraction in FRACTIONS:
-            member, fewer = self._new(members=1), order[: round(fraction * len(order))]
-            name = f"{fraction:.0%} of the simulations"
-            train(member, training.take(np.isin(training.ids, fewer)), validation, name)
-            gap = single.each(examples).mean(0) - member.each(examples)[0]
-            lost.append(gap.clamp(-10, 10).mean().item() / np.log(2))
-        return {"histories": histories, "bits_lost": lost}
+            alike = not any(varies_within(ids, x).any() for x in phi.T)
+            notes["boxes_are_universes"] = alike or self.design.box_size == 1
+        is_quoted = len(entries) or not simulations.follow_the_prior
+        if is_quoted and self.has_learning_curve and not self.is_baseline:
+            # The members take the fractions in turn, so one training measures them all.
+            rng, kind = stream(seed, "fewer simulations"), np.arange(self.members) % len(FRACTIONS)
+            order = rng.random(pairs.ids.max() + 1)[pairs.ids]
+            fewer, used = self._new(), order < np.array(FRACTIONS)[kind, None]
+            train(fewer, pairs, used & ~held, "fewer simulations")
+            examples = pairs.drawing(held)(4000, rng)
+            gaps = (
+                (single.each(examples) - fewer.each(examples)).clamp(-10, 10).mean(1).cpu().numpy()
+            )
+            notes["bits_lost"] = np.bincount(kind, gaps) / np.bincount(kind) / np.log(2)
+        return notes
 
     def load(self, files: StageFiles) -> None:
         self.layout = files.read("layout", LikelihoodLayout)
         self.single = self.shared = self._new()
         files.read_weights("single", self.single)
-        if self._has_shared:
+        if self.has_shared:
             self.shared = self._new(len(self.layout.nuisances))
             files.read_weights("shared", self.shared)
 
@@ -228,31 +233,69 @@ class NLE(PosteriorEstimator):
         return self.design.frame.standardise(prior.physical(u))
 
     def posterior(
-        self, t: np.ndarray, cut: np.ndarray, prior: Prior, power: np.ndarray | None = None
+        self,
+        t: np.ndarray,
+        cut: np.ndarray,
+        prior: Prior,
+        power: np.ndarray | None = None,
+        folds: np.ndarray | None = None,
     ) -> LikelihoodPosterior:
-        """Each field's likelihood may be raised to its own `power` (n,)."""
+        """Each field's likelihood may be raised to its own `power` (n,), or be one member's."""
         observed = self.batch(self.data(t, cut), cut)
 
         def log_likelihood(rows: np.ndarray, u: np.ndarray) -> np.ndarray:
-            log_p = likelihood.single(self.single, observed, rows, self.in_frame(prior, u))
+            log_p = likelihood.single(self.single, observed, rows, self.in_frame(prior, u), folds)
             return log_p if power is None else np.asarray(power[rows] * log_p)
 
         return LikelihoodPosterior(prior, cut, log_likelihood, None, self.design.seed)
 
+    def _box_means(
+        self, t: np.ndarray, boxes: np.ndarray, cut: np.ndarray, noise: np.ndarray | None = None
+    ) -> Batch:
+        """Of fields at `cut` (n, n_probes). `noise` gives them the training's jitter."""
+        _, first, sizes = np.unique(boxes, return_index=True, return_counts=True)
+        return self.batch(group_means(self.data(t, cut, noise), boxes), cut[first], sizes)
+
+    def _with_nuisances(self, prior: Prior, u: np.ndarray) -> np.ndarray:
+        inferred, nuisances = np.split(u, [self.d], axis=1)
+        return np.hstack(
+            [self.in_frame(prior, inferred), at_normal(self.layout.nuisances, nuisances)]
+        )
+
     def together(
-        self, t: np.ndarray, boxes: np.ndarray, cut: np.ndarray, prior: Prior
+        self, t: np.ndarray, boxes: np.ndarray, cut: np.ndarray, prior: Prior, power: float = 1.0
     ) -> LikelihoodPosterior:
         """The product over boxes, with the nuisance parameters shared and marginalised once."""
-        order, each, seed = np.lexsort(t.T[::-1]), cut.repeat(len(t), 0), self.design.seed
-        # The jitter of training, which must not depend on the fields' order, or move their mean.
+        order, seed = np.lexsort(t.T[::-1]), self.design.seed
+        # The jitter must not depend on the fields' order, or move their mean.
         noise = stream(seed, "jitter").standard_normal((len(t), self.size))
-        s = group_means(self.data(t[order], each, noise - noise.mean(0)), boxes[order])
-        observed = self.batch(s, each[: len(s)], np.unique(boxes, return_counts=True)[1])
-        quantiles = self.layout.nuisances
+        observed = self._box_means(
+            t[order], boxes[order], cut.repeat(len(t), 0), noise - noise.mean(0)
+        )
 
         def log_likelihood(rows: np.ndarray, u: np.ndarray) -> np.ndarray:
-            inferred, nuisances = np.split(u, [self.d], axis=1)
-            phi = np.hstack([self.in_frame(prior, inferred), at_normal(quantiles, nuisances)])
-            return likelihood.product(self.shared, observed, phi)
+            return power * likelihood.product(self.shared, observed, self._with_nuisances(prior, u))
 
-        return LikelihoodPosterior(prior, cut, log_likelihood, None, seed, len(quantiles))
+        return LikelihoodPosterior(
+            prior, cut, log_likelihood, None, seed, len(self.layout.nuisances)
+        )
+
+    def of_boxes(
+        self, t: np.ndarray, cut: np.ndarray, power: np.ndarray, folds: np.ndarray
+    ) -> LikelihoodPosterior:
+        """`together` for each of n boxes alone, from their summaries t (n, box_size, size).
+
+        The shared nuisance parameters follow the inferred ones.
+        """
+        prior, size = self.design.prior, t.shape[1]
+        boxes = np.arange(len(t)).repeat(size)
+        observed = self._box_means(np.concatenate(t), boxes, cut.repeat(size, 0))
+
+        def log_likelihood(rows: np.ndarray, u: np.ndarray) -> np.ndarray:
+            phi = self._with_nuisances(prior, u)
+            return np.asarray(
+                power[rows] * likelihood.single(self.shared, observed, rows, phi, folds)
+            )
+
+        whole = with_normals(prior, len(self.layout.nuisances))
+        return LikelihoodPosterior(whole, cut, log_likelihood, None, self.design.seed)

@@ -1,135 +1,174 @@
-"""Neural posterior estimation (NPE): posteriors that are read off an amortised flow."""
+"""Neural posterior estimation (NPE): a cross-fitted ensemble of mixture density networks."""
 
-from collections.abc import Callable, Mapping
-from itertools import product
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import logsumexp
-from torch import Tensor, nn
+from torch import Tensor
 
-from skysieve.devices import like
+from skysieve.devices import beside, like
+from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.inference.posterior import Posterior
 from skysieve.parameters.priors import Prior
-from skysieve.summaries.heads import PosteriorFlow, TruncatedFlow
+from skysieve.parameters.resampling import rows_for_members
+from skysieve.simulations.split import FOLDS
+from skysieve.simulations.thinning import thin, thinned_weights
+from skysieve.stage import Job, Notes
+from skysieve.store.stage_files import StageFiles
+from skysieve.streams import seeded_torch, stream
+from skysieve.summaries.cross_fitted import CrossFittedCompressor
+from skysieve.summaries.heads import TruncatedMDN, TruncatedMixture
+from skysieve.training.loop import Schedule, fit, weight_decay
 
-CHUNK, WIDE_CHUNK = 2**15, 2**12
-"""The points that a flow, or a wide MAF, takes at once."""
+COMPONENTS, BATCH, VALIDATION_DRAWS = 4, 128, 3000
+MAX_FIELDS, PAIRS, MAX_CUTS = 100000, 80000, 32
+CHUNK = 2**14
+"""The points that are drawn or evaluated at once."""
+
+WORST = 30.0
+"""No validation field's loss counts for more than this many nats above the median."""
 
 
-class FlowPosterior(Posterior):
-    """Posteriors read off the amortised flow, given each one's summaries and cut `c`.
+class MixturePosterior(Posterior):
+    """Posteriors that are the `mixtures` (n,), in the prior's coordinates."""
 
-    The flow works in the coordinates of `frame`, the simulations' own distribution. That is the
-    prior, except that its edges are estimated. Where it overshoots the prior, the excess is folded
-    back. Where it stops short, its last stretch is doubled in length to fill the gap.
-    """
-
-    def __init__(
-        self, prior: Prior, cut: np.ndarray, flow: PosteriorFlow, c: Tensor, frame: Prior
-    ) -> None:
+    def __init__(self, prior: Prior, cut: np.ndarray, mixtures: TruncatedMixture) -> None:
         super().__init__(prior, cut)
-        self.flow, self.c, self.frame = flow, c, frame
-        self.low, self.high = prior.physical(np.stack([-prior.edges, prior.edges]))
-        self.frame_low, self.frame_high = frame.physical(np.stack([-frame.edges, frame.edges]))
-        bounded = np.isfinite([marginal.support for marginal in prior.marginals.values()]).T
-        gaps = bounded * np.array([self.frame_low - self.low, self.high - self.frame_high])
-        self.unstretched = (
-            np.where(gaps[0] > 0, self.frame_low + gaps[0], -np.inf),
-            np.where(gaps[1] > 0, self.frame_high - gaps[1], np.inf),
-        )
+        self.mixtures = mixtures
 
-    @torch.no_grad()
-    def _apply(self, method: Callable[..., Tensor], x: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """One of the flow's methods, in chunks, on points x (m, d) of the observations `rows`."""
-        chunks = zip(torch.tensor(x).split(CHUNK), torch.tensor(rows).split(CHUNK), strict=True)
-        parts = [method(self.flow(self.c[row]), part).cpu() for part, row in chunks]
-        return torch.cat(parts).numpy()
+    def _in_chunks(self, method: Callable[..., Tensor], *arrays: np.ndarray) -> np.ndarray:
+        """A method of the mixtures, on arrays (n, m, ...)."""
+        n, m = arrays[0].shape[:2]
 
-    def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        noise = rng.standard_normal((len(self) * size, len(self.names)))
-        rows = np.arange(len(self)).repeat(size)
-        theta = self.frame.physical(self._apply(TruncatedFlow.from_noise, noise, rows))
-        theta = 2 * theta - theta.clip(*self.unstretched)
-        theta = (2 * theta.clip(self.low, self.high) - theta).clip(self.low, self.high)
-        u = self.prior.standardise(theta).clip(-self.prior.edges, self.prior.edges)
-        return u.reshape(len(self), size, -1)
+        def along(rows: slice) -> Iterator[np.ndarray]:
+            some = self.mixtures.changed(lambda part: part[rows])
+            for j in range(0, m, CHUNK):
+                parts = (like(some.sigma, x[rows, j : j + CHUNK].astype(float)) for x in arrays)
+                yield method(some, *parts).numpy(force=True)
 
-    def _images(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Points theta (m, d) and their mirror images in the frame, and each one's row of theta."""
-        origins = np.arange(len(theta))
-        for i in range(len(self.names)):
-            below, above = theta.copy(), theta.copy()
-            below[:, i] = 2 * self.low[i] - theta[:, i]
-            above[:, i] = 2 * self.high[i] - theta[:, i]
-            low, high = below[:, i] > self.frame_low[i], above[:, i] < self.frame_high[i]
-            theta = np.vstack([theta, below[low], above[high]])
-            origins = np.concatenate([origins, origins[low], origins[high]])
-        return theta, origins
-
-    def log_density(self, u: np.ndarray) -> np.ndarray:
-        theta = self.prior.physical(np.concatenate(u))
-        excess = theta - theta.clip(*self.unstretched)
-        images, origins = self._images(theta - excess / 2)
-        each = self._apply(
-            TruncatedFlow.log_prob, self.frame.standardise(images), origins // u.shape[1]
-        )
-        log_q = np.full(len(theta), -np.inf)
-        each = np.where(
-            self.frame.contains(images), each + self.frame.log_jacobian(images), -np.inf
-        )
-        np.logaddexp.at(log_q, origins, each)
-        log_q -= np.log(2) * np.count_nonzero(excess, axis=1) + self.prior.log_jacobian(theta)
-        return log_q.reshape(u.shape[:2])
-
-
-def limits(prior: Prior) -> tuple[np.ndarray, np.ndarray]:
-    """The centre and half-width (d,) that map each parameter linearly to [-1, 1]."""
-    low, high = prior.physical(np.stack([-prior.edges, prior.edges]))
-    return (low + high) / 2, (high - low) / 2
-
-
-class FoldedPosterior(Posterior):
-    """`flow` is a zuko flow on parameters scaled to [-1, 1], given the summaries `t`."""
-
-    def __init__(self, prior: Prior, cut: np.ndarray, flow: nn.Module, t: Tensor) -> None:
-        super().__init__(prior, cut)
-        self.flow, self.t = flow, t
-
-    @torch.no_grad()
-    def _each(self, function: Callable[[Tensor, Tensor], Tensor], x: np.ndarray) -> np.ndarray:
-        """function(points, summaries), in chunks, for the points x (n, m, d)."""
-        points, rows = like(self.t, x.astype("f4")).flatten(0, 1), torch.arange(x[..., 0].size)
-        parts = [function(points[r], self.t[r // x.shape[1]]).cpu() for r in rows.split(WIDE_CHUNK)]
-        return torch.cat(parts).unflatten(0, x.shape[:2]).double().numpy()
+        step = max(1, CHUNK // m)
+        return np.vstack([np.hstack([*along(slice(i, i + step))]) for i in range(0, n, step)])
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
         noise = rng.standard_normal((len(self), size, len(self.names)))
-        v = self._each(lambda z, t: self.flow(t).transform.inv(z), noise)
-        folded = 1 - np.abs((np.nan_to_num(v) + 1) % 4 - 2)
-        centre, half = limits(self.prior)
-        return self.prior.standardise(centre + half * folded)
+        return self._in_chunks(TruncatedMixture.from_noise, noise, rng.random(noise.shape[:2]))
 
     def log_density(self, u: np.ndarray) -> np.ndarray:
-        """The sum of the flow's density over the mirror images of each point.
+        return self._in_chunks(TruncatedMixture.log_prob, u)
 
-        There are 3^d. Those in the two parameters nearest to their edges are summed exactly, and
-        every other parameter's images add a factor, as if it were independent.
-        """
-        theta, (centre, half) = self.prior.physical(u), limits(self.prior)
-        v = (theta - centre) / half
-        nearness = np.argsort(np.argsort(-np.abs(v)))
-        exact = min(len(half), 2)
+    def propose(
+        self, rows: np.ndarray, size: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As the proposal for importance sampling."""
+        some = MixturePosterior(
+            self.prior, self.cut[rows], self.mixtures.changed(lambda part: part[rows])
+        )
+        u = some.draw(size, rng)
+        return u, some.log_density(u)
 
-        def log_q(edges: Mapping[int, int]) -> np.ndarray:
-            """At the image in edges[j], -1 or 1, of the jth nearest parameter. 0 is no edge."""
-            image = v
-            for j, edge in edges.items():
-                image = np.where(nearness == j, 2 * edge - v, image) if edge else image
-            return self._each(lambda p, t: self.flow(t).log_prob(p), image)
 
-        corner = [log_q(dict(enumerate(edges))) for edges in product((0, -1, 1), repeat=exact)]
-        total, own = logsumexp(corner, 0), corner[0]
-        for j in range(exact, len(half)):
-            total += logsumexp([own, log_q({j: -1}), log_q({j: 1})], 0) - own
-        return np.asarray(total - np.log(half).sum() - self.prior.log_jacobian(theta))
+class NPE(PosteriorEstimator):
+    """q(u | t, cut), fitted to out-of-fold summaries. The simulations must follow the prior."""
+
+    route = "flow"
+    compressor: CrossFittedCompressor
+
+    def __init__(self, compressor: CrossFittedCompressor, is_wanted: Callable[[Job], bool]) -> None:
+        super().__init__(compressor)
+        self.name, self.is_wanted = f"{compressor.linear.prefix}npe", is_wanted
+        entries = math.prod(self.design.field_shape) * compressor.passes_entries
+        inputs = compressor.size + entries + compressor.statistics.context_size
+        with seeded_torch(self.design.seed, "posterior's initial weights"):
+            self.model = TruncatedMDN(FOLDS, inputs, self.design.prior.edges, COMPONENTS)
+
+    def is_needed(self, job: Job) -> bool:
+        return self.is_wanted(job)
+
+    def settings(self, job: Job) -> list[Any]:
+        return [job.simulations.key, self.design.prior_key, job.steps]
+
+    def _inputs(self, t: np.ndarray, cut: np.ndarray) -> list[Tensor]:
+        """The conditions (n, ...) and estimates (n, d), then the errors' roots and each one's."""
+        frame, levels = self.design.frame, self.compressor.linear.levels
+        # The summaries change only at the levels, so the networks are told no more.
+        level = np.append(0, levels)[np.searchsorted(levels, cut, "right")]
+        t = np.nan_to_num(t).clip(-1e4, 1e4)
+        c = torch.cat([torch.tensor(t), self.compressor.statistics.context(level)], 1).float()
+        estimate = t[:, : len(frame.names)].astype(float)
+        centre = (
+            self.design.in_prior(estimate) + estimate - estimate.clip(-frame.edges, frame.edges)
+        )
+        return beside(
+            self.model, c, *map(torch.tensor, (centre, *self.compressor.error_roots(cut)))
+        )
+
+    def fit(self, job: Job, files: StageFiles) -> Notes:
+        simulations, cuts, seed = job.simulations, self.design.cuts, self.design.seed
+        rows, rng = (
+            np.union1d(simulations.split.training, simulations.split.validation),
+            stream(seed, "npe"),
+        )
+        rows = thin(simulations.inside_prior(rows), simulations.groups, MAX_FIELDS, rng)
+        pairs = min(PAIRS * min(len(cuts.probes), 3), BATCH * (job.steps or PAIRS))
+        cut = cuts.draw(len(rows) * int(np.clip(pairs // len(rows), 2, MAX_CUTS)), rng)
+        cut = cut[: len(rows)] if np.isinf(cut).all() else cut  # there is no other cut
+        count = len(cut) // len(rows)
+        t = self.compressor(simulations.take(rows), cut.reshape(len(rows), count, -1))
+        c, centre, roots, kind = self._inputs(np.concatenate(t), cut)
+        u = like(c, self.design.prior.standardise(simulations.theta[rows]).repeat(count, 0)).float()
+        centre, roots, member = centre.float(), roots.float(), like(c, np.arange(FOLDS)[:, None])
+
+        def log_q(model: TruncatedMDN, picked: np.ndarray) -> Tensor:
+            i = like(c, picked)
+            q: TruncatedMixture = model(c[i], centre[i], roots[kind[i], member])
+            return q.log_prob(u[i][:, :, None])[..., 0]
+
+        weights = thinned_weights(simulations.weights, rows, simulations.groups).repeat(count)
+        held = simulations.fold[rows].repeat(count) == np.arange(FOLDS)[:, None]
+        training = rows_for_members(weights * ~held)
+        validation = rows_for_members(weights * held)(min(VALIDATION_DRAWS, held.sum(1).max()), rng)
+
+        def validate(model: TruncatedMDN) -> list[float]:
+            losses = -log_q(model, validation).nan_to_num(-math.inf)
+            return losses.clamp(max=losses.median() + WORST).mean(1).tolist()
+
+        examples = len(rows) * min(count, 2)
+        steps = job.steps or int(np.clip(30 * examples / BATCH, 1000, 8000))
+        history = fit(
+            self.model,
+            lambda model, rng, step: -log_q(model, training(BATCH, rng)).mean(),
+            validate,
+            Schedule(steps, 1e-2, weight_decay(examples), max(40, steps // 40)),
+            seed=seed,
+            stage="fitting the posterior",
+            checkpoint=files.checkpoints / "posterior.safetensors",
+        )
+        files.write_weights("weights", self.model)
+        return {"histories": {"posterior": history}}
+
+    def load(self, files: StageFiles) -> None:
+        files.read_weights("weights", self.model)
+
+    @torch.no_grad()
+    def posterior(
+        self,
+        t: np.ndarray,
+        cut: np.ndarray,
+        prior: Prior,
+        power: np.ndarray | None = None,
+        folds: np.ndarray | None = None,
+    ) -> MixturePosterior:
+        """The members' mean, or where `folds` (n,) names a member, that one's."""
+        c, centre, roots, kind = self._inputs(t, cut)
+        each = (x.expand(FOLDS, -1, -1) for x in (c, centre))
+        q: TruncatedMixture = self.model(*each, roots[kind].transpose(0, 1))
+        own = like(c, np.full(len(t), -1) if folds is None else folds)
+        if (own >= 0).all():
+            q = q.changed(lambda part: part[own, like(c, np.arange(len(t)))])
+        else:
+            shares = torch.where(own < 0, 1 / FOLDS, own == like(c, np.arange(FOLDS)[:, None]))
+            q.log_weights.add_(shares.log()[..., None])
+            q = q.changed(lambda part: part.transpose(0, 1).flatten(1, 2))
+        return MixturePosterior(prior, cut, q if power is None else q.tempered(like(c, power)))

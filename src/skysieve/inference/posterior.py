@@ -110,6 +110,14 @@ class Posterior(ABC):
             raise SamplingError("The sampler failed, so the posterior's density is not known.")
         return log_q
 
+    def for_checks(self) -> Self:
+        """The same posterior, with a sampler that is quick enough for many fields."""
+        return self
+
+    def relative_likelihood(self, u: np.ndarray) -> np.ndarray:
+        """The log likelihood (n, m) at u (n, m, d) inside the prior, up to a constant a row."""
+        return np.asarray(self.log_density(u) - self.prior.log_density(u))
+
     @abstractmethod
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
         """Draws (n, size, d) in the prior's standard coordinates. NaN where a sampler failed."""

@@ -37,8 +37,7 @@ class Proposal(Ensemble):
         given = slice(self.d, self.d + self.given)
         centre, spread = self.centre[given, 0].cpu(), self.spread[given, 0].cpu()
         s = (observed.x * observed.kept)[:, rows].clamp(centre - 8 * spread, centre + 8 * spread)
-        inflation = torch.tensor([[0], [WIDENING]]).expand(-1, self.d)
-        return self.forward(torch.cat([s, observed.code[:, rows]], -1), None, inflation)
+        return self.forward(torch.cat([s, observed.code[:, rows]], -1), None, WIDENING)
 
     def propose(
         self, observed: Batch, rows: np.ndarray, size: int, rng: np.random.Generator
@@ -46,18 +45,6 @@ class Proposal(Ensemble):
         """Draws u (n, size, d) for the observations in `rows` (n,), and their log density."""
         u, log_q = self._at(observed, rows).sample(size, rng)
         return u[0].double().numpy(force=True), log_q[0].double().numpy(force=True)
-
-    @torch.no_grad()
-    def truth_and_draws(
-        self, truth: np.ndarray, observed: Batch, size: int, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """As `propose` for every observation, with its `truth` (n, d) before the draws."""
-        rows = np.arange(len(truth))
-        chunks = np.array_split(rows, 1 + len(rows) // 256)
-        parts = [self.propose(observed, chunk, size, rng) for chunk in chunks]
-        u, log_q = map(np.concatenate, zip(*parts, strict=True))
-        first = self._at(observed, rows).log_prob(torch.tensor(truth).float()[None])
-        return np.hstack([truth[:, None], u]), np.hstack([first.T.numpy(force=True), log_q])
 
 
 def train_proposal(
@@ -77,7 +64,7 @@ def train_proposal(
     for _ in range(1 + total // HELD):
         u, batch = draw(HELD // members * members, rng)
         shared_out = Batch(*(x.view(members, -1, x.shape[-1]) for x in vars(batch).values()))
-        conditional = likelihood.density(shared_out.c, shared_out.kept, likelihood.inflation)
+        conditional = likelihood.density(shared_out.c, shared_out.kept)
         s = conditional.sample(1, rng)[0].flatten(0, 2).cpu()
         parts.append((torch.from_numpy(u).float(), s.nan_to_num().clamp(-30, 30), batch.code[0]))
     x, given, code = (torch.cat(part)[None] for part in zip(*parts, strict=True))
@@ -87,7 +74,7 @@ def train_proposal(
             x[:, rows], torch.ones(1, len(rows), proposal.d), given[:, rows], code[:, rows]
         )
 
-    def examples(members: int, n: int, rng: np.random.Generator) -> Batch:
+    def examples(n: int, rng: np.random.Generator) -> Batch:
         return take(rng.integers(HELD // 2, x.shape[1], size=n))
 
     held, stage = take(np.arange(HELD // 2)), "training the proposal"

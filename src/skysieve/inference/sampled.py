@@ -1,6 +1,7 @@
 """Posteriors from a likelihood: by importance sampling where that works, and else by MCMC."""
 
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -16,6 +17,12 @@ from skysieve.streams import stream
 EVIDENCE_SIZE = 400
 MAX_APPROXIMATE = 500
 """The checks on many fields take at most this many draws of each."""
+
+
+def with_normals(prior: Prior, count: int) -> Prior:
+    """`prior`, and then that many nuisance parameters, each a unit normal."""
+    more = {f"\0{i}": Marginal("normal", 0, 1) for i in range(count)}
+    return prior.joined(more) if more else prior
 
 
 class LikelihoodPosterior(Posterior):
@@ -47,7 +54,27 @@ class LikelihoodPosterior(Posterior):
         self.approximate = True
         """Whether a few draws may come from `StudentProposal`. It can miss a mode, so it serves
         the checks alone."""
+        self.runs_chains = True
+        """If not, an observation that importance sampling fails gets NaN."""
         self._chains: dict[int, Chains] = {}
+        self._drawn_evidence: dict[int, float] | None = None
+
+    def for_checks(self) -> Self:
+        """Without a proposal it takes the prior, since chains for many fields would be too slow."""
+
+        def from_prior(
+            rows: np.ndarray, size: int, rng: np.random.Generator
+        ) -> tuple[np.ndarray, np.ndarray]:
+            u = self.prior.draw(len(rows) * size, rng).reshape(len(rows), size, -1)
+            return u, self.prior.log_density(u)
+
+        self.propose = self.propose or from_prior
+        self._drawn_evidence = {}  # the draws' own weights normalise it well enough
+        return self
+
+    def relative_likelihood(self, u: np.ndarray) -> np.ndarray:
+        log_l = self.log_likelihood(np.arange(len(u)).repeat(u.shape[1]), np.concatenate(u))
+        return log_l.reshape(u.shape[:2])
 
     def _log_joint(self, rows: np.ndarray, u: np.ndarray) -> np.ndarray:
         log_p = self.prior.log_density(u)
@@ -58,8 +85,7 @@ class LikelihoodPosterior(Posterior):
     def chains(self, row: int) -> Chains:
         """One observation's chains, which are run when first asked for."""
         if row not in self._chains:
-            more = {f"\0{i}": Marginal("normal", 0, 1) for i in range(self.nuisances)}
-            prior = self.prior.joined(more) if more else self.prior
+            prior = with_normals(self.prior, self.nuisances)
             target = Target(prior, lambda u: self.log_likelihood(np.full(len(u), row), u))
             self._chains[row] = self.sampler(target, stream(self.seed, "chains", row))
         return self._chains[row]
@@ -67,7 +93,7 @@ class LikelihoodPosterior(Posterior):
     def _weighted(
         self, rows: np.ndarray, size: int, rng: np.random.Generator
     ) -> list[Weighted | None]:
-        if self.propose is None:
+        if self.propose is None or not len(rows):
             return [None] * len(rows)
         adapt = self.approximate and size <= MAX_APPROXIMATE
         found = importance(self._log_joint, self.propose, rows, size, rng, give_up_early=adapt)
@@ -95,18 +121,21 @@ class LikelihoodPosterior(Posterior):
                     if weighted is None:
                         needs_chains[row] = True
                         continue
+                    if self._drawn_evidence is not None:
+                        self._drawn_evidence[row] = weighted.log_evidence
                     chosen = weighted.resample(count, rng)
                     u[row, start : start + count] = weighted.u[chosen]
                     # Kish's formula, with each distinct draw weighted by its repeats.
                     report.effective_size[row] += effective_size(np.bincount(chosen))
+        u[needs_chains] = np.nan
         # All at once: blocks from one chain are correlated, so their effective sizes do not add.
-        for row in np.flatnonzero(needs_chains).tolist():
+        for row in np.flatnonzero(needs_chains & self.runs_chains).tolist():
             chains = self.chains(row)
             report.sampler[row] = chains.name
             report.r_hat[row] = chains.convergence.r_hat
             report.stuck[row] = chains.convergence.stuck
             report.failed[row] = not chains.converged
-            u[row], report.effective_size[row] = np.nan, 0
+            report.effective_size[row] = 0
             if chains.converged:
                 draws, report.effective_size[row] = chains.draw(size, rng)
                 u[row] = draws[:, : len(self.names)]
@@ -118,7 +147,10 @@ class LikelihoodPosterior(Posterior):
         """Shape (n,), to about 0.05. It is NaN where the sampler fails."""
         rng = stream(self.seed, "evidence")
         values = np.full(len(self), np.nan)
-        for rows in self._groups(EVIDENCE_SIZE):
+        for row, value in (self._drawn_evidence or {}).items():
+            values[row] = value
+        for group in self._groups(EVIDENCE_SIZE):
+            rows = group[np.isnan(values[group])]
             for row, weighted in zip(rows, self._weighted(rows, EVIDENCE_SIZE, rng), strict=True):
                 if weighted or self.chains(row).converged:
                     values[row] = (weighted or self.chains(row)).log_evidence

@@ -77,7 +77,7 @@ class SigmoidBlock(nn.Module):
 
 
 class SigmoidFlow(Density):
-    """One flow, not an ensemble. It ignores `kept` and `inflation`, which its recipe never uses."""
+    """One flow, not an ensemble. It ignores `kept` and `widen`, which its recipe never uses."""
 
     members, batch = 1, BATCH
     centre: Tensor

@@ -26,6 +26,8 @@ SPLIT_COST = 5.0
 """In nats."""
 MAX_LEVELLING = 3.0
 MIN_REACHED = 0.01
+FENCE = 1.5
+"""Tukey's fence for outliers, in interquartile ranges. No flat design reaches it."""
 
 
 def effective_size(weights: np.ndarray) -> float:
@@ -83,12 +85,25 @@ def own_marginal(values: np.ndarray) -> Marginal:
     return normal if bounded and fits[normal] > max(fits[best], FALSE_ALARM) else best
 
 
+def in_thin_tail(values: np.ndarray, prior: Marginal) -> np.ndarray:
+    """Which simulated `values` (n,) are outside their prior, and far from most of the others.
+
+    They say little about the prior's range, but their leverage would bend every fit.
+    """
+    u = prior.standardise(values)
+    low, high = np.quantile(u, [0.25, 0.75])
+    outside = np.abs(u) > (prior.edge * (1 + 1e-6) if np.isfinite(prior.support).all() else 5)
+    return np.asarray(outside & (np.maximum(low - u, u - high) > FENCE * (high - low)))
+
+
 def levelling_weights(frame: Prior, theta: np.ndarray) -> np.ndarray:
     """Capped weights (n,) that even out the density of simulations theta (n, d) over `frame`.
 
     Corners with no simulations are left out, or their neighbours would be weighted to fill them.
+    Simulations outside the frame play no part, and keep a weight of 1.
     """
-    p, reference = frame.ranks(theta), frame.ranks(frame.reference)
+    inside, weights = frame.contains(theta), np.ones(len(theta))
+    p, reference = frame.ranks(theta[inside]), frame.ranks(frame.reference)
     reached = np.ones(len(reference), bool)
     for pair, _ in empty_cells(p, reference):
         sides = ConvexHull(p[:, pair], qhull_options="QJ").equations
@@ -97,7 +112,8 @@ def levelling_weights(frame: Prior, theta: np.ndarray) -> np.ndarray:
         reference = reference[reached]
         p, reference = _ranks(p, reference), _ranks(reference, reference)
     w = _matched(p, reference)
-    return np.asarray(np.minimum(w / w.mean(), MAX_LEVELLING))
+    weights[inside] = np.minimum(w / w.mean(), MAX_LEVELLING)
+    return weights
 
 
 def _ranks(x: np.ndarray, among: np.ndarray) -> np.ndarray:

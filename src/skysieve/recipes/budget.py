@@ -146,7 +146,10 @@ def _shifts(model: Model, data: FieldSet, cut: np.ndarray, u: np.ndarray) -> np.
     z = compressor.statistics(copies) + changes.repeat(len(data), 0)
     changed = FieldSet(copies.fields, copies.rows, False, {compressor.statistics: z})
     cuts = np.tile(cut, (len(z), 1))
-    estimates = design.in_prior(compressor.estimate(compressor.at(changed, cuts), cuts))
+    if compressor.is_slow:  # the fields are unchanged, so a network would damp the shift
+        estimates = design.in_prior(compressor.linear.estimate(compressor.linear(changed), cut))
+    else:
+        estimates = design.in_prior(compressor.estimate(compressor.at(changed, cuts), cuts))
     theta = design.prior.with_derived(design.prior.physical(estimates))
     theta = theta.reshape(len(changes), len(data), -1).mean(1)
     return np.asarray((theta[1:] - theta[0]).reshape(*a.shape, -1))

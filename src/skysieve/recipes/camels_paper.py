@@ -15,13 +15,13 @@ import torch
 import zuko
 from torch import Tensor, nn
 
-from skysieve.checks.evidence import EvidenceTest, Examples
+from skysieve.checks.flow_evidence import Examples, FlowEvidence
 from skysieve.checks.together import JointScores
 from skysieve.config.analysis import Camels, Config
 from skysieve.devices import beside, has_bfloat16
 from skysieve.errors import InputError
+from skysieve.inference.folded import FoldedPosterior, limits
 from skysieve.inference.nle import NLE
-from skysieve.inference.npe import FoldedPosterior, limits
 from skysieve.inference.npe_or_nle import NPEorNLE
 from skysieve.io.fields import Fields
 from skysieve.parameters.resampling import Resampler
@@ -214,12 +214,14 @@ class MAFPosterior(NPEorNLE):
     def wanted(self, job: Job) -> str:
         return "flow"
 
-    def npe(self, t: np.ndarray, cut: np.ndarray) -> FoldedPosterior:
+    def by_flow(
+        self, t: np.ndarray, cut: np.ndarray, folds: np.ndarray, power: np.ndarray | None = None
+    ) -> FoldedPosterior:
         model = self.compressor.model
         return FoldedPosterior(self.design.prior, cut, model.flow, *beside(model, torch.tensor(t)))
 
 
-class MAFEvidence(EvidenceTest):
+class MAFEvidence(FlowEvidence):
     """Section 2.2: p(t | k_s), trained on fresh draws through the frozen compressor."""
 
     distributed = True
@@ -247,7 +249,7 @@ class MAFEvidence(EvidenceTest):
 class CamelsPaper(Recipe):
     compressor, estimator, tests = ResNetCompressor, MAFPosterior, (MAFEvidence,)
     together, geometries, has_anomaly_map = JointScores, ("box",), False
-    marginalises_systematics = False
+    marginalises_systematics = has_whitened_statistics = False
 
     def design(self, design: Design) -> Design:
         if own := design.own.summaries:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from skysieve.checks.evidence import EvidenceTest
+from skysieve.checks.flow_evidence import FlowEvidence
 from skysieve.checks.goodness_test import GoodnessOfFitTest, ProbeTest
 from skysieve.config.analysis import Config
 from skysieve.devices import beside, tensor_cores
@@ -32,6 +32,7 @@ from skysieve.inference.sampled import LikelihoodPosterior
 from skysieve.inference.sigmoid_flow import SigmoidFlow
 from skysieve.recipes.default import BASELINE, Recipe, is_two_point
 from skysieve.simulations.design import Design
+from skysieve.simulations.field_set import FieldSet
 from skysieve.simulations.simulations import Simulations
 from skysieve.simulations.sources import Source
 from skysieve.simulations.split import Split, split_for_prior
@@ -56,8 +57,6 @@ MAP_STEPS, SPECTRUM_STEPS, WARM_UP, SPECTRUM_BATCH = 500000, 300000, 5000, 4096
 class MixtureCompressor(HybridCompressor):
     """Two summaries for each parameter, with four Gaussians as the head (IV.1.1)."""
 
-    may_pass_entries = False
-
     def new_summariser(self) -> nn.Module:
         return Summariser(self.linear, self.uses_statistics, self.network, self.size)
 
@@ -76,22 +75,22 @@ class MixtureCompressor(HybridCompressor):
 class FlowLikelihood(NLE):
     """One flow, on the simulations that the compressor was not trained on (IV.2.1)."""
 
-    sees_compressors_fields = has_learning_curve = False
+    members, has_learning_curve = 1, False
 
-    def new_density(self, parameters: int, members: int) -> SigmoidFlow:
+    def new_density(self, parameters: int) -> SigmoidFlow:
         return SigmoidFlow(self.size, parameters, self.codes)
 
     def fitting_rows(self, simulations: Simulations) -> np.ndarray:
         return simulations.split.validation
 
-    def validation_rows(self, simulations: Simulations, shuffled: np.ndarray) -> np.ndarray:
-        return np.flatnonzero(np.isin(simulations.groups, shuffled[: max(5, len(shuffled) // 10)]))
+    def folds(self, simulations: Simulations, shuffled: np.ndarray) -> np.ndarray:
+        return np.where(np.isin(simulations.groups, shuffled[: max(5, len(shuffled) // 10)]), 0, -1)
 
 
 class EmceePosterior(NPEorNLE):
     """A mixture head gives no posterior, so the route is always the likelihood."""
 
-    likelihood_kind, is_tempered = FlowLikelihood, False
+    likelihood_kind, is_recalibrated, is_cross_fitted = FlowLikelihood, False, False
     proposal_examples = NPEorNLE.proposal_examples // 8  # the flow is slow to draw from
 
     def for_publication(self, posterior: Posterior) -> Posterior:
@@ -106,7 +105,8 @@ class DesPaper(Recipe):
     """For any geometry, with the default cut and network."""
 
     compressor, estimator = MixtureCompressor, EmceePosterior
-    tests, marginalises_systematics = (EvidenceTest, GoodnessOfFitTest, ProbeTest), False
+    tests, marginalises_systematics = (FlowEvidence, GoodnessOfFitTest, ProbeTest), False
+    has_whitened_statistics = False
 
     def split(self, config: Config, groups: np.ndarray, weights: np.ndarray) -> Split:
         held = config.coverage.simulations
@@ -153,11 +153,17 @@ class MapsOrSpectra(nn.Module):
 class LinearSpectra(LinearCompression):
     """It passes the spectra on as they are."""
 
-    def regress(self, z: np.ndarray, *others: Any, **named: Any) -> np.ndarray:
-        return self.project(z)
+    def fit(self, job: Job, files: StageFiles) -> None:
+        """There is nothing to fit."""
 
-    def project(self, z: np.ndarray) -> np.ndarray:
+    def load(self, files: StageFiles) -> None:
+        """Or to load."""
+
+    def project(self, z: np.ndarray, member: int | None = None) -> np.ndarray:
         return (z * self.statistics.standardiser.varies)[:, None, self.allowed[-1]].astype("f4")
+
+    def __call__(self, data: FieldSet) -> np.ndarray:
+        return self.project(self.statistics(data))
 
     def select(self, projected: np.ndarray, cut: np.ndarray) -> np.ndarray:
         return np.array(projected[:, 0])

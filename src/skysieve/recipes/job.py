@@ -16,6 +16,7 @@ from skysieve.parameters.support import cut_to_simulations, refuse_uncovered
 from skysieve.recipes import recipe_for
 from skysieve.recipes.default import Recipe
 from skysieve.recipes.model import Model
+from skysieve.recipes.released import Released
 from skysieve.simulations.design import Design, Simulator, UserParts
 from skysieve.simulations.file_sources import ArraySource, CamelsSource
 from skysieve.simulations.observations import Twins, open_observation
@@ -23,6 +24,7 @@ from skysieve.simulations.simulations import Simulations
 from skysieve.simulations.simulators import FunctionSource, LognormalSource
 from skysieve.simulations.sources import Source
 from skysieve.stage import Job, load_stages, refuse_bad_names
+from skysieve.store.folder import UNVERSIONED
 from skysieve.store.run_folder import RunFolder
 from skysieve.survey.source import SurveySource
 from skysieve.systematics.amplitudes import Amplitude, marginalised_twins, stating
@@ -191,6 +193,8 @@ def open_model(folder: RunFolder, own: UserParts, device: torch.device) -> Model
     if own.statistics:
         own = replace(own, examples=folder.finished("statistics").read("examples", np.ndarray))
     recipe = recipe_for(design.preset, design.kind, own.recipe)
+    if design.preset is None and folder.manifest["records"]["verdict"]["version"] == UNVERSIONED:
+        recipe = Released()
     model = _build(recipe, replace(design, own=own), device)
     load_stages(model.stages, folder)
     return model

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from skysieve.checks.anomaly import AnomalyStage
-from skysieve.checks.calibrator import Calibrator
+from skysieve.checks.calibrator import Calibrator, CrossConformal
 from skysieve.checks.diagnosis import Diagnosis
 from skysieve.checks.explanation import diagnose
 from skysieve.checks.mask_leak import MaskLeak
@@ -14,10 +14,11 @@ from skysieve.checks.ranks import Verdict
 from skysieve.checks.replicas import ReplicaPool
 from skysieve.checks.selection import CutSelection
 from skysieve.checks.together import JointScores
-from skysieve.checks.trust import doubts, shifted_together
+from skysieve.checks.trust import doubts, likelihood_doubt, shifted_together
 from skysieve.checks.validation import ValidationStage
 from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.inference.nle import NLE
+from skysieve.parameters.priors import Prior
 from skysieve.simulations.design import Design
 from skysieve.simulations.observations import Observed
 from skysieve.stage import Stage, in_order
@@ -35,7 +36,7 @@ class Model:
 
     design: Design
     estimator: PosteriorEstimator
-    calibrator: Calibrator
+    ranks: CrossConformal
     baseline: PosteriorEstimator | None
     validation: ValidationStage
     selection: CutSelection
@@ -46,6 +47,11 @@ class Model:
     together: JointScores
     marginalised: "Model | None" = None
     """The same model, fitted to simulations with systematics whose amplitudes it infers too."""
+
+    @property
+    def calibrator(self) -> Calibrator:
+        """The first fold's. One is enough for all but the verdict on single fields."""
+        return self.ranks.first
 
     @property
     def default(self) -> "Model":
@@ -61,7 +67,7 @@ class Model:
     def stages(self) -> list[Stage]:
         """In the order in which they are fitted."""
         # A team's processes leave after the last distributed stage, so those come first.
-        last = [self.estimator, self.calibrator, self.anomaly, self.mask_leak, self.validation]
+        last = [self.estimator, *self.ranks.stages, self.anomaly, self.mask_leak, self.validation]
         every = in_order(filter(None, [*last, self.selection, self.sky]))
         every += self.marginalised.stages if self.marginalised else []
         return in_order([*(stage for stage in every if stage.distributed), *every])
@@ -76,8 +82,13 @@ class Model:
         table = self.calibrator.table
         return np.unique(self.design.prior.physical(table.u[table.fitted]), axis=0)
 
+    def with_amplitudes(self, prior: Prior) -> Prior:
+        """Another `prior` of the parameters, and then the priors of any amplitudes."""
+        own = self.design.prior
+        return prior.joined({name: own.marginals[name] for name in own.names[len(prior.names) :]})
+
     def verdict(self, observed: Observed) -> Verdict:
-        return self.together(observed) if observed.together else self.calibrator(observed.data)
+        return self.together(observed) if observed.together else self.ranks(observed.data)
 
     def default_cut(self, observed: Observed, limits: np.ndarray) -> np.ndarray:
         """Each result's robust cut (n, n_probes), no finer than its `limits`. All 0 if none is."""
@@ -86,13 +97,20 @@ class Model:
         return self.selection.default_cut(limits)
 
     def doubts(
-        self, observed: Observed, cut: np.ndarray, default: bool, two_point: bool = False
+        self,
+        observed: Observed,
+        cut: np.ndarray,
+        default: bool,
+        two_point: bool = False,
+        other_prior: bool = False,
     ) -> list[str]:
         """For posteriors at `cut` (n, n_probes), why the run's own checks distrust each, or ""."""
         cuts, robustness = self.design.cuts, self.selection.result.robustness
         procedure = self.selection.result.coverage if default or self.has_amplitudes else None
         usual = self.selection.default_cut(cuts.rungs[-1:])[0] if self.has_amplitudes else None
         reasons = doubts(self.validation.result, procedure, cuts.probes, cut, two_point, usual)
+        if reason := likelihood_doubt(self.validation.result, observed.together, other_prior):
+            reasons = [first or reason for first in reasons]
         is_joint = observed.together and len(observed.fields) > 1
         if is_joint and robustness and cut.any() and not reasons[0]:
             return [shifted_together(self.estimator, observed, cut, robustness)]

@@ -123,10 +123,8 @@ class Quote:
 
     def whole_prior(self, prior: Prior) -> Prior:
         """`prior`, and then the priors of any amplitudes."""
-        own = self.model.design.prior
-        if prior is self.plain.design.prior:
-            return own
-        return prior.joined({name: own.marginals[name] for name in own.names[len(prior.names) :]})
+        is_stated = prior is self.plain.design.prior
+        return self.model.design.prior if is_stated else self.model.with_amplitudes(prior)
 
     def marginal(self, whole: Posterior, prior: Prior | None = None) -> Posterior:
         """A posterior of `model`, without the amplitudes."""
@@ -135,9 +133,11 @@ class Quote:
             return whole
         return MarginalPosterior(whole, prior or design.prior, design.seed)
 
-    def doubts(self, cut: np.ndarray, default: bool, two_point: bool = False) -> list[str]:
+    def doubts(
+        self, cut: np.ndarray, default: bool, two_point: bool = False, other_prior: bool = False
+    ) -> list[str]:
         """For posteriors at `cut` (n, n_probes), why each is not to be trusted, or ""."""
-        reasons = self.model.doubts(self.observed, cut, default, two_point)
+        reasons = self.model.doubts(self.observed, cut, default, two_point, other_prior)
         if not has_learned(self.plain.validation.result):
             reasons = [NOTHING_LEARNED] * len(cut)
         is_safe = (cut <= self.limits).all(1) & self.model.selection.is_robust(cut)

@@ -204,8 +204,8 @@ def _systematics(model: Model) -> Results:
 
 
 def describe(model: Model, counts: Mapping[str, Any], findings: Mapping[str, Finding]) -> Results:
-    prior, cuts, calibration = model.design.prior, model.design.cuts, model.calibrator.calibration
-    rate, error = calibration.false_alarms(prior.ranks(model.calibrator.held_out.theta))
+    prior, cuts, null = model.design.prior, model.design.cuts, model.ranks.null
+    rate, error = null.false_alarms(prior.ranks(model.ranks.held_out.theta))
     validation, selection = model.validation.result, model.selection.result
     more, procedure, roots = validation.sufficiency, selection.coverage, chain_roots(findings)
     results = {
@@ -220,7 +220,7 @@ def describe(model: Model, counts: Mapping[str, Any], findings: Mapping[str, Fin
         "scales": cuts.ladder,
         "scale_names": [cuts.describe(k) for k in cuts.ladder],
         "threshold": ALPHA,
-        "smallest_p_value": calibration.smallest_p_value,
+        "smallest_p_value": null.smallest_p_value,
         "false_alarms": {
             n: {"rate": rate[i], "error": error[i]} for i, n in enumerate(prior.names)
         },

@@ -1,7 +1,7 @@
 """Some fields on their way through the stages."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,6 +17,8 @@ class FieldSet:
     simulated: bool = False
     """Whether they are the run's own simulations, whose statistics are stored."""
     computed: dict[Hashable, np.ndarray] = field(default_factory=dict)
+    member: int | None = None
+    """The one member of a cross-fitted ensemble that is to treat them. By default, all do."""
 
     @classmethod
     def of(cls, fields: Fields) -> "FieldSet":
@@ -28,7 +30,11 @@ class FieldSet:
     def take(self, index: np.ndarray | list[int]) -> "FieldSet":
         """The fields at the positions `index`."""
         computed = {key: values[index] for key, values in self.computed.items()}
-        return FieldSet(self.fields, self.rows[index], self.simulated, computed)
+        return FieldSet(self.fields, self.rows[index], self.simulated, computed, self.member)
+
+    def for_member(self, member: int | None) -> "FieldSet":
+        """The same fields, sharing what was computed. A simulation always gets its own fold's."""
+        return self if self.simulated else replace(self, member=member)
 
     def once(self, key: Hashable, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """`compute()`, which has a row for each field, or its earlier result under `key`."""

@@ -1,11 +1,13 @@
 """The simulations as stages see them: fields, groups, parameters, weights and the split."""
 
+import copy
+import math
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from enum import StrEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,9 +23,10 @@ from skysieve.parameters.weights import (
 )
 from skysieve.simulations.design import Design
 from skysieve.simulations.field_set import FieldSet
+from skysieve.simulations.grouped import place_in_group
 from skysieve.simulations.groups import first_rows, numbered, varies_within
 from skysieve.simulations.sources import Source
-from skysieve.simulations.split import Split
+from skysieve.simulations.split import ENOUGH_RANKED, FOLDS, Split, assign_folds, without_fold
 from skysieve.store.run_folder import RunFolder
 
 MAX_RESAMPLED = 20000
@@ -57,6 +60,8 @@ class Simulations:
 
     fields: Fields
     """They are there once `fetch` has been called."""
+    member: int | None = None
+    """The fold that `without` held out, and so the member of an ensemble that never saw it."""
 
     def __init__(
         self, source: Source, design: Design, split: Callable[[np.ndarray, np.ndarray], Split]
@@ -71,19 +76,50 @@ class Simulations:
         sizes = np.bincount(self.groups)
         self.theta = source.parameters[:, : len(design.priors)]
         """(n_fields, d) the inferred parameters, in physical units."""
+        self.reported = len(design.priors)
+        """How many of those are not the amplitudes of systematics."""
         stated = _weigh(prior_weights, design.prior.joined(source.marginalised), source)
-        self.split = split(self.groups, np.bincount(self.groups, stated) / sizes)
+        sets = split(self.groups, np.bincount(self.groups, stated) / sizes)
+        relevant = design.frame.contains(self.theta) | (stated > 0)
+        self.split = replace(sets, training=sets.training[relevant[sets.training]])
+        self.fold = assign_folds(self.groups, design.seed)
+        """(n_fields,) member k of a cross-fitted ensemble never trains on fold k."""
         self.equal_weights = 1 / sizes[self.groups]
         self.weights = stated / sizes[self.groups]
         """Importance weights that make the simulations follow the stated prior."""
         self.flat_weights = _weigh(levelling_weights, design.frame, source) / sizes[self.groups]
+        self.flat_weights *= relevant
         """Weights that only even out a crowded design. They do not depend on the stated prior."""
-        self.nuisance_weights = self.equal_weights
+        self.nuisance_weights = self.equal_weights * relevant
         """Weights that give the nuisance parameters their stated priors, at any inferred ones."""
         if source.marginalised:
             inferred = _weigh(prior_weights, design.prior, source) + (stated == 0)
             self.nuisance_weights = stated / inferred / sizes[self.groups]
         self._sets: dict[bytes, FieldSet] = {}
+
+    @property
+    def is_cross_fitted(self) -> bool:
+        """Whether every simulation trains, and each fold calibrates in turn."""
+        return not len(self.split.calibration)
+
+    @property
+    def ranked_folds(self) -> int:
+        """How many calibration sets a sky is ranked in."""
+        each = effective_size(np.bincount(self.groups, self.weights)) / FOLDS
+        return min(FOLDS, math.ceil(ENOUGH_RANKED / each)) if self.is_cross_fitted else 1
+
+    def without(self, fold: int, any_prior: bool = False) -> Self:
+        """The training set split again, with `fold` held out for calibration.
+
+        Its validation set lies inside the stated prior, unless it is to suit `any_prior`.
+        """
+        weights = np.bincount(self.groups, self.flat_weights if any_prior else self.weights)
+        rows, part = self.split.training, copy.copy(self)
+        part.split = without_fold(
+            rows, self.fold[rows] == fold, self.groups, weights, self.design.seed
+        )
+        part.member = fold
+        return part
 
     def fetch(self, folder: RunFolder) -> None:
         """Open the fields. Those that the run makes itself are first simulated into `folder`."""
@@ -121,10 +157,13 @@ class Simulations:
     def follow_the_prior(self) -> bool:
         """Whether they were drawn from the stated prior, so that none needs a weight."""
         prior = self.design.prior
+        relevant = self.flat_weights > 0
         unweighted = all(
-            np.allclose(w, self.equal_weights) for w in (self.weights, self.flat_weights)
+            np.allclose(w[relevant], self.equal_weights[relevant])
+            for w in (self.weights, self.flat_weights)
         )
-        close = follows_closely(prior, self.source.theta[:, : len(prior.names)])
+        first = first_rows(self.groups)
+        close = follows_closely(prior, self.theta[first[relevant[first]]])
         return unweighted and close and not prior.is_constrained
 
     @property
@@ -144,6 +183,17 @@ class Simulations:
         size = size or min(len(rows), MAX_RESAMPLED)
         return self.take(Resampler(rows, self.weights[rows]).systematic(size))
 
+    def whole_boxes(self, rows: np.ndarray, most: int) -> np.ndarray:
+        """The fields (m, box_size) of up to `most` boxes among `rows`, following the prior."""
+        rows, size = self.inside_prior(rows[self.copy[rows] == 0]), self.design.box_size
+        rows = rows[np.argsort(self.boxes[rows], kind="stable")]
+        ends = np.flatnonzero(place_in_group(self.boxes[rows]) == size - 1)
+        each = rows[ends[:, None] + np.arange(1 - size, 1)]
+        weights = (self.weights / self.equal_weights)[each[:, 0]]
+        return np.asarray(
+            each[Resampler(np.arange(len(each)), weights).systematic(min(most, len(each)))]
+        )
+
     @property
     def validation(self) -> FieldSet:
         """The validation set, resampled to the prior."""
@@ -158,9 +208,14 @@ class Simulations:
         """The entries of results.json that describe them."""
         totals, inside = np.bincount(self.groups, self.weights), self.weights > 0
         split = {name: len(np.unique(self.groups[rows])) for name, rows in vars(self.split).items()}
+        if self.is_cross_fitted:
+            rows = self.split.training
+            ranked = np.unique(self.groups[rows[self.fold[rows] < self.ranked_folds]])
+            split |= {"validation": split["training"], "calibration": len(ranked)}
         return {
-            "n_simulations": sum(split.values()),
-            "n_fields": sum(map(len, vars(self.split).values())),
+            "n_simulations": len(totals),
+            "n_fields": len(self.groups),
+            "folds": FOLDS if self.is_cross_fitted else None,
             "n_outside_prior": int((totals == 0).sum()),
             "n_effective": round(effective_size(totals), 1),
             "reweighted": not np.allclose(self.weights[inside], self.equal_weights[inside]),

@@ -22,7 +22,7 @@ from skysieve.io.sizes import check_box_side, check_pixel_size
 from skysieve.io.tables import Table, read_labels, read_numbers, read_table
 from skysieve.io.views import unpacked
 from skysieve.parameters.priors import Marginal
-from skysieve.parameters.weights import own_marginal
+from skysieve.parameters.weights import in_thin_tail, own_marginal
 from skysieve.simulations.design import pack_mask
 from skysieve.simulations.spheres import describe_sphere, lay_out_skies, mean_spectra
 from skysieve.simulations.split import MIN_SIMULATIONS, fields_each
@@ -81,8 +81,10 @@ class Source(ABC):
         """One field (channels, ...), without waiting for the rest."""
 
     def frame(self) -> dict[str, Marginal]:
-        """How the inferred parameters were simulated."""
-        return {name: own_marginal(x) for name, x in zip(self.inferred, self.theta.T, strict=False)}
+        """How the inferred parameters were simulated, less any thin tail outside their priors."""
+        pairs = zip(self.theta.T, self.inferred.values(), strict=False)
+        theta = self.theta[~np.any([in_thin_tail(x, prior) for x, prior in pairs], axis=0)]
+        return {name: own_marginal(x) for name, x in zip(self.inferred, theta.T, strict=False)}
 
     def examples(self) -> np.ndarray:
         """The first few fields, or fewer if they are large."""

@@ -1,4 +1,4 @@
-"""Which simulation each field belongs to, and the split that respects it."""
+"""Which simulation each field belongs to, and the split and the folds that respect it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +12,9 @@ from skysieve.parameters.weights import effective_size
 from skysieve.streams import stream
 
 MIN_SIMULATIONS, MIN_HELD_OUT, ENOUGH_HELD_OUT = 100, 20, 30
+FOLDS = 5
+ENOUGH_RANKED = 2000
+"""The tests are fitted for as many folds as it takes to rank a sky among this many simulations."""
 
 
 def rows_of(fields: Fields, table: Table) -> np.ndarray:
@@ -58,7 +61,10 @@ def named_boxes(groups: Sequence[object] | np.ndarray, n: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Split:
-    """The rows of the fields in each set. No simulation is in two."""
+    """The rows of the fields in each set. No simulation is in two.
+
+    A cross-fitted run trains on them all. Its other two sets are empty, and its folds stand in.
+    """
 
     training: np.ndarray
     validation: np.ndarray
@@ -125,9 +131,10 @@ def split_for_prior(
 
 def check_calibration(split: Split, ids: np.ndarray, weights: np.ndarray) -> Split:
     """Refuse a split whose calibration set cannot give a p-value of 0.05."""
-    inside = np.count_nonzero(weights)
-    if inside < MIN_SIMULATIONS or _effective(split.calibration, ids, weights) < MIN_HELD_OUT - 1:
-        total = _effective(np.arange(len(ids)), ids, weights)
+    inside, total = np.count_nonzero(weights), _effective(np.arange(len(ids)), ids, weights)
+    # Half of a cross-fitted run's simulations must do, as in the largest calibration set.
+    ranked = _effective(split.calibration, ids, weights) if len(split.calibration) else total / 2
+    if inside < MIN_SIMULATIONS or ranked < MIN_HELD_OUT - 1:
         raise InputError(
             f"Too few simulations for this prior: {inside} of {len(weights)} lie inside it, with "
             f"an effective sample size of {total:.0f}, too few to calibrate a 5% test. Run with a "
@@ -135,3 +142,29 @@ def check_calibration(split: Split, ids: np.ndarray, weights: np.ndarray) -> Spl
             "that lies within the simulations. Or add simulations."
         )
     return split
+
+
+def no_split(ids: np.ndarray, weights: np.ndarray) -> Split:
+    """The split of a cross-fitted run."""
+    none = np.empty(0, int)
+    return check_calibration(Split(np.arange(len(ids)), none, none), ids, weights)
+
+
+def assign_folds(ids: np.ndarray, seed: int) -> np.ndarray:
+    """Each field's fold (n_fields,). It ignores the prior, so a new one needs no new compressor."""
+    return np.asarray(stream(seed, "folds").permutation(ids.max() + 1)[ids] % FOLDS)
+
+
+def without_fold(
+    rows: np.ndarray, held: np.ndarray, ids: np.ndarray, weights: np.ndarray, seed: int
+) -> Split:
+    """The fields in `rows`, of which those that are `held` (a mask) are for calibration.
+
+    A tenth of the simulations, and an effective 20 under their `weights`, are for validation.
+    """
+    others = rows[~held]
+    usable = np.intersect1d(ids[others], np.flatnonzero(weights))
+    share = np.clip(MIN_HELD_OUT / _effective(others, ids, weights), 1 / 8, 0.4)
+    chosen = stream(seed, "validation").permutation(usable)[: round(share * len(usable))]
+    validates = np.isin(ids[others], chosen)
+    return Split(others[~validates], others[validates], rows[held])

@@ -260,9 +260,14 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
             yield from _leaves(item, f"{name}/{key}")
 
 
-def read_record(path: Path, kind: type[T], member: str = "") -> T:
-    """What `write_record` stored, or a `member` of it. The structure comes from `kind` alone."""
-    arrays = {name: tensor.numpy() for name, tensor in read_tensors(path).items()}
+def read_record(path: Path, kind: type[T]) -> T:
+    """What `write_record` stored. The structure comes from `kind` alone."""
+    return record_of(read_tensors(path), kind, path)
+
+
+def record_of(tensors: Mapping[str, Tensor], kind: type[T], path: Path) -> T:
+    """As `read_record`, from the `tensors` that were read from `path`."""
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
     children: dict[str, set[str]] = defaultdict(set)
     for key in arrays:
         while key:
@@ -282,7 +287,7 @@ def read_record(path: Path, kind: type[T], member: str = "") -> T:
         return kind(**{key: build(t, f"{name}/{key}") for key, t in _field_types(kind).items()})
 
     try:
-        record: T = build(kind, member)
+        record: T = build(kind, "")
     except KeyError as error:
         raise InputError(f"{path} is damaged: it lacks {error}.") from error
     return record

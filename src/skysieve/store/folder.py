@@ -11,8 +11,10 @@ import filelock
 from skysieve.errors import InputError, RunError
 from skysieve.store import format2
 from skysieve.store.files import PARTIAL, digest, key_of, read_json, write_bytes, write_json
+from skysieve.store.stage_files import StageFiles
 
 FORMAT_VERSION = 3
+UNVERSIONED = format2.UNVERSIONED
 MANIFEST, LOCK = "skysieve.json", ".skysieve-lock"
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MODEL = ("design", "counts", "stages", "records")
@@ -21,6 +23,13 @@ MODEL = ("design", "counts", "stages", "records")
 
 def model_checksum(manifest: Mapping[str, Any]) -> str:
     return key_of([manifest.get(key) for key in MODEL])
+
+
+def files_of(stage: Path, record: Mapping[str, Any]) -> StageFiles:
+    """The reader of a stage's folder, given its record in the manifest."""
+    if record["version"] == UNVERSIONED:
+        return format2.Format2Files(stage, record.get("inside", {}))
+    return StageFiles(stage)
 
 
 class OutputFolder:

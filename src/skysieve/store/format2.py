@@ -1,14 +1,81 @@
-"""Folders that release 0.1.0 stored, in format 2. No other module knows that format."""
+"""Folders that release 0.1.0 stored, in format 2, converted as they are read.
+
+No other module reads that format. `recipes.released` evaluates the one network that has no
+equivalent today.
+"""
 
 import json
+import re
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from skysieve.store.files import checksum, is_whole, key_of, read_json, read_tensors
+from skysieve.store.stage_files import StageFiles
 
 UNVERSIONED = 0
 """The version of each stage of format 2. It is older than any other, so a rerun redoes them."""
+
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Format2Files(StageFiles):
+    """A stage's files, with the names and shapes that they have today."""
+
+    inside: Mapping[str, str]
+    """For a record that has no file of its own, the name of the record that holds it."""
+
+    def _tensors(self, name: str) -> Tensors:
+        if name in self.inside:
+            whole = read_tensors(self._file(self.inside[name])).items()
+            own = f"/{name}"
+            return {k.removeprefix(own): x for k, x in whole if f"{k}/".startswith(f"{own}/")}
+        tensors = read_tensors(self._file(name))
+        if name == "estimators":
+            return _one_member(tensors)
+        if name in ("single", "shared"):
+            doubt = tensors.pop("doubt")
+            has_members = "density.warp" in tensors  # the DES preset's flow ignored `doubt`
+            return _ensemble(tensors, "density.", doubt) if has_members else tensors
+        return _ensemble(tensors, "", torch.zeros(2, 1)) if name == "proposal" else tensors
+
+
+def _one_member(regressions: Tensors) -> Tensors:
+    """Each node's one regression, as a blend of one for an ensemble of one."""
+    tensors = {"/folds": torch.empty(0, dtype=torch.int64)}
+    for key, x in regressions.items():
+        node, part = re.findall("[^/]+", key)
+        tensors[f"/blends/{node}/0/regressions/0/{part}"] = x
+        tensors[f"/blends/{node}/0/shares"] = torch.ones(1, 1)
+    return tensors
+
+
+def _ensemble(tensors: Tensors, prefix: str, doubt: Tensor) -> Tensors:
+    """Give each member its own linear fit, and fold `doubt` (2, D) into the weights.
+
+    It shrank each value's mean by a fraction, and added to its log width.
+    """
+    old = {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
+    members, d = len(old["trunk.weights.0"]), len(old["slope"])
+    kept, wider = 1 - doubt[0, :, None], doubt[1, :, None]
+    old["log_scale"][:, -1:] += wider
+    new = {
+        "slope": old["slope"] * kept,
+        "log_scale": old["log_scale"],
+        "limits": old["limits"] + wider,
+    }
+    new = {key: x.expand(members, *x.shape) for key, x in new.items()}
+    new["warp"] = old["warp"].view(2, members, d).transpose(0, 1).flatten()
+    for last in (old["trunk.weights.3"], old["trunk.biases.3"].view(members, -1, 1)):
+        last[:, 8 : 8 + d] *= kept * (-wider).exp()  # the mean's shift, after 8 learned features
+    return tensors | {prefix + key: x for key, x in new.items()}
 
 
 def migrate(path: Path, manifest: dict[str, Any]) -> dict[str, Any]:
@@ -23,7 +90,6 @@ def migrate(path: Path, manifest: dict[str, Any]) -> dict[str, Any]:
                 "version": UNVERSIONED,
                 "author": "",
                 "folder": folder.name,
-                "renamed": {"doubt": "inflation"},
                 "libraries": manifest["versions"],
                 "files": _checksums(folder, contents[folder.name], folder.name in damaged),
             }

@@ -13,7 +13,7 @@ from skysieve import __version__
 from skysieve.errors import InputError
 from skysieve.progress import console
 from skysieve.store.files import checksum, is_whole, key_of, read_json, write_json
-from skysieve.store.folder import MANIFEST, OutputFolder, model_checksum
+from skysieve.store.folder import MANIFEST, OutputFolder, files_of, model_checksum
 from skysieve.store.stage_files import CHECKPOINTS, StageFiles
 
 NOTES, PARENTS = "notes.json", "parents.json"
@@ -132,7 +132,7 @@ class RunFolder(OutputFolder):
                 f"{' or '.join(map(str, altered))} is missing or damaged. Restore it from a copy, "
                 "or let `skysieve run` make it again."
             )
-        return StageFiles(stage, record.get("inside", {}), record.get("renamed", {}))
+        return files_of(stage, record)
 
     def commit(self, **description: Any) -> None:
         """Make the stages named so far the run's model, and delete those that they outdate."""

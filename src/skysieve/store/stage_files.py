@@ -1,15 +1,14 @@
 """The files of one stage."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from skysieve.errors import InputError
-from skysieve.store.files import read_record, read_tensors, write_record, write_tensors
+from skysieve.store.files import read_tensors, record_of, write_record, write_tensors
 
 T = TypeVar("T")
 CHECKPOINTS = "checkpoints"
@@ -20,13 +19,12 @@ class StageFiles:
     """Reads and writes a stage's results by name. Nothing is pickled."""
 
     path: Path
-    inside: Mapping[str, str] = field(default_factory=dict)
-    """For a record that has no file of its own, the name of the record that holds it."""
-    renamed: Mapping[str, str] = field(default_factory=dict)
-    """For a weight that is stored under another name, the name that it has now."""
 
     def _file(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"
+
+    def _tensors(self, name: str) -> dict[str, Tensor]:
+        return read_tensors(self._file(name))
 
     def write(self, name: str, record: Any) -> None:
         """Store an array, or arrays and plain values nested in dataclasses and lists."""
@@ -34,18 +32,16 @@ class StageFiles:
 
     def read(self, name: str, kind: type[T]) -> T:
         """What `write` stored. `kind` is its type, such as `np.ndarray` or `list[MyDataclass]`."""
-        if name in self.inside:
-            return read_record(self._file(self.inside[name]), kind, f"/{name}")
-        return read_record(self._file(name), kind)
+        return record_of(self._tensors(name), kind, self._file(name))
 
     def write_weights(self, name: str, module: nn.Module) -> None:
         write_tensors(self._file(name), module.state_dict())
 
     def read_weights(self, name: str, module: nn.Module) -> None:
         """Fill `module` with what `write_weights` stored."""
-        stored = read_tensors(self._file(name))
+        stored = self._tensors(name)
         try:
-            module.load_state_dict({self.renamed.get(key, key): x for key, x in stored.items()})
+            module.load_state_dict(stored)
         except RuntimeError as error:
             raise InputError(f"{self._file(name)} does not fit this run's model.") from error
 

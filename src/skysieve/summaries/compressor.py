@@ -1,14 +1,29 @@
 """The interface of every compressor."""
 
+import math
 from abc import abstractmethod
 
 import numpy as np
 from torch import Tensor
 
 from skysieve.errors import InputError
+from skysieve.geometry import Vector
+from skysieve.simulations.design import Design
 from skysieve.simulations.field_set import FieldSet
 from skysieve.stage import Stage
 from skysieve.summaries.linear import LinearCompression
+
+MAX_ENTRIES = 32
+"""A vector up to this long may go to the likelihood without compression."""
+
+JITTER = 0.15
+"""Noise that the likelihood's training adds to the estimates, in units of their errors. Where the
+data leave a direction free they lie on a surface, which has no density."""
+
+
+def is_short_vector(design: Design) -> bool:
+    is_vector = isinstance(design.cuts.geometry, Vector)
+    return is_vector and math.prod(design.field_shape) <= MAX_ENTRIES and not design.own.summaries
 
 
 class Compressor(Stage):
@@ -24,6 +39,9 @@ class Compressor(Stage):
     """Whether `compress` reads the fields themselves, and not only their stored statistics."""
     passes_entries = False
     """Whether the summaries are followed by a short vector's preprocessed entries."""
+    is_cross_fitted = False
+    """Whether every simulation's summaries are from a member that never saw it. If not, the run
+    sets validation and calibration simulations aside."""
 
     def __init__(self, linear: LinearCompression) -> None:
         super().__init__(linear.design, linear)
@@ -52,6 +70,14 @@ class Compressor(Stage):
         """
         return t[:, : self.size]
 
+    def with_entries(self, t: np.ndarray, data: FieldSet, cuts: np.ndarray) -> np.ndarray:
+        """Summaries t (n, n_cuts, size), followed by the entries if it `passes_entries`."""
+        if not self.passes_entries:
+            return t
+        x = data.fields.tensor(data.rows, self.design.cuts.geometry.device)
+        entries = [self.network_input(x, cut).flatten(1).cpu() for cut in cuts.swapaxes(0, 1)]
+        return np.concatenate([t, np.stack(entries, 1)], -1)
+
     def network_input(self, x: Tensor, cut: np.ndarray) -> Tensor:
         """Raw fields (n, channels, ...), cut at `cut` (n, n_probes) and preprocessed."""
         return self.statistics.preprocessed(x, cut)
@@ -77,13 +103,13 @@ class Compressor(Stage):
             )
             return np.asarray(self(distinct, self.design.cuts.rungs)[order])
 
-        return data.once(self, compress)
+        return data.once((self, data.member), compress)
 
     def at(self, data: FieldSet, cut: np.ndarray) -> np.ndarray:
         """The summaries (n, size) of each field at its own `cut` (n, n_probes)."""
         on_rung = (cut[:, None] == self.design.cuts.rungs).all(2)
-        if self in data.computed and on_rung.any(1).all():
-            return np.asarray(data.computed[self][np.arange(len(data)), on_rung.argmax(1)])
+        if (self, data.member) in data.computed and on_rung.any(1).all():
+            return np.asarray(self.at_rungs(data)[np.arange(len(data)), on_rung.argmax(1)])
         return self(data, cut[:, None])[:, 0]
 
     def estimates(self, data: FieldSet) -> np.ndarray:
@@ -94,7 +120,7 @@ class Compressor(Stage):
             u = self.estimate(np.concatenate(t), np.tile(rungs, (len(t), 1)))
             return self.design.in_prior(np.nan_to_num(u).reshape(*t.shape[:2], -1))
 
-        return data.once((self, "estimates"), estimate)
+        return data.once((self, data.member, "estimates"), estimate)
 
     def pictures(self, data: FieldSet, cuts: np.ndarray) -> list[np.ndarray]:
         """For each of `cuts` (m, n_probes), the first field's channels as images or curves."""

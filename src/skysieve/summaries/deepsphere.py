@@ -139,7 +139,7 @@ class SphereNetwork(Network):
     each channel, so it is given up sooner than others, and must gain more to be kept.
     """
 
-    interval, least_gain = 150, 0.05
+    interval, least_gain = 150, 0.025
 
     def __init__(self, pixels: Pixels, channels: int, context: int) -> None:
         super().__init__()

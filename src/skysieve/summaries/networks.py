@@ -15,12 +15,15 @@ class Network(nn.Module):
     """Maps g (n, channels, ...) and the cut's code (n, context) to (n, `features`)."""
 
     features: int
+    normalise: nn.Module
     batch: int
     """Fields in a training step."""
     interval = 800
     """The most steps between validations, of which four without a gain end the training."""
-    least_gain = -math.inf
-    """The nats by which it must beat the fixed statistics to be kept."""
+    least_gain = 0.005
+    """The share by which it must lower the errors of the fixed statistics, to be kept."""
+    benefit_of_doubt = 1.0
+    """In standard errors of that gain. On maps a network often gains a little, and rarely harms."""
 
     @property
     def chunk(self) -> int:
@@ -126,6 +129,8 @@ class VectorNetwork(Network):
 
     batch = 256
     features = 128
+    least_gain, benefit_of_doubt = 0.03, -2.0
+    """The regression already has the products of a vector's leading entries."""
 
     def __init__(self, entries: int, context: int) -> None:
         super().__init__()

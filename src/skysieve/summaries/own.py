@@ -1,5 +1,7 @@
 """Users' own statistics and networks. They see cut fields alone, so a cut keeps its promise."""
 
+import copy
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -56,7 +58,7 @@ class WithOwnStatistics(FixedStatistics):
         self.labels, self.gaussianise = [*builtin.labels, *labels], Preprocessing((len(labels),))
 
     @property
-    def transforms(self) -> list[Preprocessing]:
+    def transforms(self) -> list[nn.Module]:
         return [*self.builtin.transforms, self.gaussianise]
 
     def fit(self, fields: Fields, rows: np.ndarray, rng: np.random.Generator) -> None:
@@ -122,3 +124,10 @@ class OwnNetwork(Network):
     def forward(self, g: Tensor, code: Tensor) -> Tensor:
         features: Tensor = self.normalise(self.module(g))
         return features
+
+
+def network_fingerprint(network: Network | None, cuts: Cuts) -> np.ndarray:
+    """What the user's own network makes of fixed fields. Empty if it is not theirs."""
+    if not isinstance(network, OwnNetwork):
+        return np.empty(0)
+    return sample_output(copy.deepcopy(network.module).cpu(), cuts).double().numpy().ravel()

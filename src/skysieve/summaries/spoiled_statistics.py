@@ -45,6 +45,9 @@ class SpoiledStatistics(Statistics):
     def __call__(self, data: FieldSet) -> np.ndarray:
         return self.of_simulations(data.rows) if data.simulated else self.clean(data)
 
+    def recognise(self, data: FieldSet) -> np.ndarray:
+        return self.clean.recognise(data)
+
 
 class ContaminatedStatistics(SpoiledStatistics):
     """Those of `spoiled`, with the listed contaminations added.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from skysieve.geometry import Cuts, Vector
 from skysieve.io.fields import Fields
@@ -65,7 +65,7 @@ class FixedStatistics(ABC):
     """How many training fields the preprocessing is fitted on."""
 
     @property
-    def transforms(self) -> list[Preprocessing]:
+    def transforms(self) -> list[nn.Module]:
         """What `fit` sets, to be saved with the run."""
         return [self.preprocessing]
 

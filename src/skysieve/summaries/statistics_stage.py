@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor, nn
 
 from skysieve.errors import InputError
@@ -28,8 +29,11 @@ MAX_MAP_CHANNELS = 32
 FIT_VALUES = 2**25
 """Closed-form fits see at most this many statistics: rows times columns."""
 
+MARKS, ROUNDING = 6, 1e-9
+"""A field is a simulated one if that many of its coarsest statistics agree so well."""
 
-def builtin_statistics(cuts: Cuts) -> FixedStatistics:
+
+def builtin_statistics(cuts: Cuts, whitened: bool = True) -> FixedStatistics:
     """Those of the geometry. Fields with more than can be fitted are refused."""
     geometry, channels, ladder = cuts.geometry, cuts.channels, cuts.ladder.tolist()
     if isinstance(geometry, Vector):
@@ -42,7 +46,7 @@ def builtin_statistics(cuts: Cuts) -> FixedStatistics:
     if channels > MAX_MAP_CHANNELS:
         raise InputError(f"The fields have {channels} channels; the limit is {MAX_MAP_CHANNELS}.")
     if isinstance(geometry, Flat):
-        return FlatStatistics(geometry, channels, ladder)
+        return FlatStatistics(geometry, channels, ladder, whitened)
     assert isinstance(geometry, Sphere)
     bands = 32 if isinstance(geometry, SmoothedSphere) else 14
     return SphereStatistics(geometry, channels, ladder, bands)
@@ -55,12 +59,12 @@ class Statistics(Stage):
     the training set. Simulations and observations pass through this one object.
     """
 
-    name = "statistics"
+    name, version = "statistics", 2
     stored: np.ndarray
 
-    def __init__(self, design: Design) -> None:
+    def __init__(self, design: Design, whitened: bool = True) -> None:
         super().__init__(design)
-        self.fixed = builtin_statistics(design.cuts)
+        self.fixed = builtin_statistics(design.cuts, whitened)
         if design.own.statistics is not None:
             self.fixed = WithOwnStatistics(self.fixed, design.cuts, design.own)
         self.labels = self.fixed.labels
@@ -135,6 +139,30 @@ class Statistics(Stage):
             return np.concatenate([self.measure(data.fields.tensor(r, device)) for r in batches])
 
         return data.once(self, measure)
+
+    @cached_property
+    def _marks(self) -> tuple[np.ndarray, KDTree]:
+        """The columns by which simulations are recognised, and the simulations' values in them."""
+        columns = np.lexsort([self.needs.max(1), ~self.standardiser.varies])[:MARKS]
+        coarsest = columns[self.allowed(self.design.cuts.rungs[0])[columns]]
+        columns = coarsest if self.standardiser.varies[coarsest].any() else columns
+        return columns, KDTree(self.stored[:, columns])
+
+    def recognise(self, data: FieldSet) -> np.ndarray:
+        """Which simulated field each one is (n,), or -1.
+
+        Users try a run on its own simulations, and members that trained on them would flatter it.
+        """
+        if data.simulated:
+            return data.rows
+
+        def look_up() -> np.ndarray:
+            columns, simulated = self._marks
+            values = self.standardiser.restore(self(data)[:, columns], columns)
+            distances, rows = simulated.query(values, 2, distance_upper_bound=ROUNDING)
+            return np.where(np.isfinite(distances).sum(1) == 1, rows[:, 0], -1)
+
+        return data.once((self, "rows"), look_up)
 
     def allowed(self, cut: np.ndarray) -> np.ndarray:
         """Which statistics (..., p) depend on nothing finer than `cut` (..., n_probes)."""

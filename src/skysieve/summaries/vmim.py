@@ -57,7 +57,7 @@ class Phase:
 
     @property
     def label(self) -> str:
-        return "training the network" if self.reads_fields else f"training on the {self.name}"
+        return f"training {'the' if self.reads_fields else 'on the'} {self.name}"
 
 
 Chunk = tuple[np.ndarray, Tensor, Tensor | None, Tensor]
@@ -95,12 +95,11 @@ class VMIMCompressor(Compressor):
     def draw_cuts(self, n: int, rng: np.random.Generator) -> np.ndarray:
         return self.design.cuts.draw(n, rng)
 
+    def validation_cuts(self, n: int) -> np.ndarray:
+        return self.draw_cuts(n, stream(self.design.seed, "validation cuts"))
+
     def draw_rows(self, pool: Resampler, n: int, rng: np.random.Generator, step: int) -> np.ndarray:
         return pool.draw(n, rng)
-
-    def validation_loss(self, model: VMIMModel, *batch: Tensor) -> list[float]:
-        """One or more losses on (u, t, context), of which the least counts."""
-        return [-model.log_prob(*batch).mean().nan_to_num(-torch.inf).item()]
 
     @torch.no_grad()
     def _summarise(
@@ -129,7 +128,7 @@ class VMIMCompressor(Compressor):
         rows = Resampler(validation, self.training_weights(simulations)[validation]).systematic(
             size
         )
-        cut = self.draw_cuts(size, stream(self.design.seed, "validation cuts"))
+        cut = self.validation_cuts(size)
         data, cut = simulations.take(job.team.share(rows)), job.team.share(cut)
         u = torch.from_numpy(self.targets(simulations.theta[data.rows]))
         return lambda model: (
@@ -175,7 +174,7 @@ class VMIMCompressor(Compressor):
 
         return chunks
 
-    def _train(self, job: Job, phase: Phase, checkpoint: Path) -> np.ndarray:
+    def train_phase(self, job: Job, phase: Phase, checkpoint: Path) -> np.ndarray:
         chunks, u = self.batches(job, phase, phase.label), self.targets(job.simulations.theta)
         held = self.validation_batch(job, phase.validation_size, phase.reads_fields)
 
@@ -184,11 +183,15 @@ class VMIMCompressor(Compressor):
                 t = model(linear, g, context)
                 yield -model.log_prob(torch.from_numpy(u[rows]), t, context).sum() / count
 
+        def validate(model: VMIMModel) -> float:
+            log_q = model.log_prob(*held(model)).mean().nan_to_num(-torch.inf)
+            return -job.team.mean([log_q.item()])[0]
+
         before = {key: value.clone() for key, value in self.model.state_dict().items()}
         history = fit(
             self.model,
             loss,
-            lambda model: min(job.team.mean(self.validation_loss(model, *held(model)))),
+            validate,
             phase.schedule,
             seed=self.design.seed,
             stage=phase.label,
@@ -204,7 +207,9 @@ class VMIMCompressor(Compressor):
     def train(self, job: Job, files: StageFiles) -> dict[str, Any]:
         """Run each phase. Returns their histories, by name."""
         return {
-            phase.name: self._train(job, phase, files.checkpoints / f"{phase.name}.safetensors")
+            phase.name: self.train_phase(
+                job, phase, files.checkpoints / f"{phase.name}.safetensors"
+            )
             for phase in self.phases(job)
         }
 

@@ -86,8 +86,9 @@ class SpoiledSimulations(Simulations):
         wanted = min(ENOUGH_FIELDS, MAX_VALUES / math.prod(design.field_shape))
         self.copies = int(np.clip(wanted / n + 0.25, 1, MAX_COPIES))
         self.originals, copy = np.tile(np.arange(n), self.copies), np.arange(self.copies).repeat(n)
-        self.copy = copy
-        for name in ("groups", "equal_weights", "weights", "flat_weights", "nuisance_weights"):
+        self.copy, self.reported = copy, clean.reported
+        weights = "equal_weights", "weights", "flat_weights", "nuisance_weights"
+        for name in ("groups", "fold", *weights):
             setattr(self, name, getattr(clean, name)[self.originals])
         sets = (np.isin(self.originals, rows) for rows in vars(clean.split).values())
         self.split = Split(*map(np.flatnonzero, sets))

@@ -16,6 +16,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from skysieve.progress import track
 from skysieve.store.files import read_tensors, write_tensors
 from skysieve.streams import stream, torch_seed
+from skysieve.training.members import copy_member
 from skysieve.training.team import ALONE, Team
 
 M = TypeVar("M", bound=nn.Module)
@@ -74,10 +75,15 @@ class Epochs(Schedule):
         return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
 
 
+def weight_decay(examples: int) -> float:
+    """For a small density network. Like a prior, it counts for less the more data there are."""
+    return float(np.clip(2000 / examples, 0.05, 1.0))
+
+
 def fit(
     model: M,
     loss: Callable[[M, np.random.Generator, int], Tensor | Iterator[Tensor]],
-    validate: Callable[[M], float],
+    validate: Callable[[M], float | list[float]],
     schedule: Schedule,
     *,
     seed: int,
@@ -92,6 +98,8 @@ def fit(
         loss: Called at step i as loss(model, stream(seed, stage, i), i), so the step count is the
             only random state. It may yield the loss in parts, to hold one graph at a time.
         validate: The validation loss of a model. It must agree between the processes of `team`.
+            A cross-fitted ensemble gives each member's loss on its own fold. A member then keeps
+            the step that was best for the others, so that no fold enters its own early stopping.
         checkpoint: Written at validations, `CHECKPOINT_S` seconds apart or more. If it exists,
             training resumes from it exactly.
         rate_of: The factor on a parameter's learning rate, given its name.
@@ -110,13 +118,13 @@ def fit(
         history = _restore(checkpoint, modules, optimiser)
     else:
         with torch.no_grad():
-            history = [[0.0, math.nan, validate(average)]]
+            history = [[0.0, math.nan, *_with_mean(validate(average))]]
 
     interval = max(1, min(schedule.interval, schedule.steps // (3 if schedule.averaging else 1)))
     model.train()
     losses, stored_at = [], -math.inf
     for step in track(range(int(history[-1][0]), schedule.steps), stage):
-        if step % interval == 0 and schedule.exhausted([row[2] for row in history]):
+        if step % interval == 0 and all(map(schedule.exhausted, _criteria(history).tolist())):
             break
         for group in optimiser.param_groups:
             group["lr"] = group["peak"] * schedule.rate(step)
@@ -139,15 +147,31 @@ def fit(
             team.average(_running_statistics(model) + _running_statistics(average))
             for theirs, ours in zip(average.buffers(), model.buffers(), strict=True):
                 theirs.copy_(ours)
-            history.append([step + 1, float(np.mean(losses)), validate(average)])
+            history.append([step + 1, float(np.mean(losses)), *_with_mean(validate(average))])
         losses = []
-        if np.nanargmin([row[2] for row in history]) == len(history) - 1:
+        is_best = np.nanargmin(_criteria(history), 1) == len(history) - 1
+        if is_best.all():
             best.load_state_dict(average.state_dict())
+        else:
+            for member in np.flatnonzero(is_best).tolist():
+                copy_member(average, best, member, len(is_best))
         if checkpoint is not None and team.leads and time.monotonic() > stored_at + CHECKPOINT_S:
             _store(checkpoint, modules, optimiser, history)
             stored_at = time.monotonic()
     model.eval().load_state_dict(best.state_dict())
-    return np.array(history)
+    return np.array(history)[:, :3]
+
+
+def _with_mean(losses: float | list[float]) -> list[float]:
+    return [float(np.mean(losses)), *np.atleast_1d(losses).tolist()]
+
+
+def _criteria(history: list[list[float]]) -> np.ndarray:
+    """The losses (members, n_validations) that decide where each member stops."""
+    losses = np.array(history)[:, 3:].T
+    if len(losses) == 1:
+        return losses
+    return np.array([np.delete(losses, k, 0).mean(0) for k in range(len(losses))])
 
 
 def _backward(parts: Tensor | Iterator[Tensor]) -> Tensor:
