@@ -49,7 +49,7 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-@including("learning curve")
+@including("learning curve", "every fold")
 def vector_run(tmp_path_factory):
     """A well-trained run whose exact posterior is known."""
     folder = tmp_path_factory.mktemp("vector")
@@ -66,7 +66,7 @@ HOSTILE = '<img src=x onerror="document.title=1"> $\\bad$ [red]/../sky'
 
 
 @pytest.fixture(scope="session")
-@including("page", "images")
+@including("page", "images", "every fold")
 def box_run(tmp_path_factory):
     """Two probes, two fields for each simulation, and four observations."""
     folder = tmp_path_factory.mktemp("box")

@@ -8,11 +8,13 @@ from skysieve.checks import validation
 from skysieve.inference.nle import NLE
 from skysieve.recipes.default import Recipe
 from skysieve.report import page
+from skysieve.simulations import simulations
 
 STUBS = {
     "page": [(page, "render", lambda *arguments: "")],
     "images": [(page, "data_uri", lambda figure: "")],
     "systematics": [(Recipe, "marginalises_systematics", False)],
+    "every fold": [(simulations, "ENOUGH_RANKED", 1)],
     "learning curve": [
         (NLE, "has_learning_curve", False),
         (validation, "learning_curve", lambda *arguments: None),

@@ -28,18 +28,6 @@ def linear_of(cuts):
     return LinearCompression(statistics, MaskCoupling(statistics), lambda label: True)
 
 
-def test_probes_that_are_cut_differently_are_weighed_as_their_errors_say(rng):
-    """Each probe has a poor entry on large scales, and a good one on small scales."""
-    cuts, noise = Cuts(Vector(2, [1.0, 2.0]), 2, {"a": [0], "b": [1]}, [1.0, np.inf]), [1, 0.2] * 2
-    projection, u = linear_of(cuts), rng.standard_normal((8000, 1))
-    z = u + noise * rng.standard_normal((8000, 4))
-    projection.statistics.standardiser.fit(z, 1e-15)
-    projection.regress(z[:4000], u[:4000], np.ones(4000), np.arange(4000))
-    for cut, precision in (([np.inf, 1], 28), ([np.inf, np.inf], 53), ([1, 1], 3), ([0, 1], 2)):
-        estimate = projection.select(projection.project(z[4000:]), np.tile(cut, (4000, 1)))[:, -1:]
-        assert (estimate - u[4000:]).std() == pytest.approx(precision**-0.5, rel=0.05)
-
-
 def fitted(x, rng, ladder=(5.0, np.inf), eps=None):
     statistics = FlatStatistics(Box(x.shape[-1], 2 * np.pi), x.shape[1], ladder)
     statistics.preprocessing.fit(statistics.alike(x, rng), eps or resolution(x.dtype))

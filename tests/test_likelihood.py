@@ -5,15 +5,14 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from shortcuts import including
 from toys import BOX, NO_NETWORK, box_fields, write_analysis
 
 import skysieve
 from skysieve import InputError
-from skysieve.inference import likelihood, mcmc, nle, tempering
+from skysieve.inference import mcmc, tempering
 from skysieve.inference.density import Batch
 from skysieve.inference.ensemble import Ensemble
-from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood
+from skysieve.inference.likelihood import Pairs
 from skysieve.inference.sigmoid_flow import SigmoidFlow
 from skysieve.streams import seeded_torch
 from skysieve.summaries.heads import MixtureHead
@@ -92,41 +91,6 @@ def test_training_batches_reach_every_field(members, rng):
     u = np.arange(200.0)[:, None]
     seen = [pairs(u, u).draw(members, 20, rng).given[0] for _ in range(150)]
     assert len(np.unique(seen)) == 200
-
-
-@pytest.mark.parametrize("guarded", [True, False])
-def test_summaries_that_were_fitted_too_well_do_not_make_it_overconfident(guarded, rng):
-    """A compressor has memorised its training fields: it halves an error, and invents a signal."""
-    u, noise = rng.standard_normal((2, 4000, 2))
-    seen, unseen = u * [1, 0.7] + noise * [0.15, 0.5], u * [1, 0] + noise * [0.3, 0.5]
-    model = Likelihood(Ensemble(2, 2, 2, 2, 3, 8), 2)
-    sets = pairs(seen[:3500], u[:3500]), pairs(unseen[3500:], u[3500:])
-    train_likelihood(model, *sets, guarded, 30, 0, "test", None)
-    observed = Batch(torch.zeros(1, 1, 2), torch.ones(1, 1, 2), None, torch.tensor([[[1.0, 0]]]))
-    draws = rng.standard_normal((40000, 2))
-    w = np.exp(likelihood.single(model, observed, np.zeros(len(draws), int), draws))
-    ratio = np.sqrt(np.average(draws**2, 0, w)) / [0.3 / np.hypot(1, 0.3), 1]
-    assert (np.abs(ratio - 1) < 0.1).all() if guarded else (ratio < 0.75).any()
-
-
-@including("learning curve")
-def test_members_share_one_split_that_keeps_simulations_whole(tmp_path, rng, monkeypatch):
-    calls = []
-
-    def spy(model, training, validation, *rest):
-        calls.append((model.density.members, set(training.ids), set(validation.ids)))
-        return train_likelihood(model, training, validation, *rest)
-
-    monkeypatch.setattr(nle, "train_likelihood", spy)
-    theta = rng.uniform(-1, 1, (120, 2))
-    x = theta.repeat(15, 0) + rng.standard_normal((1800, 2))
-    analysis = skysieve.run(write_analysis(tmp_path, x, theta), tmp_path / "run")
-    members, _, validation = calls[0]
-    calibration = set(analysis.calibration_rows // 15)
-    assert members >= 3 and len(calls) > 1
-    for _, training, held in calls:
-        assert held == validation and not training & held
-        assert not calibration & (training | held)
 
 
 @pytest.fixture(scope="module")

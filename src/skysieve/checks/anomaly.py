@@ -75,7 +75,7 @@ class AnomalyStage(Stage):
         raw = (data.fields.tensor(r, geometry.device) for r in data.fields.batches(None, data.rows))
         uncut = (geometry.cut(x, x.new_full(x.shape[:2], np.inf)) for x in raw)
         features = np.concatenate([self.local(transform(transform.rescale(x))) for x in uncut])
-        return features, self.compressor.estimates(data)[:, -1]
+        return features, self.compressor.for_residuals(data)[:, -1]
 
     def fit(self, job: Job, files: StageFiles) -> None:
         sets = self.compressor.statistics.training_set(job.simulations), job.simulations.validation

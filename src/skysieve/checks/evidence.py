@@ -17,10 +17,14 @@ from skysieve.stage import Job
 from skysieve.store.stage_files import StageFiles
 from skysieve.streams import stream
 
-MIXTURE_FIELDS = 3000
+FIELDS, SLOW_FIELDS = 3000, 600
 JITTER = 0.03
 """Noise added in the fit, in units of each summary's spread. The summaries outnumber the
 parameters, so they lie near a surface, and the density across it would otherwise be unbounded."""
+
+MEMBERS_NOISE = 0.1
+"""Added likewise to cross-fitted estimates of products. Where the statistics cannot tell a product,
+its estimate is noise of about this size, which differs between the members."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,17 @@ class EvidenceTest(Test):
             self.statistics.training_set(job.simulations),
             stream(self.design.seed, "evidence"),
         )
-        ids, fits = job.simulations.groups[data.rows], []
+        data = data.take(
+            rng.permutation(len(data))[: SLOW_FIELDS if self.compressor.is_slow else FIELDS]
+        )
+        ids, d, fits = job.simulations.groups[data.rows], len(self.design.priors), []
+        floor = (
+            MEMBERS_NOISE * self.compressor.is_cross_fitted * (np.arange(self.compressor.size) >= d)
+        )
         for t in self._summaries(data):
-            t = t + (JITTER * t.std(0) + 1e-3) * rng.standard_normal(t.shape)
-            u, others = np.split(t, [len(self.design.priors)], axis=1)
-            mixture = Mixture.fit(rng.permutation(u)[:MIXTURE_FIELDS], rng)
+            noise = (JITTER * t.std(0) + floor + 1e-3) * rng.standard_normal(t.shape)
+            u, others = np.split(t + noise, [d], axis=1)
+            mixture = Mixture.fit(u, rng)
             fits.append(Evidence(mixture, Prediction.fit(others, u, ids) if others.size else None))
         files.write("evidence", fits)
 

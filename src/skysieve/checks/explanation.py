@@ -19,14 +19,15 @@ def diagnose(
     draws: np.ndarray,
 ) -> Diagnosis:
     """For the field in `row`. `draws` (m, d) are parameters that its trusted scales allow."""
-    data, compressor, ladder = fields.take([row]), calibrator.compressor, verdict.scales
+    data = fields.take([row]).for_member(calibrator.member)
+    compressor, ladder = calibrator.compressor, verdict.scales
     goodness, probes = calibrator.find(GoodnessOfFitTest), calibrator.find(ProbeTest)
     failing = [p for p, own in enumerate(verdict.probes.values()) if not own.passes[row]]
 
     def causes_at(j: int) -> list[Cause]:
         if goodness is None:
             return []
-        tests, u = goodness.at_rungs[j], compressor.estimates(data)[:, j]
+        tests, u = goodness.at_rungs[j], compressor.for_residuals(data)[:, j]
         if probes and len(failing) == 1 and not verdict.passes[row]:
             # Its fault drags the joint estimate, and would make the other probes look wrong.
             tests = probes.tests.goodness[failing[0]][j]

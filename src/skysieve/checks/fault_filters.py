@@ -16,7 +16,7 @@ from skysieve.checks.scan import templates
 from skysieve.checks.test import Test
 from skysieve.progress import track
 from skysieve.simulations.field_set import FieldSet
-from skysieve.stage import Job
+from skysieve.stage import Job, Notes
 from skysieve.store.stage_files import StageFiles
 from skysieve.summaries.emulator import Emulator, Scatter
 from skysieve.summaries.responses import FaultResponses
@@ -132,35 +132,36 @@ class SyntheticFaultTest(Test):
     def is_needed(self, job: Job) -> bool:
         return self.responses.is_fitted
 
-    def _estimates(self, projected: np.ndarray) -> np.ndarray:
+    def _estimates(self, data: FieldSet) -> np.ndarray:
         """Shape (n_scales, n, d). They are the linear ones, which need the statistics alone."""
-        each = [self.compressor.linear.estimate(projected, cut) for cut in self.design.cuts.rungs]
-        return self.design.in_prior(np.array(each, float))
+        linear = self.compressor.linear
+        return linear.at_rungs(linear(data.for_member(self.notes.get("member", data.member))))
 
-    def fit(self, job: Job, files: StageFiles) -> None:
+    def fit(self, job: Job, files: StageFiles) -> Notes:
         linear, simulations = self.compressor.linear, job.simulations
         data, clean = self.statistics.training_set(simulations), self.responses.clean
-        z, u, faulty = self.statistics(data), self._estimates(linear(data)), self.responses.faulty
+        z, u, faulty = self.statistics(data), self._estimates(data), self.responses.faulty
         truth = self.design.prior.standardise(simulations.theta[data.rows])
-        before = self._estimates(linear.project(clean))
-        after = self._estimates(linear.project(faulty.reshape(-1, faulty.shape[-1])))
+        before = linear.at_rungs(linear.project(clean, data.member))
+        after = linear.at_rungs(linear.project(faulty.reshape(-1, faulty.shape[-1]), data.member))
         allowed, fits = self.statistics.allowed(self.design.cuts.rungs), []
         for j in track(range(len(allowed)), "fitting the filters"):
             pairs = (clean, before[j]), (faulty, after[j].reshape(*faulty.shape[:-1], -1))
             ids = simulations.groups[data.rows]
             fits.append(FaultFilters.fit(allowed[j], (z, u[j]), truth, ids, *pairs))
         files.write("filters", fits)
+        return {"member": data.member}
 
     def load(self, files: StageFiles) -> None:
         self.at_rungs = files.read("filters", list[FaultFilters])
 
     def scores(self, data: FieldSet) -> np.ndarray:
-        z, u = self.statistics(data), self._estimates(self.compressor.linear(data))
+        z, u = self.statistics(data), self._estimates(data)
         return np.transpose([[fit.score(z, u[j]) for j, fit in enumerate(self.at_rungs)]])
 
     def on_every_scale(self, data: FieldSet) -> float:
         """The significance, in sigmas, of the clearest gain or offset in the fields' mean."""
-        z, u = self.statistics(data), self._estimates(self.compressor.linear(data))[-1]
+        z, u = self.statistics(data), self._estimates(data)[-1]
         sigmas = (self.at_rungs[-1].outputs(z, u) / self.at_rungs[-1].scatter(u)).mean(0)
         of_raw_fields = sigmas.reshape(len(self.design.cuts.probes), 2, -1)[:, 0]
         return float(np.abs(of_raw_fields[:, -2:]).max())
@@ -171,7 +172,7 @@ class SyntheticFaultTest(Test):
         The fields' mean residuals are fitted with each fault in turn. Of those that fit about as
         well as the best, the largest shift counts. It is in the sigmas of one field.
         """
-        z, u = self.statistics(data), self._estimates(self.compressor.linear(data))[rung]
+        z, u = self.statistics(data), self._estimates(data)[rung]
         seen = self.at_rungs[rung]
         outputs = seen.outputs(z, u).mean(0)
         squares = len(z) * (outputs / seen.scatter(u).mean(0)) ** 2

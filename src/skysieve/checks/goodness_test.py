@@ -43,7 +43,8 @@ class _ResidualTest(Test):
         """For each contamination to detect, the half of its twins that a filter is fitted on."""
         found = []
         for twins in self._to_detect(job):
-            both = twins.contaminated.data, twins.clean.data
+            both: tuple[FieldSet, ...] = twins.contaminated.data, twins.clean.data
+            both = tuple(data.for_member(job.simulations.member) for data in both)
             z, u = (np.array([*map(f, both)])[:, twins.fitted] for f in (self.statistics, estimate))
             found.append((z, u))
         return found
@@ -57,7 +58,10 @@ class GoodnessOfFitTest(_ResidualTest):
 
     def fit(self, job: Job, files: StageFiles) -> None:
         data, training = self.training_set(job)
-        u, twins = self.compressor.estimates(data), self.twins(job, self.compressor.estimates)
+        u, twins = (
+            self.compressor.for_residuals(data),
+            self.twins(job, self.compressor.for_residuals),
+        )
         allowed = self.statistics.allowed(self.design.cuts.rungs)
         fits = [
             GoodnessOfFit.fit(training, allowed[j], u[:, j], [(z, x[:, :, j]) for z, x in twins])
@@ -70,7 +74,7 @@ class GoodnessOfFitTest(_ResidualTest):
         self.columns = names_of_tests(self.statistics.labels, bool(self.at_rungs[0].known))
 
     def scores(self, data: FieldSet) -> np.ndarray:
-        z, u = self.statistics(data), self.compressor.estimates(data)
+        z, u = self.statistics(data), self.compressor.for_residuals(data)
         return np.stack([fit.scores(z, u[:, j]) for j, fit in enumerate(self.at_rungs)], axis=1)
 
 

@@ -83,6 +83,9 @@ class NPE(PosteriorEstimator):
         with seeded_torch(self.design.seed, "posterior's initial weights"):
             self.model = TruncatedMDN(FOLDS, inputs, self.design.prior.edges, COMPONENTS)
 
+    def check(self, job: Job) -> None:
+        """Fields together take the likelihood."""
+
     def is_needed(self, job: Job) -> bool:
         return self.is_wanted(job)
 

@@ -18,7 +18,8 @@ class FieldSet:
     """Whether they are the run's own simulations, whose statistics are stored."""
     computed: dict[Hashable, np.ndarray] = field(default_factory=dict)
     member: int | None = None
-    """The one member of a cross-fitted ensemble that is to treat them. By default, all do."""
+    """The one member of a cross-fitted ensemble that is to treat them. By default, a simulation
+    gets the member that never saw it, and a sky gets them all."""
 
     @classmethod
     def of(cls, fields: Fields) -> "FieldSet":
@@ -33,8 +34,8 @@ class FieldSet:
         return FieldSet(self.fields, self.rows[index], self.simulated, computed, self.member)
 
     def for_member(self, member: int | None) -> "FieldSet":
-        """The same fields, sharing what was computed. A simulation always gets its own fold's."""
-        return self if self.simulated else replace(self, member=member)
+        """The same fields, sharing what was computed."""
+        return replace(self, member=member)
 
     def once(self, key: Hashable, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """`compute()`, which has a row for each field, or its earlier result under `key`."""

@@ -61,7 +61,8 @@ class Simulations:
     fields: Fields
     """They are there once `fetch` has been called."""
     member: int | None = None
-    """The fold that `without` held out, and so the member of an ensemble that never saw it."""
+    """The fold that `without` held out, and so the one member of an ensemble that treats every
+    field. A test that met other members' summaries would take their differences for a fault."""
 
     def __init__(
         self, source: Source, design: Design, split: Callable[[np.ndarray, np.ndarray], Split]
@@ -172,7 +173,8 @@ class Simulations:
 
     def take(self, rows: np.ndarray) -> FieldSet:
         """The fields in `rows`. Stages that ask for the same rows share what they compute."""
-        return self._sets.setdefault(rows.tobytes(), FieldSet(self.fields, rows, simulated=True))
+        shared = self._sets.setdefault(rows.tobytes(), FieldSet(self.fields, rows, simulated=True))
+        return shared.for_member(self.member)
 
     def inside_prior(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray(rows[self.weights[rows] > 0])

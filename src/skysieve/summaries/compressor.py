@@ -122,6 +122,10 @@ class Compressor(Stage):
 
         return data.once((self, data.member, "estimates"), estimate)
 
+    def for_residuals(self, data: FieldSet) -> np.ndarray:
+        """The `estimates` at which the fixed statistics are compared with their expectation."""
+        return self.estimates(data)
+
     def pictures(self, data: FieldSet, cuts: np.ndarray) -> list[np.ndarray]:
         """For each of `cuts` (m, n_probes), the first field's channels as images or curves."""
         geometry = self.design.cuts.geometry

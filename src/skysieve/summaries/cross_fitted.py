@@ -91,6 +91,10 @@ class CrossFittedCompressor(Compressor):
         each = [self.regression.summaries(projected, cut) for cut in cuts.swapaxes(0, 1)]
         return self.with_entries(np.stack(each, 1), data, cuts)
 
+    def for_residuals(self, data: FieldSet) -> np.ndarray:
+        """Those of the fixed statistics themselves, which spares the tests the networks."""
+        return self.linear.at_rungs(self.linear(data)).swapaxes(0, 1)
+
     def _root(self, cut: np.ndarray) -> np.ndarray:
         examples, d = self.examples, self.linear.d
         errors = self._of_examples(cut)[:, :d] - examples.u

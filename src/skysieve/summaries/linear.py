@@ -198,7 +198,7 @@ class LinearCompression(Stage):
         )
         for k in range(count):
             share = np.where(folds < 0, 1 / count, folds == k)
-            if share.any() and data.simulated:
+            if share.any() and data.simulated and data.member is None:
                 own = self._member(self.inputs_of(data.take(share.nonzero()[0]), [k]), k)
                 out[share > 0] += share[share > 0, None, None] * own
             elif share.any():
@@ -217,7 +217,7 @@ class LinearCompression(Stage):
 
     def __call__(self, data: FieldSet) -> np.ndarray:
         """As `project`, for fields."""
-        if data.simulated:
+        if data.simulated and (self.folds(data) == self.folds_of_rows(data.rows)).all():
             return np.asarray(self.stored[data.rows])
         return self._by_members(data, self.folds(data))
 
@@ -269,6 +269,11 @@ class LinearCompression(Stage):
     def estimate(self, projected: np.ndarray, cut: np.ndarray) -> np.ndarray:
         """The estimate of u (n, d), in the frame's coordinates, at one `cut` (n_probes,)."""
         return self.summaries(projected, np.tile(cut, (len(projected), 1)))[:, : self.d]
+
+    def at_rungs(self, projected: np.ndarray) -> np.ndarray:
+        """The estimates (n_scales, n, d) at each rung, inside the prior and in its coordinates."""
+        each = [self.estimate(projected, cut) for cut in self.design.cuts.rungs]
+        return self.design.in_prior(np.array(each, float))
 
     def by_probe(self, projected: np.ndarray) -> np.ndarray:
         """Each probe's own estimate at each rung (n, n_probes, n_scales, d), inside the prior."""
