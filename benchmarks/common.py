@@ -16,6 +16,7 @@ SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 NBODY_PRIORS = {"Omega_m": (0.1, 0.5), "sigma_8": (0.6, 1.0)}
 BOX = 'kind = "box"\nside_mpc_h = 100.0'
 VECTOR = 'kind = "vector"'
+NO_SYSTEMATICS = "[systematics]\nbuiltin = false\n"
 
 warnings.simplefilter("ignore", skysieve.UntrustedScaleWarning)
 
@@ -39,10 +40,12 @@ def train(
     return analysis, time.perf_counter() - start
 
 
-def train_on_exact_field(folder, seed=0):
+def train_on_exact_field(folder, seed=0, observe=np.asarray, settings=""):
     theta, x = exact_field.simulate(4000, np.random.default_rng([seed, 0]))
-    ladder = f"[scales]\nladder = {exact_field.LADDER}"
-    return train(folder, x.astype("f4"), theta, exact_field.PRIORS, settings=ladder, seed=seed)
+    ladder = f"[scales]\nladder = {exact_field.LADDER}\n{settings}"
+    return train(
+        folder, observe(x).astype("f4"), theta, exact_field.PRIORS, settings=ladder, seed=seed
+    )
 
 
 def nbody_folder(required=True):

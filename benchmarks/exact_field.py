@@ -2,6 +2,9 @@
 
 y is unit white noise on 64 x 64 periodic pixels, 100 Mpc/h on a side, with each mode multiplied
 by 0.6 amp k^(tilt / 2). The zero mode is treated as the fundamental.
+
+The filtered field is x times 1 / (1 + (k / 0.8)^2) in each mode. No pointwise transform makes it
+Gaussian, but the filter can be undone, so its exact posterior is that of x.
 """
 
 import numpy as np
@@ -27,6 +30,10 @@ def fields(theta, rng):
     white = np.fft.fft2(rng.standard_normal((len(theta), PIXELS, PIXELS)))
     y = np.fft.ifft2(white * 0.6 * amp * K ** (tilt / 2)).real
     return np.sinh(np.arcsinh(y) + skew)
+
+
+def filtered(x):
+    return np.fft.ifft2(np.fft.fft2(x) / (1 + (Q / 0.8) ** 2)).real
 
 
 def _log_likelihood(x, amp, tilt, skew):

@@ -1,16 +1,16 @@
-"""Fixed statistics alone, the network alone, and both, on N-body maps. About 10 minutes.
+"""Fixed statistics alone, the network alone, and both, on N-body maps. About 30 minutes.
 
     python benchmarks/nbody.py [FOLDER]
 
 The error is the fourth root of the determinant of the mean outer product of (posterior mean -
-truth), on the calibration simulations. `ratio` is the better single half's error over that of both.
+truth), on the last 60 runs, which are left out. `ratio` is the better half's error over both's.
 The default's run also meets f(R) gravity, as a contamination and as a cosmology to recover.
 """
 
 import tempfile
 
 import numpy as np
-from common import NBODY_PRIORS, finish, nbody_folder, train
+from common import NBODY_PRIORS, NO_SYSTEMATICS, finish, nbody_folder, train
 from exact_field import error
 
 VARIANTS = {"both": "", "statistics": "network = false", "network": "statistics = false"}
@@ -35,11 +35,13 @@ def against_other_physics(analysis, data):
     return figures
 
 
+TRAINED, MAPS = 360, 6
+
+
 def boxes_together(analysis, maps, theta):
     """The mean z^2 of each held-out run's maps taken together, which are far from independent."""
-    size, z = len(maps) // len(theta), []
-    for run in np.unique(analysis.calibration_rows // size):
-        box = maps[run * size : (run + 1) * size]
+    z = []
+    for run, box in enumerate(maps.reshape(len(theta), MAPS, *maps.shape[1:])):
         samples = analysis.posterior(box, np.inf, together=True).sample(500, seed=0)[0]
         z.append((samples.mean(0) - theta[run]) / samples.std(0))
     return np.square(z).mean(0)
@@ -48,22 +50,22 @@ def boxes_together(analysis, maps, theta):
 def main():
     data = nbody_folder()
     maps, theta = np.load(data / "maps_LH.npy"), np.loadtxt(data / "params_LH.txt")
+    (maps, new), (theta, truth) = np.split(maps, [TRAINED * MAPS]), np.split(theta, [TRAINED])
     figures = {}
     for name, setting in VARIANTS.items():
         with tempfile.TemporaryDirectory() as folder:
-            settings = f"[compression]\n{setting}"
+            settings = f"{NO_SYSTEMATICS}[compression]\n{setting}"
             analysis, seconds = train(folder, maps, theta, NBODY_PRIORS, settings=settings)
-            rows = analysis.calibration_rows
-            mean = analysis.posterior(maps[rows], scale=np.inf).sample(1000, seed=0).mean(1)
+            mean = analysis.posterior(new, scale=np.inf).sample(1000, seed=0).mean(1)
             figures[name] = {
-                "error": error(mean, theta[rows // (len(maps) // len(theta))]),
+                "error": error(mean, truth.repeat(MAPS, 0)),
                 "coverage_passes": analysis.results["coverage"]["passes"],
                 "route": analysis.results["route"],
                 "seconds": seconds,
             }
             if name == "both":
                 figures |= against_other_physics(analysis, data)
-                figures["together_mean_z2"] = boxes_together(analysis, maps, theta)
+                figures["together_mean_z2"] = boxes_together(analysis, new, truth)
         print(name, figures[name], flush=True)
     better = min(figures[name]["error"] for name in ("statistics", "network"))
     finish(ratio=better / figures["both"]["error"], **figures)

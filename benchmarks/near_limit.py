@@ -1,13 +1,14 @@
-"""How near the exact posterior default settings come, and whether a cut leaks. About 5 minutes.
+"""How near default settings come to both exact fields' posteriors, and whether a cut leaks.
 
-`ratio` is the exact posterior mean's error over ours, on 1000 new fields; 1 is the limit.
+`ratio` is the lower of the two fields' exact errors over ours, on 2000 new fields; 1 is the limit.
+Systematics are off, since no posterior here uses them. It takes about 20 minutes.
 """
 
 import tempfile
 
 import exact_field
 import numpy as np
-from common import finish, train_on_exact_field
+from common import NO_SYSTEMATICS, finish, train_on_exact_field
 
 
 def leak(analysis, x, k):
@@ -18,22 +19,32 @@ def leak(analysis, x, k):
     return (np.abs(a - b) / a.std(1, keepdims=True)).max(), np.abs(p - q).max()
 
 
-def main():
+def measure(observe, truth, x, exact):
     with tempfile.TemporaryDirectory() as folder:
-        analysis, seconds = train_on_exact_field(folder)
-        truth, x = exact_field.simulate(1000, np.random.default_rng([0, 1]))
-        samples = analysis.posterior(x, scale=np.inf).sample(1000, seed=0)
-        exact = np.array([exact_field.posterior_mean(field) for field in x])
+        analysis, seconds = train_on_exact_field(folder, 0, observe, NO_SYSTEMATICS)
+        x = observe(x)
+        samples = analysis.posterior(x, scale=np.inf).sample(500, seed=0)
         leaks = np.array([leak(analysis, x[:50], k) for k in (0.4, 0.8, 0.95, 1.2, 1.6)])
-        finish(
-            ratio=exact_field.error(exact, truth) / exact_field.error(samples.mean(1), truth),
-            mean_z2=(((samples.mean(1) - truth) / samples.std(1)) ** 2).mean(0),
-            coverage_passes=analysis.results["coverage"]["passes"],
-            false_alarms=1 - analysis.check(x).passes.mean(),
-            leak_sigmas=leaks[:, 0].max(),
-            leak_p_value=leaks[:, 1].max(),
-            seconds=seconds,
-        )
+        figures = {
+            "ratio": exact / exact_field.error(samples.mean(1), truth),
+            "mean_z2": (((samples.mean(1) - truth) / samples.std(1)) ** 2).mean(0),
+            "coverage_p": analysis.results["coverage"]["p_value"],
+            "network": analysis.results["network"],
+            "false_alarms": 1 - analysis.check(x).passes.mean(),
+            "leak_sigmas": leaks[:, 0].max(),
+            "leak_p_value": leaks[:, 1].max(),
+            "seconds": seconds,
+        }
+    print(figures, flush=True)
+    return figures
+
+
+def main():
+    truth, x = exact_field.simulate(2000, np.random.default_rng([0, 1]))
+    exact = exact_field.error(np.array([exact_field.posterior_mean(field) for field in x]), truth)
+    fields = {"filtered": exact_field.filtered, "plain": np.asarray}
+    figures = {name: measure(observe, truth, x, exact) for name, observe in fields.items()}
+    finish(ratio=min(row["ratio"] for row in figures.values()), **figures)
 
 
 if __name__ == "__main__":

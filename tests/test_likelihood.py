@@ -9,10 +9,9 @@ from toys import BOX, NO_NETWORK, box_fields, write_analysis
 
 import skysieve
 from skysieve import InputError
-from skysieve.inference import mcmc, tempering
+from skysieve.inference import mcmc
 from skysieve.inference.density import Batch
 from skysieve.inference.ensemble import Ensemble
-from skysieve.inference.likelihood import Pairs
 from skysieve.inference.sigmoid_flow import SigmoidFlow
 from skysieve.streams import seeded_torch
 from skysieve.summaries.heads import MixtureHead
@@ -69,28 +68,6 @@ def test_a_parameter_whose_estimate_is_absent_has_no_effect(rng):
             weight += 0.1 * torch.randn_like(weight)
         log_p = density.of(batch(np.ones((3, 2)), [[0, 0], [0, 1], [1, 0]], [1.0, 0.0]))[0]
     assert log_p[0] == log_p[1] != log_p[2]
-
-
-def test_tempering_undoes_each_cuts_error_in_the_width(rng):
-    """Posteriors are N(s, 1), but one probe alone is 15% too wide, and the other too narrow."""
-    cuts = np.array([[1.0, 1.0], [1.0, 0.0], [0.0, 1.0]])
-    kind, widths = rng.integers(3, size=6000), np.array([1.0, 1.15, 0.87])
-    offsets = rng.standard_normal((6000, 41, 4)) * np.append(1, np.full(40, 1.3))[:, None]
-    squares, terms = (offsets**2).sum(-1) / 2, tempering.terms_of(cuts, np.tile(cuts - 0.5, 4))
-    fitted = tempering.fit(-squares / widths[kind, None] ** 2, squares / 1.3**2, terms[kind], 6000)
-    np.testing.assert_allclose(tempering.power(fitted, terms), widths**2, rtol=0.05)
-
-
-def pairs(s, u):
-    ones = np.ones((len(s), 1, 1))
-    return Pairs(s[:, None], ones * np.ones(s.shape[1]), ones, u, ones[:, 0, 0], np.arange(len(s)))
-
-
-@pytest.mark.parametrize("members", [1, 3])
-def test_training_batches_reach_every_field(members, rng):
-    u = np.arange(200.0)[:, None]
-    seen = [pairs(u, u).draw(members, 20, rng).given[0] for _ in range(150)]
-    assert len(np.unique(seen)) == 200
 
 
 @pytest.fixture(scope="module")

@@ -67,15 +67,15 @@ def test_a_rerun_redoes_only_what_an_edit_outdated(copy):
         before = stage_files(copy / "run")
         skysieve.run(copy / "analysis.toml", copy / "run")
         changed = stage_files(copy / "run").items() - before.items()
-        assert len(list((copy / "run/stages").iterdir())) == 10
+        assert len(list((copy / "run/stages").iterdir())) == 12
         return {path.parent.name.split("-")[0] for path, _ in changed}
 
     edit(copy / "analysis.toml", "sky = ", "renamed = ")
     assert redone() == set()
     assert {p.stem for p in (copy / "run/chains").iterdir()} == {"renamed"}
     edit(copy / "analysis.toml", "steps = 10", "steps = 11")
-    after_prior = {"route", "evidence", "goodness", "verdict", "validation", "safeguards"}
-    assert redone() == {"compressor", "likelihood"} | after_prior
+    after_prior = {"npe", "route", "evidence", "goodness", "verdict", "validation", "safeguards"}
+    assert redone() == {"networks", "compressor", "likelihood"} | after_prior
     edit(copy / "analysis.toml", "[training]", '[derived]\nc = "a + b"\n[training]')
     assert redone() == {"validation", "safeguards"}
     edit(copy / "analysis.toml", "[-1, 1]", "[-1.01, 1.01]")
@@ -83,7 +83,10 @@ def test_a_rerun_redoes_only_what_an_edit_outdated(copy):
     fields = np.load(copy / "fields.npy")
     fields[7, 3] += 0.01
     np.save(copy / "fields.npy", fields)
-    assert redone() == {"statistics", "projection", "compressor", "likelihood"} | after_prior
+    assert (
+        redone()
+        == {"statistics", "projection", "networks", "compressor", "likelihood"} | after_prior
+    )
 
 
 def test_an_interrupted_run_resumes_and_keeps_the_old_model_meanwhile(original, copy, monkeypatch):
@@ -122,18 +125,18 @@ def test_parameters_travel_by_name(original, copy):
     np.testing.assert_array_equal(draws(permuted), draws(original))
 
 
-def test_preprocessing_is_fitted_on_training_fields_alone(original, copy):
-    split, fields = (
-        split_by_simulation(np.arange(150), np.ones(150, bool), 0),
-        np.load(copy / "fields.npy"),
-    )
-    np.testing.assert_array_equal(split.calibration, original.calibration_rows)
+def test_nothing_is_fitted_on_simulations_that_are_set_aside(copy):
+    edit(copy / "analysis.toml", "[training]", "[coverage]\nsimulations = 30\n[training]")
+    before = skysieve.run(copy / "analysis.toml", copy / "before")
+    split = split_by_simulation(np.arange(150), np.ones(150, bool), 0)
+    np.testing.assert_array_equal(split.calibration, before.calibration_rows)
+    fields = np.load(copy / "fields.npy")
     fields[split.validation] *= 100
     fields[split.calibration] *= 100
     np.save(copy / "fields.npy", fields)
     skysieve.run(copy / "analysis.toml", copy / "run")
-    for name in ("scaling", "estimators"):
-        a, b = (next(run.rglob(f"{name}.safetensors")) for run in (original.path, copy / "run"))
+    for name in ("statistics*/scaling", "projection*/estimators"):
+        a, b = (next(run.rglob(f"{name}.safetensors")) for run in (before.path, copy / "run"))
         assert a.read_bytes() == b.read_bytes()
 
 

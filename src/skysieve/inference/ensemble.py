@@ -111,6 +111,7 @@ class Ensemble(Density):
 
     @torch.no_grad()
     def start(self, batch: Batch) -> None:
+        batch = Batch(*(part.expand(self.members, -1, -1) for part in vars(batch).values()))
         at, examples = self(batch.c, batch.kept), batch.x.to(self.centre.device)
         values = torch.cat([examples, at.c], -1).flatten(0, 1).T
         w = F.pad(at.kept.flatten(0, 1).T.float(), (0, 0, 0, at.c.shape[-1]), value=1)

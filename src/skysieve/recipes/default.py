@@ -27,7 +27,6 @@ from skysieve.simulations.sources import Source
 from skysieve.simulations.split import FOLDS, Split, no_split, split_for_prior
 from skysieve.summaries.compressor import Compressor
 from skysieve.summaries.cross_fitted import CrossFittedCompressor
-from skysieve.summaries.embedding import Networks
 from skysieve.summaries.leakage import MaskCoupling
 from skysieve.summaries.linear import LinearCompression
 from skysieve.summaries.responses import FaultResponses
@@ -157,17 +156,13 @@ def _calibrator(
     return calibrator
 
 
-def _networks(model: Model) -> Networks | None:
-    return next((stage for stage in model.stages if isinstance(stage, Networks)), None)
-
-
 def _beside(spoiled: Model, plain: Model) -> Model:
     """Name the stages of the model with systematics, and spare it what the plain one has shown."""
     listed, compressor = marginalised_twins(plain.design), spoiled.estimator.compressor
     if isinstance(compressor, CrossFittedCompressor):
         # Listed contaminations are in the statistics alone, so the fields would mislead.
         is_misled = bool(listed and plain.design.statistics)
-        compressor.use(None if is_misled else _networks(plain), WORTH_SPOILED_FIELDS)
+        compressor.use(None if is_misled else plain.networks, WORTH_SPOILED_FIELDS)
     for stage in (stage for stage in spoiled.stages if stage.design is spoiled.design):
         stage.name = MARGINALISED + getattr(stage, "name", "")
         if isinstance(stage, NLE | ValidationStage):

@@ -23,6 +23,7 @@ from skysieve.simulations.design import Design
 from skysieve.simulations.observations import Observed
 from skysieve.stage import Stage, in_order
 from skysieve.streams import stream
+from skysieve.summaries.embedding import Networks
 from skysieve.summaries.sky_notes import SkyNotesStage
 from skysieve.summaries.spoiled_statistics import SpoiledStatistics
 
@@ -71,6 +72,10 @@ class Model:
         every = in_order(filter(None, [*last, self.selection, self.sky]))
         every += self.marginalised.stages if self.marginalised else []
         return in_order([*(stage for stage in every if stage.distributed), *every])
+
+    @property
+    def networks(self) -> Networks | None:
+        return next((s for s in in_order([self.estimator]) if isinstance(s, Networks)), None)
 
     @property
     def simulated_parameters(self) -> np.ndarray:

@@ -14,6 +14,8 @@ from skysieve.checks.trust import has_learned
 from skysieve.checks.validation import Gains
 from skysieve.geometry import Cuts
 from skysieve.inference.chains import safe_names
+from skysieve.inference.estimator import PosteriorEstimator
+from skysieve.inference.npe_or_nle import NPEorNLE
 from skysieve.parameters.support import cut_sentence
 from skysieve.recipes.budget import Budget, unit_of
 from skysieve.recipes.model import Model
@@ -155,6 +157,26 @@ def _coverage(coverage: Coverage) -> Results:
     return extra | asdict(coverage)
 
 
+def _recalibration(estimator: PosteriorEstimator) -> Results | None:
+    """The out-of-fold coverage before it, and its factor on the widths at each rung."""
+    fit = estimator.recalibration
+    if not (isinstance(estimator, NPEorNLE) and fit and len(fit.raw_coverage)):
+        return None
+    widths = estimator.power(fit, estimator.design.cuts.rungs) ** -0.5
+    return {"levels": LEVELS, "raw_coverage": fit.raw_coverage, "width_factors": widths}
+
+
+def _calibration(model: Model) -> Results:
+    validation = model.validation.result
+    return {
+        "route": model.estimator.route,
+        "coverage": _coverage(validation.coverage),
+        "likelihood_coverage": validation.likelihood and _coverage(validation.likelihood),
+        "together_coverage": validation.together and _coverage(validation.together),
+        "recalibration": _recalibration(model.estimator),
+    }
+
+
 def _contamination(found: Contamination) -> Results:
     shifts = {
         "shift": [shift.sigmas for shift in found.shifts],
@@ -195,8 +217,7 @@ def _systematics(model: Model) -> Results:
             _pick(one, "name", "origin", "width", "form") | {"unit": unit_of(one, cuts.geometry)}
             for one in amplitudes_of(model.design)
         ],
-        "route": model.estimator.route,
-        "coverage": _coverage(model.validation.result.coverage),
+        **_calibration(model),
         "procedure": {"coverage": procedure},
         "robustness": selection.robustness and _robustness(selection.robustness, cuts),
         "mask_leak_sigmas": model.mask_leak.sigmas,
@@ -216,7 +237,8 @@ def describe(model: Model, counts: Mapping[str, Any], findings: Mapping[str, Fin
         "plane": model.design.plane,
         "prior_cut": cut_sentence(prior) or None,
         "learned": has_learned(validation),
-        "route": model.estimator.route,
+        **_calibration(model),
+        "network": model.networks and model.networks.trial(),
         "scales": cuts.ladder,
         "scale_names": [cuts.describe(k) for k in cuts.ladder],
         "threshold": ALPHA,
@@ -224,7 +246,6 @@ def describe(model: Model, counts: Mapping[str, Any], findings: Mapping[str, Fin
         "false_alarms": {
             n: {"rate": rate[i], "error": error[i]} for i, n in enumerate(prior.names)
         },
-        "coverage": _coverage(validation.coverage),
         "procedure": {"coverage": procedure and _coverage(procedure), "refused": selection.refused},
         "robustness": selection.robustness and _robustness(selection.robustness, cuts),
         "systematics": model.marginalised and _systematics(model.marginalised),

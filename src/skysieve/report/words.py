@@ -267,14 +267,51 @@ def route_sentence(results: Results) -> str:
     return "Posteriors come from the user's own estimator."
 
 
+def network_sentence(results: Results) -> str:
+    if not (trial := results["network"]) or trial["gain"] is None:
+        return ""
+    gain = f"{100 * trial['gain']:.1f} ± {100 * trial['gain_error']:.1f}%"
+    fate = "five were trained, and are used" if trial["kept"] else "none is used"
+    return f"A trial network lowered the errors of the fixed statistics by {gain}, so {fate}."
+
+
+def recalibration_sentence(results: Results) -> str:
+    if (fit := results["recalibration"]) is None:
+        return ""
+    raw = np.interp([0.68, 0.95], fit["levels"], fit["raw_coverage"])
+    low, high = min(fit["width_factors"]), max(fit["width_factors"])
+    factor = f"{low:.2f}" + f" to {high:.2f}" * (f"{low:.2f}" != f"{high:.2f}")
+    return (
+        f"Before the recalibration, the 68% and 95% intervals of held-out simulations held the "
+        f"truth {raw[0]:.1%} and {raw[1]:.1%} of the time. It multiplied the widths by {factor}. "
+        "The tests below are of the result."
+    )
+
+
+def other_coverage_sentence(results: Results) -> str:
+    subjects = {
+        "likelihood_coverage": "The likelihood, which serves other priors,",
+        "together_coverage": "The joint posterior of each held-out simulation's fields",
+    }
+    return " ".join(
+        f"{subject} {'passes' if found['passes'] else 'FAILS'} coverage "
+        f"(p = {found['p_value']:.2g})."
+        for key, subject in subjects.items()
+        if (found := results[key])
+    )
+
+
 def more_sentence(results: Results) -> str:
     if (found := results["more_simulations"]) is None:
         return ""
     text = "Probably." if found["would_help"] else "Not by much, on these measures."
     if found["errors"]:
-        text += f" With half of them, the regression's errors are {found['errors'][-1] - 1:+.0%}."
+        change, noise = found["errors"][-1] - 1, (found["uncertainties"] or [0.0])[-1]
+        size = f"{abs(change):.1%} {'larger' if change > 0 else 'smaller'}"
+        size = size if abs(change) > 2 * noise else f"the same to within {2 * noise:.1%}"
+        text += f" With half of them, the regression's errors are {size}."
     if found["scatter"] is not None:
-        text += f" The likelihood's members disagree by {found['scatter']:.2f} σ."
+        text += f" Between seeds, the posterior's mean scatters by about {found['scatter']:.2f} σ."
     return text
 
 

@@ -167,6 +167,11 @@ class Networks(Stage):
     def are_kept(self) -> bool:
         return bool(self.notes.get("kept"))
 
+    def trial(self) -> dict[str, Any]:
+        """For results.json. Without fixed statistics there is no gain to measure."""
+        gain, error = self.notes["gain"] or (None, None)
+        return {"kept": self.are_kept, "gain": gain, "gain_error": error}
+
     def _fingerprint(self) -> np.ndarray:
         return network_fingerprint(self.members[0].model.network, self.design.cuts)
 
