@@ -18,13 +18,21 @@ from skysieve.summaries.emulator import Emulator, polynomials, ridge
 
 MIN_POOL = 80
 JITTER = 0.1
-# Allowances for the emulator's errors, set so that faithful universes of several kinds rarely fail.
-APART = 0.3
-"""Each statistic's own further error of the mean, in units of the fit's uncertainty."""
-SCATTER_ERROR = 0.1
-"""The least relative error of the emulated scatter."""
-MARGIN = 1.5
-"""The factor on the emulator's measured bias."""
+"""Universes lie between the simulations too: their parameters are moved by this much."""
+
+NEIGHBOURS, MAX_DECAY = 8, 0.75
+
+
+@dataclass(frozen=True)
+class Allowances:
+    """The emulator's errors, beyond its statistical error and the misfit of the next degree."""
+
+    apart: float
+    """Each statistic's own further error of the mean, in units of the fit's uncertainty."""
+    scatter: float
+    """The relative error of the emulated variance."""
+    margin: float
+    """The factor on the next degree's misfit, for the still higher degrees."""
 
 
 def _leverage(x: np.ndarray, ids: np.ndarray) -> np.ndarray:
@@ -52,8 +60,7 @@ def _emulator(y: np.ndarray, phi: np.ndarray, ids: np.ndarray) -> Emulator:
 def _misfit(r: np.ndarray, phi: np.ndarray, degree: int) -> np.ndarray:
     """The emulator's bias: the part of the residuals (n, p) that the next degree explains.
 
-    If that degree has too many terms, a regular subset is fitted and scaled up. `MARGIN` allows for
-    the still higher degrees.
+    If that degree has too many terms, a regular subset is fitted and scaled up.
     """
     known, x = polynomials(phi, degree).shape[1], polynomials(phi, degree + 1)
     wanted = x.shape[1] - known
@@ -62,8 +69,20 @@ def _misfit(r: np.ndarray, phi: np.ndarray, degree: int) -> np.ndarray:
     found, terms = basis @ (basis.T @ r), max(1, basis.shape[1])
     chance = ((r - found) ** 2).sum(0) * terms / max(1, len(r) - known - terms)
     real = (1 - chance / ((found**2).sum(0) + 1e-300)).clip(0)
-    misfit: np.ndarray = MARGIN * found * np.sqrt(real * wanted / terms)
+    misfit: np.ndarray = found * np.sqrt(real * wanted / terms)
     return misfit
+
+
+def _shared_with_neighbours(r: np.ndarray, phi: np.ndarray) -> float:
+    """The variance of the part of residuals r (n, p) that is smooth in the parameters phi (n, q).
+
+    Neighbours' noise is independent, so their covariance is the emulator's squared error. One
+    standard error is added, since few simulations cannot show that there is none.
+    """
+    near = KDTree(phi).query(phi, NEIGHBOURS + 1)[1][:, 1:]
+    r = r - r.mean(0)
+    products = (r * sum(r[column] for column in near.T)).mean(1) / NEIGHBOURS
+    return max(products.mean(), 0) + products.std() * np.sqrt(2 / len(r))
 
 
 @dataclass(frozen=True)
@@ -80,7 +99,12 @@ class Bootstrap:
     """From statistics y (n, p), all the parameters phi (n, q), and simulations `ids` (n,)."""
 
     def __init__(
-        self, y: np.ndarray, phi: np.ndarray, weights: np.ndarray, ids: np.ndarray
+        self,
+        y: np.ndarray,
+        phi: np.ndarray,
+        weights: np.ndarray,
+        ids: np.ndarray,
+        allowances: Allowances | None = None,
     ) -> None:
         self.phi, self.weights, self.ids = phi, weights, np.unique(ids, return_inverse=True)[1]
         counts = np.bincount(self.ids)
@@ -90,12 +114,28 @@ class Bootstrap:
         self.r = self.emulator.residuals(y, phi)
         boxes = group_means(self.r, self.ids)
         self.misfit = _misfit(boxes, group_means(phi, self.ids), self.emulator.degree[0])
+        self.allowances = allowances or self._measure(y)
         for half in (self.ids % 2 == 0, self.ids % 2 == 1):
             # Each half would else be offset from the emulator, one way and the other.
             r, index = self.r[half] - x[half] @ ridge(x[half], self.r[half]), self.ids[half] // 2
             lost = 1 / np.sqrt(1 - _leverage(x[half], index)[:, None]) - 1
             self.r[half] = r + (lost * group_means(r, index))[index]
         self.pool = max(MIN_POOL, len(counts) // 12)
+
+    def _measure(self, y: np.ndarray) -> Allowances:
+        """From what the residuals of neighbouring simulations have in common."""
+        phi, boxes = group_means(self.phi, self.ids), group_means(self.r, self.ids)
+        shared = _shared_with_neighbours(boxes / (boxes.std(0) + 1e-12), phi)
+        squares = group_means(self.r**2, self.ids)
+        variance = _shared_with_neighbours(squares / (squares.mean(0) + 1e-12), phi)
+        # Each further degree is taken to explain the same share of the one before it.
+        degree, sigma = self.emulator.degree[0], self.emulator.scatter(self.phi)
+        lower = Emulator.fit(y, self.phi, len(phi), most=degree - 1).mean(self.phi)
+        last = np.mean(((self.emulator.mean(self.phi) - lower) / sigma) ** 2)
+        decay = min(np.mean(self.misfit**2) / (last + 1e-12), MAX_DECAY)
+        return Allowances(
+            np.sqrt(shared / self.leverage.mean()), np.sqrt(variance), (1 - decay) ** -0.5
+        )
 
     def draw(
         self, sizes: Sequence[int], count: int, half: int, rng: np.random.Generator
@@ -125,11 +165,16 @@ class Bootstrap:
         uncertainty = np.sqrt(self.leverage[self.ids[rows], None])
         residuals = group_means(self.r, self.ids)
         error = mix(uncertainty * rng.standard_normal((count, k)) / np.sqrt(k), residuals)
-        error += self.misfit[self.ids[rows]]
+        error += self.allowances.margin * self.misfit[self.ids[rows]]
         # No polynomial keeps the statistics' tightest relations, or knows their scatter exactly.
-        error += APART * uncertainty * residuals.std(0) * rng.standard_normal(error.shape)
+        error += (
+            self.allowances.apart
+            * uncertainty
+            * residuals.std(0)
+            * rng.standard_normal(error.shape)
+        )
         wrong = np.exp(
-            (SCATTER_ERROR + uncertainty)
+            (self.allowances.scatter + uncertainty)
             * (rng.standard_normal((count, 1)) + 0.7 * rng.standard_normal(error.shape))
         )
         mean, sigma = self.emulator.mean(phi), self.emulator.scatter(phi)

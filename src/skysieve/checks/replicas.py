@@ -4,7 +4,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from skysieve.checks.bootstrap import Bootstrap
+from skysieve.checks.bootstrap import Allowances, Bootstrap
 from skysieve.checks.calibrator import Calibrator
 from skysieve.checks.predictive import Predictive, Predictor, Replicas
 from skysieve.inference.nuisances import relevant_nuisances, standard_ranks
@@ -24,6 +24,9 @@ def box_sizes(boxes: np.ndarray) -> tuple[int, ...]:
 
 class ReplicaPool:
     """Training and validation simulations inside the prior. Fits are made on first use."""
+
+    allowances: Allowances | None = None
+    """Of the bootstrap. By default it measures them."""
 
     def __init__(self, calibrator: Calibrator) -> None:
         self.calibrator, self.design = calibrator, calibrator.design
@@ -59,7 +62,13 @@ class ReplicaPool:
         """For any values y (n, m) of the fields in `rows`, which are by default the pool's."""
         table, rows = self.calibrator.table, self.rows if rows is None else rows
         phi = np.hstack([table.u[rows], standard_ranks(table.others[rows])[:, self._nuisances]])
-        return Bootstrap(y, phi, thinned_weights(table.weights, rows, table.ids), table.ids[rows])
+        return Bootstrap(
+            y,
+            phi,
+            thinned_weights(table.weights, rows, table.ids),
+            table.ids[rows],
+            self.allowances,
+        )
 
     @cached_property
     def _spectra(self) -> np.ndarray:

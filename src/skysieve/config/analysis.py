@@ -244,15 +244,15 @@ class CoverageTest(Section):
     parameters: Annotated[list[str], Field(min_length=1)] | None = None
     """Those that coverage, and a suite's bias, are tested on. By default, all."""
     simulations: Annotated[int, Field(ge=1)] | None = None
-    """How many to hold out for calibration and coverage, up to half. By default 20% up to 100, and
-    never under 10%."""
+    """How many to set aside for calibration and coverage, up to half. By default none are: the run
+    is cross-fitted, so that every simulation trains and calibrates."""
 
 
 class Inference(Section):
     """How a single field gets its posterior."""
 
     route: Literal["auto", "flow", "likelihood"] = "auto"
-    """`"auto"` takes the flow where that is valid, and the likelihood validates no better."""
+    """`"auto"` takes NPE (`"flow"`) where that is valid, and the likelihood validates no better."""
 
 
 class ValidationTests(Section):

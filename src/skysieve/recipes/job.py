@@ -16,7 +16,7 @@ from skysieve.parameters.support import cut_to_simulations, refuse_uncovered
 from skysieve.recipes import recipe_for
 from skysieve.recipes.default import Recipe
 from skysieve.recipes.model import Model
-from skysieve.recipes.released import Released
+from skysieve.recipes.released import ALLOWANCES, Released
 from skysieve.simulations.design import Design, Simulator, UserParts
 from skysieve.simulations.file_sources import ArraySource, CamelsSource
 from skysieve.simulations.observations import Twins, open_observation
@@ -193,8 +193,10 @@ def open_model(folder: RunFolder, own: UserParts, device: torch.device) -> Model
     if own.statistics:
         own = replace(own, examples=folder.finished("statistics").read("examples", np.ndarray))
     recipe = recipe_for(design.preset, design.kind, own.recipe)
-    if design.preset is None and folder.manifest["records"]["verdict"]["version"] == UNVERSIONED:
+    is_released = folder.manifest["records"]["verdict"]["version"] == UNVERSIONED
+    if is_released and design.preset is None:
         recipe = Released()
     model = _build(recipe, replace(design, own=own), device)
+    model.pool.allowances = ALLOWANCES if is_released else None
     load_stages(model.stages, folder)
     return model

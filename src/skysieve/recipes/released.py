@@ -12,6 +12,7 @@ import zuko
 from torch import Tensor, nn
 from torch.special import ndtri
 
+from skysieve.checks.bootstrap import Allowances
 from skysieve.checks.flow_evidence import FlowEvidence
 from skysieve.checks.goodness_test import GoodnessOfFitTest, ProbeTest
 from skysieve.devices import beside
@@ -31,6 +32,9 @@ from skysieve.summaries.heads import log_mass, log_normal, near, truncated_quant
 from skysieve.summaries.hybrid import HybridCompressor, Summariser, SummariserWithHead
 from skysieve.summaries.leakage import MaskCoupling
 from skysieve.summaries.linear import LinearCompression
+
+ALLOWANCES = Allowances(apart=0.3, scatter=0.1, margin=1.5)
+"""Its null for fields together had these, for presets too."""
 
 CHUNK = 2**15
 """The points that the flow takes at once."""
