@@ -6,8 +6,6 @@ from toys import filtered, statistics_of, wavenumbers
 
 from skysieve.geometry import Box, Cuts, Vector
 from skysieve.summaries.flat_statistics import FlatStatistics
-from skysieve.summaries.leakage import MaskCoupling
-from skysieve.summaries.linear import LinearCompression
 from skysieve.summaries.networks import FlatNetwork
 from skysieve.summaries.preprocessing import Preprocessing, Standardiser, resolution
 from skysieve.summaries.regression import relevance_regression
@@ -21,11 +19,6 @@ KINDS = {
     "zeros": lambda y: np.where(y > 1, np.exp(6 * y), 0),
     "counts": lambda y: np.floor(np.exp(y)),
 }
-
-
-def linear_of(cuts):
-    statistics = statistics_of(cuts)
-    return LinearCompression(statistics, MaskCoupling(statistics), lambda label: True)
 
 
 def fitted(x, rng, ladder=(5.0, np.inf), eps=None):
@@ -128,12 +121,3 @@ def test_regression_ignores_useless_features(p, rng):
     y = x[:, [3, p - 1]] * [2, -1] + 0.3 * rng.standard_normal((600, 2))
     weights, _ = relevance_regression(x[:400], y[:400])
     assert (x[400:] @ weights - y[400:]).std() < (0.33 if p < 100 else 0.42)
-
-
-def test_projection_trains_later_stages_on_honest_errors(rng):
-    """With nothing to learn, and three near copies of each simulation, nothing seems learned."""
-    z = rng.standard_normal((100, 200)).repeat(3, 0) + 0.1 * rng.standard_normal((300, 200))
-    u, ids = rng.standard_normal((100, 1)).repeat(3, 0), np.arange(100).repeat(3)
-    projection = linear_of(Cuts(Vector(200), 1))
-    cross_fitted = projection.regress(z, u, np.ones(300), ids)
-    assert np.corrcoef(cross_fitted[:, 0, 0], u[:, 0])[0, 1] < 0.3

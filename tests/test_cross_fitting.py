@@ -215,3 +215,12 @@ def test_the_advice_follows_errors_that_fall_or_rise(error, helps, words):
     curve = LearningCurve([0.5], [error], None, 0.05, [0.025])
     assert curve.more_would_help == helps
     assert words in more_sentence({"more_simulations": vars(curve) | {"would_help": helps}})
+
+
+def test_later_stages_train_on_honest_errors(tmp_path, rng):
+    """With nothing to learn, and three near copies of each simulation, nothing seems learned."""
+    theta = rng.uniform(-1, 1, (100, 2))
+    x = rng.standard_normal((100, 200)).repeat(3, 0) + 0.5 * rng.standard_normal((300, 200))
+    config = write_analysis(tmp_path, x, theta, extra=NO_NETWORK + QUICK)
+    stored = skysieve.run(config, tmp_path / "run")._model.estimator.compressor.linear.stored
+    assert np.corrcoef(stored[:, 0, 0], theta[:, 0].repeat(3))[0, 1] < 0.3

@@ -218,11 +218,11 @@ def test_two_processes_train_the_weights_that_one_does(two_processes):
     folder = two_processes.parent
     skysieve.run(two_processes, folder / "one")
     one, two = (
-        read_tensors(next(folder.glob(f"{run}/stages/compressor-*/weights.safetensors")))
+        read_tensors(next(folder.glob(f"{run}/stages/networks-*/weights.safetensors")))
         for run in ("one", "two")
     )
     torch.testing.assert_close(one, two, atol=2e-3, rtol=0)
-    assert one["compressor.head.3.bias"].abs().max() > 5e-3  # it started at zero
+    assert one["0.head.biases.1"].abs().max() > 5e-3  # it started at zero
 
 
 def test_processes_with_different_analyses_do_not_train_together(two_processes):

@@ -16,7 +16,7 @@ from skysieve.inference.nuisances import at_normal, shared_nuisances
 from skysieve.inference.sampled import LikelihoodPosterior, with_normals
 from skysieve.parameters.priors import Prior
 from skysieve.simulations.grouped import group_means
-from skysieve.simulations.groups import varies_within
+from skysieve.simulations.groups import numbered, varies_within
 from skysieve.simulations.simulations import Simulations
 from skysieve.simulations.split import FOLDS, fields_each
 from skysieve.simulations.thinning import thin, thinned_weights
@@ -179,7 +179,7 @@ class NLE(PosteriorEstimator):
             boxes = replace(pairs, phi=phi, weights=weights, ids=ids, box=self.design.box_size)
             histories["together"] = train(shared, boxes, ~held, "fields together")
             files.write_weights("shared", shared)
-            alike = not any(varies_within(ids, x).any() for x in phi.T)
+            alike = not any(varies_within(numbered(ids), x).any() for x in phi.T)
             notes["boxes_are_universes"] = alike or self.design.box_size == 1
         is_quoted = len(entries) or not simulations.follow_the_prior
         if is_quoted and self.has_learning_curve and not self.is_baseline:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from skysieve.devices import beside, like
+from skysieve.devices import beside
 from skysieve.errors import InputError
 from skysieve.geometry import Flat, Sphere, Vector
 from skysieve.simulations.design import Design
@@ -92,7 +92,8 @@ class NetworkWithHead(VMIMModel):
     def log_prob(self, u: Tensor, t: Tensor, context: Tensor) -> Tensor:
         """Up to a constant. The products together weigh a quarter of one parameter."""
         d, covariance = self.d, self.covariance[self._cut(context)]
-        errors = t[:, : self.outputs] - like(t, moments(u.numpy()).astype("f4"))
+        t, truth = beside(self, t, torch.from_numpy(moments(u.numpy())).float())
+        errors = t[:, : self.outputs] - truth
         if self.training:
             with torch.no_grad():
                 covariance.lerp_((errors.T @ errors / len(errors)).nan_to_num(1, 1, -1), 0.05)
