@@ -13,6 +13,7 @@ from skysieve.parameters.support import refuse_uncovered
 from skysieve.parameters.weights import effective_size, prior_weights
 from skysieve.recipes.released import FlowPosterior, PosteriorFlow
 from skysieve.streams import seeded_torch
+from skysieve.summaries.heads import start_at_identity
 from skysieve.training.loop import Schedule, fit
 
 MARGINALS = {
@@ -37,6 +38,9 @@ def random_posterior(prior, t, frame=None):
     frame = frame or prior
     with seeded_torch(0, "test"):
         flow = PosteriorFlow(frame.edges, 2, 1)
+        for layer in (flow.shape[-1], flow.widening):
+            torch.nn.init.zeros_(layer.weight), torch.nn.init.zeros_(layer.bias)
+        start_at_identity(flow.splines)
         for weight in flow.parameters():
             weight.data += 0.06 * torch.randn_like(weight)
     return FlowPosterior(prior, np.ones((1, 1)), flow, torch.tensor([[*t, 0.0]]), frame)

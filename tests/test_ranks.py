@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from skysieve.checks.chi_squared import ChiSquared
-from skysieve.checks.ranks import Calibration, rank_p_values
+from skysieve.checks.ranks import Calibration, Null, rank_p_values
 from skysieve.summaries.emulator import Emulator
 
 SCALES, TESTS = np.array([1.0, 2.0, 4.0, np.inf]), ["x", "y", "z"]
@@ -69,9 +69,8 @@ def test_weighted_ranks_are_for_the_stated_prior(rng):
 def test_false_alarms_are_located_in_the_prior(rng):
     position = rng.random((3000, 1))
     null = scores(rng, 3000) + np.where(position > 2 / 3, 1, 0)[..., None] * [1, 100, 0.01]
-    rate, _ = Calibration.fit(null, null, np.ones(3000), np.arange(3000), SHARES).false_alarms(
-        position
-    )
+    calibration = Calibration.fit(null, null, np.ones(3000), np.arange(3000), SHARES)
+    rate, _ = Null.of([calibration]).false_alarms(position)
     assert rate.mean() == pytest.approx(0.05, abs=0.005)
     assert rate[0, 2] > 2 * rate[0, 0]
 
@@ -83,13 +82,14 @@ def test_calibration_fields_are_judged_as_if_their_simulation_were_not_in_the_nu
     weights /= np.bincount(ids)[ids]
     validation, tests = scores(rng, 100), ["x", "a alone", "b alone"]
     calibration = Calibration.fit(validation, null, weights, ids, SHARES)
-    found = calibration.verdict(null, SCALES, tests, leave_out=ids)
+    pooled = Null.of([calibration])
+    found = pooled.verdict(pooled.z[None], SCALES, tests, leave_out=ids)
     for own in ids == np.unique(ids)[:, None]:
         others = Calibration.fit(validation, null[~own], weights[~own], ids[~own], SHARES)
         expected = others.verdict(null[own], SCALES, tests)
         for name in ("p_value", "p_values", "test_p_values", "trusted_scales"):
             np.testing.assert_allclose(getattr(found, name)[own], getattr(expected, name))
-    rate, _ = calibration.false_alarms(np.zeros((len(ids), 1)))
+    rate, _ = pooled.false_alarms(np.zeros((len(ids), 1)))
     assert 0 < rate[0, 0] == pytest.approx(np.average(~found.passes, weights=weights))
 
 

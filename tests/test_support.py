@@ -119,7 +119,7 @@ def test_the_des_y3_priors_are_cut_to_the_gower_street_mocks(shared):
     )
 
 
-@including("page")
+@including("page", "every fold")
 def test_a_run_says_that_it_cut_the_prior_and_refuses_a_sky_that_the_cut_would_move(tmp_path, rng):
     theta, skies = rng.uniform(-1, 1, (600, 2)), np.tile([[0.2, 0.0], [1.0, 0.0]], 4)
     skies += NOISE * np.repeat([1, -1], 4)

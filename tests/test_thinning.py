@@ -33,7 +33,7 @@ def test_the_des_presets_likelihood_sees_all_500_of_its_cosmologies(box_size):
     )
     likelihood = object.__new__(FlowLikelihood)
     likelihood.design = SimpleNamespace(seed=0, box_size=box_size)
-    rows, held = likelihood._rows(simulations)
+    rows, (held,) = likelihood._rows(simulations)
     counts = np.unique(ids[rows], return_counts=True)[1]
     assert set(ids[rows]) == set(ids[split.validation]) and len(counts) == 500
     assert len(set(ids[rows[held]])) == 50 and not set(ids[rows[held]]) & set(ids[rows[~held]])

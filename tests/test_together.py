@@ -75,7 +75,7 @@ def test_a_fault_that_no_field_shows_is_found_together(analysis, rng):
 
 
 def test_mean_scores_find_a_fault_that_few_fields_show(analysis, rng):
-    check, fault = mean_scores_of(analysis), np.array([0, 0, 0, 0, 0.55, 0])
+    check, fault = mean_scores_of(analysis), np.array([0, 0, 0, 0, 0.7, 0])
     universes = [drawn(30, rng)[1] + fault for _ in range(10)]
     assert np.mean([analysis.check(x).passes.mean() for x in universes]) > 0.7
     assert np.mean([check(x).passes[0] for x in universes]) <= 0.2

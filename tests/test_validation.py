@@ -268,8 +268,8 @@ def test_the_baseline_sees_the_spectra_alone(box_run, rng):
     assert tighter["a"] > 1.05 and 0.8 < tighter["b"] < 1.25
 
 
-def test_half_of_ample_simulations_teach_the_likelihood_nearly_as_much(run):
-    assert abs(run.validation.sufficiency.bits_lost[-1]) < 0.2
+def test_half_of_ample_simulations_teach_the_likelihood_nearly_as_much(vector_run):
+    assert abs(vector_run.validation.sufficiency.bits_lost[-1]) < 0.2
 
 
 @including("learning curve")

@@ -103,7 +103,7 @@ def learning_curve(
         errors, uncertainties = _errors(linear, simulations)
     if estimator.compressor.is_cross_fitted:
         scatter = _scatter(estimator, simulations, held)
-    lost = estimator.nle.notes.get("bits_lost") if estimator.route == "likelihood" else None
+    lost = estimator.nle.notes.get("bits_lost")
     return LearningCurve(
         np.array(FRACTIONS), errors, lost and np.array(lost, float), scatter, uncertainties
     )

@@ -14,6 +14,7 @@ from skysieve.checks.trust import shifted_together
 from skysieve.checks.validation import MOCKS, try_coverage
 from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.simulations.observations import Observed
+from skysieve.simulations.split import FOLDS
 from skysieve.stage import Job, Stage
 from skysieve.store.stage_files import StageFiles
 
@@ -90,8 +91,9 @@ class CutSelection(Stage):
             folds = estimator.compressor.linear.folds_of_rows(kept.rows)
             posteriors = [estimator.out_of_fold(t, cut, design.prior, folds)]
             tested = job.config.coverage.parameters
+            fit = estimator.recalibration if job.simulations.ranked_folds == FOLDS else None
             coverage = try_coverage(
-                estimator, posteriors, kept, np.array([np.nan]), tested
+                estimator, posteriors, kept, np.array([np.nan]), tested, fit
             ).coverage
         refused = float(np.average(~has_cut, weights=mocks.weights))
         files.write("safeguards", Selection(robustness, coverage, refused))

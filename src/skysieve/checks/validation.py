@@ -19,12 +19,15 @@ from skysieve.parameters.priors import Prior
 from skysieve.parameters.weights import effective_size
 from skysieve.progress import track
 from skysieve.simulations.grouped import group_totals
+from skysieve.simulations.simulations import Simulations
 from skysieve.simulations.split import MIN_HELD_OUT
-from skysieve.stage import Job, Stage
+from skysieve.simulations.thinning import thin, thinned_weights
+from skysieve.stage import Job, Notes, Stage
 from skysieve.store.stage_files import StageFiles
 from skysieve.streams import stream
 
 MOCKS, BASELINE_MOCKS, BOXES, SHOWN_PREDICTIONS = 1000, 250, 400, 300
+KEPT_FIELDS = 20000
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,8 @@ def try_coverage(
 ) -> CoverageTrial:
     """TARP, HPD and SBC rank tests of the named `parameters`, with posteriors for each scale.
 
-    Every derived parameter is ranked too. The posteriors' recalibration `fit` and their `prior` are
-    by default the estimator's. They may have nuisance parameters after the prior's.
+    Derived parameters are ranked too. `fit` is the posteriors' recalibration, and `prior` theirs
+    if not the run's. They may have nuisance parameters after the prior's.
     """
     design, prior, draws = estimator.design, prior or estimator.design.prior, estimator.draws
     chosen, rng = design.subset(parameters), stream(design.seed, "coverage")
@@ -95,7 +98,7 @@ def try_coverage(
             "The sampler failed for the held-out simulations. Infer fewer parameters."
         )
     names, kept = [prior.names[i] for i in chosen], mocks.take(sampled)
-    ranks, fit = [r.take(sampled) for r in ranks], fit or estimator.recalibration
+    ranks = [r.take(sampled) for r in ranks]
     found = assess(ranks, names, scales, kept.weights, kept.ids, rng, [*prior.derived], fit)
     shown = rng.permutation(np.flatnonzero(sampled))[:SHOWN_PREDICTIONS]
     return CoverageTrial(
@@ -152,6 +155,8 @@ class ValidationStage(Stage):
     name, version = "validation", 2
     has_learning_curve = True
     result: Validation
+    held_out: HeldOut
+    """From every fold alike. One fold alone would also show the noise of the others' fit."""
 
     def __init__(
         self,
@@ -167,16 +172,17 @@ class ValidationStage(Stage):
 
     @property
     def mocks(self) -> HeldOut:
-        return self.calibrator.held_out.at_most(MOCKS)
+        return self.held_out.at_most(MOCKS)
 
     def coverage(self, parameters: list[str] | None, prior: Prior | None = None) -> CoverageTrial:
         """At every rung, for all the parameters or those named. The mocks follow `prior`."""
         cuts, mocks = self.design.cuts, self.mocks if prior is None else self._under(prior)
         posteriors = self.estimator.at_cuts(mocks.summaries, cuts.rungs, mocks.rows, prior)
-        return try_coverage(self.estimator, posteriors, mocks, cuts.ladder, parameters, None, prior)
+        fit = None if prior else self.estimator.recalibration
+        return try_coverage(self.estimator, posteriors, mocks, cuts.ladder, parameters, fit, prior)
 
     def _under(self, prior: Prior) -> HeldOut:
-        held = self.calibrator.held_out
+        held = self.held_out
         new, old = (
             p.log_density(p.standardise(held.theta)) + p.log_jacobian(held.theta)
             for p in (prior, self.design.prior)
@@ -196,11 +202,12 @@ class ValidationStage(Stage):
     ) -> CoverageTrial:
         t = estimator.compressor(job.simulations.take(mocks.rows), cuts)
         each = estimator.at_cuts(t, cuts, mocks.rows)
-        return try_coverage(estimator, each, mocks, cuts.max(1), job.config.coverage.parameters)
+        tested, fit = job.config.coverage.parameters, estimator.recalibration
+        return try_coverage(estimator, each, mocks, cuts.max(1), tested, fit)
 
     def _by_likelihood(self, job: Job) -> tuple[Coverage | None, Coverage | None]:
         """`Validation.likelihood`, and `Validation.together`."""
-        estimator, held, cuts = self.estimator, self.calibrator.held_out, self.design.cuts
+        estimator, held, cuts = self.estimator, self.held_out, self.design.cuts
         if not (isinstance(estimator, NPEorNLE) and estimator.is_recalibrated):
             return None, None
 
@@ -233,7 +240,19 @@ class ValidationStage(Stage):
         merit = np.nanmedian([baseline.merit, whole.merit[:, rows]], axis=2)
         return Gains(std, merit, baseline.coverage)
 
-    def fit(self, job: Job, files: StageFiles) -> None:
+    def _of_every_fold(self, simulations: Simulations) -> HeldOut:
+        rows, groups = simulations.inside_prior(simulations.split.training), simulations.groups
+        most = max(KEPT_FIELDS, BOXES * self.design.box_size)
+        rows = thin(rows, groups, most, stream(self.design.seed, "mocks"), self.design.box_size)
+        t = self.estimator.compressor.at_rungs(simulations.take(rows))
+        weights = thinned_weights(simulations.weights, rows, groups)
+        return HeldOut(rows, t, simulations.theta[rows], weights, groups[rows])
+
+    def fit(self, job: Job, files: StageFiles) -> Notes:
+        self.held_out = self.calibrator.held_out
+        if job.simulations.is_cross_fitted:
+            self.held_out = self._of_every_fold(job.simulations)
+            files.write("held_out", self.held_out)
         cuts, trial, probes = self.design.cuts, self.coverage(job.config.coverage.parameters), []
         for cut in cuts.alone(cuts.ladder[-1]) if len(cuts.probes) > 1 else ():
             alone = self._try(job, self.estimator, self.mocks, cut[None])
@@ -245,6 +264,9 @@ class ValidationStage(Stage):
         others = self._by_likelihood(job)
         found = Validation(trial.coverage, trial.predictions, gains, curve, probes, *others)
         files.write("validation", found)
+        return {"has_own_mocks": job.simulations.is_cross_fitted}
 
     def load(self, files: StageFiles) -> None:
         self.result = files.read("validation", Validation)
+        has_own = self.notes.get("has_own_mocks")
+        self.held_out = files.read("held_out", HeldOut) if has_own else self.calibrator.held_out

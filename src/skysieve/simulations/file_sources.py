@@ -15,7 +15,7 @@ from skysieve.io.memory import name_of
 from skysieve.io.skies import open_skies
 from skysieve.io.views import merged
 from skysieve.parameters.priors import Marginal
-from skysieve.parameters.weights import own_marginal
+from skysieve.parameters.weights import in_thin_tail, own_marginal
 from skysieve.simulations.copies import refuse_copies
 from skysieve.simulations.groups import (
     find_groups,
@@ -158,8 +158,12 @@ class ArraySource(StoredSource):
         return fields_each(consecutive_boxes(n, n, np.column_stack([self.ids, self.parameters])))
 
     def frame(self) -> dict[str, Marginal]:
-        each = zip(self.inferred, self.theta.T, self.table.values.T, strict=False)
-        return {name: own_marginal(x if name in self.redrawn else one) for name, one, x in each}
+        columns = zip(self.inferred.items(), self.table.values.T, strict=False)
+        return super().frame() | {
+            name: own_marginal(x[~in_thin_tail(x, prior)])
+            for (name, prior), x in columns
+            if name in self.redrawn
+        }
 
 
 class CamelsSource(StoredSource):
