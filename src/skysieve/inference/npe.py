@@ -11,7 +11,7 @@ from torch import Tensor
 from skysieve.devices import beside, like
 from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.inference.posterior import Posterior
-from skysieve.parameters.priors import Prior
+from skysieve.parameters.priors import NORMAL_EDGE, Prior
 from skysieve.parameters.resampling import rows_for_members
 from skysieve.simulations.split import FOLDS
 from skysieve.simulations.thinning import thin, thinned_weights
@@ -27,8 +27,26 @@ MAX_FIELDS, PAIRS, MAX_CUTS = 100000, 80000, 32
 CHUNK = 2**14
 """The points that are drawn or evaluated at once."""
 
+DIVIDED_OUT = 0.97
+"""Of a flat prior's precision. All of it would leave an unmeasured parameter no Gaussian."""
+
 WORST = 30.0
 """No validation field's loss counts for more than this many nats above the median."""
+
+
+def without_flat_priors(roots: np.ndarray, is_flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Gaussians that, once truncated, have a regression's mean and its errors' Cholesky `roots`.
+
+    The regression has already shrunk its estimates towards the middle of a flat prior, as a unit
+    normal would. Truncation would do that again, so the unit normal is divided out.
+
+    Returns:
+        The matrices (..., d, d) that take an estimate to its Gaussian's centre, and its root.
+    """
+    variances, axes = np.linalg.eigh(roots @ roots.swapaxes(-1, -2))
+    precision = axes / variances.clip(1e-12, 1)[..., None, :] @ axes.swapaxes(-1, -2)
+    covariance = np.linalg.inv(precision - DIVIDED_OUT * np.diag(is_flat))
+    return covariance @ precision, np.linalg.cholesky(covariance)
 
 
 class MixturePosterior(Posterior):
@@ -93,7 +111,7 @@ class NPE(PosteriorEstimator):
         return [job.simulations.key, self.design.prior_key, job.steps]
 
     def _inputs(self, t: np.ndarray, cut: np.ndarray) -> list[Tensor]:
-        """The conditions (n, ...) and estimates (n, d), then the errors' roots and each one's."""
+        """Conditions (n, ...), the members' centres (members, n, d), roots, and each cut's root."""
         frame, levels = self.design.frame, self.compressor.linear.levels
         # The summaries change only at the levels, so the networks are told no more.
         level = np.append(0, levels)[np.searchsorted(levels, cut, "right")]
@@ -103,9 +121,12 @@ class NPE(PosteriorEstimator):
         centre = (
             self.design.in_prior(estimate) + estimate - estimate.clip(-frame.edges, frame.edges)
         )
-        return beside(
-            self.model, c, *map(torch.tensor, (centre, *self.compressor.error_roots(cut)))
-        )
+        roots, kind = self.compressor.error_roots(cut)
+        gains, roots = without_flat_priors(roots, self.design.prior.edges < NORMAL_EDGE)
+        centres = np.empty((FOLDS, *centre.shape))
+        for i, gain in enumerate(gains):
+            centres[:, kind == i] = centre[kind == i] @ gain.swapaxes(1, 2)
+        return beside(self.model, c, *map(torch.tensor, (centres, roots, kind)))
 
     def fit(self, job: Job, files: StageFiles) -> Notes:
         simulations, cuts, seed = job.simulations, self.design.cuts, self.design.seed
@@ -125,7 +146,7 @@ class NPE(PosteriorEstimator):
 
         def log_q(model: TruncatedMDN, picked: np.ndarray) -> Tensor:
             i = like(c, picked)
-            q: TruncatedMixture = model(c[i], centre[i], roots[kind[i], member])
+            q: TruncatedMixture = model(c[i], centre[member, i], roots[kind[i], member])
             return q.log_prob(u[i][:, :, None])[..., 0]
 
         weights = thinned_weights(simulations.weights, rows, simulations.groups).repeat(count)
@@ -165,8 +186,9 @@ class NPE(PosteriorEstimator):
     ) -> MixturePosterior:
         """The members' mean, or where `folds` (n,) names a member, that one's."""
         c, centre, roots, kind = self._inputs(t, cut)
-        each = (x.expand(FOLDS, -1, -1) for x in (c, centre))
-        q: TruncatedMixture = self.model(*each, roots[kind].transpose(0, 1))
+        q: TruncatedMixture = self.model(
+            c.expand(FOLDS, -1, -1), centre, roots[kind].transpose(0, 1)
+        )
         own = like(c, np.full(len(t), -1) if folds is None else folds)
         if (own >= 0).all():
             q = q.changed(lambda part: part[own, like(c, np.arange(len(t)))])

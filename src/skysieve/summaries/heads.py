@@ -132,7 +132,7 @@ class TruncatedMDN(nn.Module):
     def forward(self, c: Tensor, centre: Tensor, root: Tensor) -> TruncatedMixture:
         """Mixtures (members, n), given c (members, n, inputs), in the dtype of `centre`.
 
-        `centre` (members, n, d) estimates u, with errors of covariance `root` @ `root`.mT.
+        The Gaussians to start from have `centre` (members, n, d) and covariance root @ root.mT.
         """
         d, out = self.d, self.mlps(soft_clip(c, 10).mT).mT.to(centre.dtype)
         out = out.unflatten(-1, (self.components, -1))
@@ -143,8 +143,6 @@ class TruncatedMDN(nn.Module):
         slopes = slopes.repeat(1, 1, self.components, 1, 1)
         i, j = self.lower
         slopes[..., i, j] += bends * (sigma[..., i] / spread[..., j])[:, :, None]
-        # A flat prior has unit variance, so errors as large call for a Gaussian far wider than it.
-        sigma = sigma / (1 - (self.edges < NORMAL_EDGE) * sigma**2).clamp(min=0.02).sqrt()
         return TruncatedMixture(
             logits[..., 0].log_softmax(-1),
             centre[:, :, None] + shift @ root.mT,
