@@ -130,7 +130,7 @@ def on_the_exact_field(folder, rng):
 
 def on_nbody_maps(folder, data, rng):
     maps, theta = np.load(data / "maps_LH.npy"), np.loadtxt(data / "params_LH.txt")
-    analysis, _ = train(folder, maps, theta, NBODY_PRIORS)
+    analysis, _ = train(folder, maps, theta, NBODY_PRIORS, settings="[coverage]\nsimulations = 84")
     x = maps[analysis.calibration_rows].astype(float)
     contestants = Contestants(analysis, np.delete(maps, analysis.calibration_rows, 0), x)
     clean, planted = contestants(x), faults.planted(x, np.log, np.exp, 0.05, rng)

@@ -25,7 +25,7 @@ PLAIN = "[systematics]\nbuiltin = false\n[validation]\ntwo_point = false\n"
 
 
 def verdicts(analysis, x):
-    """The overall scores and p-values, each (2, n): ours, and the baseline's."""
+    """The overall scores and p-values, each (2, n): ours, and the baseline's, in one fold."""
     calibrator = analysis._model.calibrator
     ours, kept = calibrator.calibration, np.not_equal(calibrator.columns, SYNTHETIC)
     old = replace(
@@ -72,7 +72,7 @@ def main():
             maps, theta = np.load(data / "maps_LH.npy"), np.loadtxt(data / "params_LH.txt")
             run = Path(folder, "nbody"), maps[360:], theta[60:], NBODY_PRIORS
             analysis, x = train(*run, settings=PLAIN)[0], maps[:360].astype(float)
-            others = maps[360:][analysis.calibration_rows[::5]].astype(float)
+            others = maps[360:][analysis._model.calibrator.held_out.rows[::5]].astype(float)
             excess = np.exp(faults.band_excess(np.log(x), rng))
             figures["nbody"] = measure(analysis, others, x, excess, rng)
     ours, baseline = np.mean([part["mean_rates"] for part in figures.values()], 0)

@@ -34,7 +34,7 @@ CUTS = {"both, uncut": [np.inf] * 2, "clustering at 64": [np.inf, 64], "lensing 
 class OneFieldLikelihood(NLE):
     """Without the learning curve and the likelihood of fields together, which are not used here."""
 
-    has_learning_curve = _has_shared = False
+    has_learning_curve = has_shared = False
 
 
 class LikelihoodRoute(NPEorNLE):

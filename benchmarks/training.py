@@ -16,9 +16,10 @@ from unittest.mock import patch
 import exact_field
 import numpy as np
 import torch
-from common import finish, train
+from common import NO_SYSTEMATICS, finish, train
 
-from skysieve import FieldSet, Recipe
+from skysieve import FieldSet
+from skysieve.inference.npe import NPE
 from skysieve.recipes.camels_paper import CamelsPaper
 
 TARGET, LIMIT, NEW, DRAWS = 0.7, 1200.0, 400, 100
@@ -62,29 +63,42 @@ class Race:
         return {"reached_s": self.reached, "ran_s": self.seconds, "best": self.best, "cores": busy}
 
 
-def watched(recipe, new, look):
-    """Calls look(sample) after each validation of the compressor, but not of the baseline's."""
-    validate = recipe.compressor.validation_loss
+def watched(new, look):
+    """Calls look(sample) at each validation of the preset's compressor."""
+    validation_batch = CamelsPaper.compressor.validation_batch
 
     def sample(compressor, model):
-        """`model` has the weights that were validated, which may be a running average."""
+        """`model` has the weights that are validated."""
         with patch.object(compressor, "model", model):
             t = compressor.at(FieldSet.of(compressor.design.open(new)), UNCUT)
-            return recipe.estimator(compressor).npe(t, UNCUT).sample(DRAWS, seed=0)
+            posterior = CamelsPaper.estimator(compressor).posterior(
+                t, UNCUT, compressor.design.prior
+            )
+            return posterior.sample(DRAWS, seed=0)
 
-    def validate_and_look(compressor, model, *batch):
-        losses = validate(compressor, model, *batch)
-        if compressor.name == "compressor":
-            look(lambda: sample(compressor, model))
-        return losses
+    def looking(compressor, *arguments):
+        held = validation_batch(compressor, *arguments)
+        return lambda model: look(lambda: sample(compressor, model)) or held(model)
 
-    return patch.object(recipe.compressor, "validation_loss", validate_and_look)
+    return patch.object(CamelsPaper.compressor, "validation_batch", looking)
 
 
 def default(theta, x, new, race):
-    with watched(Recipe, new, race.look):
-        ladder = f"[scales]\nladder = {exact_field.LADDER}"
-        analysis = train(".", x, theta, exact_field.PRIORS, settings=ladder)[0]
+    """It has no posterior until its NPE is fitted."""
+    load = NPE.load
+
+    def sample(npe):
+        t = npe.compressor.at(FieldSet.of(npe.design.open(new)), UNCUT)
+        return npe.posterior(t, UNCUT, npe.design.prior).sample(DRAWS, seed=0)
+
+    def load_and_look(npe, files):
+        load(npe, files)
+        if npe.name == "npe":
+            race.look(lambda: sample(npe))
+
+    with patch.object(NPE, "load", load_and_look):
+        settings = f"{NO_SYSTEMATICS}[scales]\nladder = {exact_field.LADDER}"
+        analysis = train(".", x, theta, exact_field.PRIORS, settings=settings)[0]
     found = race.result()
     return found | {
         "final": race.ratio(analysis.posterior(new, np.inf).sample(DRAWS, seed=0)),
@@ -95,14 +109,14 @@ def default(theta, x, new, race):
 def preset(theta, x, new, race):
     """It takes logarithms, so the fields are raised by a constant."""
     offset = 1 - x.min()
-    with suppress(Stop), watched(CamelsPaper, new + offset, race.look_or_stop):
+    with suppress(Stop), watched(new + offset, race.look_or_stop):
         train(".", x + offset, theta, exact_field.PRIORS, preset="camels-paper")
     return race.result()
 
 
 def sbi(theta, x, new, race):
     """NPE with a MAF and CNNEmbedding, at their defaults."""
-    from sbi.inference import NPE
+    from sbi import inference
     from sbi.neural_nets import posterior_nn
     from sbi.neural_nets.embedding_nets import CNNEmbedding
     from sbi.utils import BoxUniform
@@ -110,7 +124,7 @@ def sbi(theta, x, new, race):
     torch.manual_seed(0)
     network = posterior_nn("maf", embedding_net=CNNEmbedding(x.shape[1:]), z_score_x="structured")
     prior = BoxUniform(*map(torch.tensor, (exact_field.LOW, exact_field.HIGH)))
-    trainer = NPE(prior, network, show_progress_bars=False)
+    trainer = inference.NPE(prior, network, show_progress_bars=False)
     converged = trainer._converged
 
     def sample():

@@ -224,3 +224,39 @@ def test_later_stages_train_on_honest_errors(tmp_path, rng):
     config = write_analysis(tmp_path, x, theta, extra=NO_NETWORK + QUICK)
     stored = skysieve.run(config, tmp_path / "run")._model.estimator.compressor.linear.stored
     assert np.corrcoef(stored[:, 0, 0], theta[:, 0].repeat(3))[0, 1] < 0.3
+
+
+def test_counts_that_repeat_by_chance_are_not_taken_for_simulations(tmp_path, rng):
+    def counts(theta):
+        return rng.poisson(30 * np.exp(np.tile(theta, 6)))
+
+    np.savetxt(tmp_path / "k.txt", np.arange(1.0, 13.0))
+    theta, extra = (
+        rng.uniform(-1, 1, (600, 2)),
+        f"[scales]\nladder = [2.0, inf]\n{NO_NETWORK}{QUICK}",
+    )
+    config = write_analysis(
+        tmp_path, x := counts(theta), theta, VECTOR + '\nentry_scales = "k.txt"', extra=extra
+    )
+    model = skysieve.run(config, tmp_path / "run")._model
+    found = model.pool.statistics.recognise(
+        skysieve.FieldSet.of(model.design.open(np.vstack([x, counts(theta)])))
+    )
+    assert found.tolist() == [*range(600), *[-1] * 600]
+
+
+def test_twins_of_the_runs_own_simulations_show_their_contamination_alone(vector_run):
+    x = np.load(vector_run.path.parent / "fields.npy")[:40]
+    (found,) = vector_run.search({"faint": (x + 1e-6, x)}).contaminations
+    assert max(shift.sigmas + shift.error for shift in found.shifts) < 1e-3
+
+
+def test_one_box_can_fail_where_a_fold_is_too_small_for_its_null(tmp_path, rng):
+    theta, priors = (
+        rng.uniform(-1, 1, (600, 2)),
+        "a = { normal = [0, 0.2] }\nb = { normal = [0, 0.2] }",
+    )
+    x = vector_fields(theta.repeat(3, 0), rng)
+    config = write_analysis(tmp_path, x, theta, priors=priors, extra=NO_NETWORK + QUICK)
+    verdict = skysieve.run(config, tmp_path / "run").check(x[:3] + np.arange(8), together=True)
+    assert verdict.approximate and not verdict.passes[0]

@@ -75,7 +75,7 @@ def test_a_rerun_redoes_only_what_an_edit_outdated(copy):
     assert {p.stem for p in (copy / "run/chains").iterdir()} == {"renamed"}
     edit(copy / "analysis.toml", "steps = 10", "steps = 11")
     after_prior = {"npe", "route", "evidence", "goodness", "verdict", "validation", "safeguards"}
-    assert redone() == {"networks", "compressor", "likelihood"} | after_prior
+    assert redone() == {"networks", "likelihood"} | after_prior
     edit(copy / "analysis.toml", "[training]", '[derived]\nc = "a + b"\n[training]')
     assert redone() == {"validation", "safeguards"}
     edit(copy / "analysis.toml", "[-1, 1]", "[-1.01, 1.01]")
@@ -87,6 +87,15 @@ def test_a_rerun_redoes_only_what_an_edit_outdated(copy):
         redone()
         == {"statistics", "projection", "networks", "compressor", "likelihood"} | after_prior
     )
+
+
+def test_more_steps_refit_the_likelihood_without_a_network(copy):
+    edit(copy / "analysis.toml", "[training]", "[compression]\nnetwork = false\n[training]")
+    skysieve.run(copy / "analysis.toml", copy / "run")
+    (before,) = (copy / "run/stages").glob("likelihood-*")
+    edit(copy / "analysis.toml", "steps = 10", "steps = 11")
+    skysieve.run(copy / "analysis.toml", copy / "run")
+    assert not before.exists()
 
 
 def test_an_interrupted_run_resumes_and_keeps_the_old_model_meanwhile(original, copy, monkeypatch):

@@ -87,7 +87,7 @@ class Analysis:
     def calibration_rows(self) -> np.ndarray:
         """The rows of the simulated fields that calibrate the verdict and test coverage.
 
-        Passed as `fields`, each is recognised, and treated by models that were not fitted on it.
+        Passed as a single sky, each is recognised, and treated by models that never saw it.
         """
         return self._model.ranks.held_out.rows.copy()
 

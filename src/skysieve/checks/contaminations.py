@@ -35,6 +35,7 @@ class _Pair:
     ) -> None:
         self.estimator, self.design, self.plane = estimator, estimator.design, plane
         self.both, self.boxes = (twins.contaminated, twins.clean), twins.contaminated.boxes
+        estimator.compressor.linear.treat_alike(*(twin.data for twin in self.both))
         self.verdicts = [calibrator(observed.data) for observed in self.both]
         rows = np.flatnonzero(~(twins.fitted & was_fitted))
         self.rows = rows[np.unique(np.linspace(0, len(rows) - 1, MAX_FIELDS).astype(int))]
@@ -57,8 +58,9 @@ class _Pair:
             return unknown
         cuts, samples = np.tile(cut, (len(self.rows), 1)), []
         t = [self.estimator.compressor.at(twin.data.take(self.rows), cuts) for twin in self.both]
+        folds = self.estimator.compressor.linear.folds(self.both[1].data)[self.rows]
         for each in t:  # with the same random numbers, whose noise then cancels
-            u = self.estimator.posterior(each, cuts, prior).draw(
+            u = self.estimator.out_of_fold(each, cuts, prior, folds).draw(
                 size, stream(self.design.seed, "twins")
             )
             samples.append(prior.with_derived(prior.physical(u))[..., self.plane])

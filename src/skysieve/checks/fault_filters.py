@@ -139,8 +139,9 @@ class SyntheticFaultTest(Test):
 
     def fit(self, job: Job, files: StageFiles) -> Notes:
         linear, simulations = self.compressor.linear, job.simulations
-        data, clean = self.statistics.training_set(simulations), self.responses.clean
-        z, u, faulty = self.statistics(data), self._estimates(data), self.responses.faulty
+        data = self.statistics.training_set(simulations)
+        z, u = self.statistics(data), self._estimates(data)
+        clean, faulty = self.responses.without(data.member)
         truth = self.design.prior.standardise(simulations.theta[data.rows])
         before = linear.at_rungs(linear.project(clean, data.member))
         after = linear.at_rungs(linear.project(faulty.reshape(-1, faulty.shape[-1]), data.member))

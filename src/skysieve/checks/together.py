@@ -23,8 +23,10 @@ from skysieve.checks.goodness import (
 from skysieve.checks.probes import ProbeTests
 from skysieve.checks.ranks import Calibration, Verdict, probe_tests
 from skysieve.checks.replicas import ReplicaPool, box_sizes
+from skysieve.parameters.weights import effective_size
 from skysieve.simulations.grouped import group_means
 from skysieve.simulations.observations import Observed
+from skysieve.simulations.split import MIN_HELD_OUT
 from skysieve.streams import stream
 from skysieve.summaries.emulator import Emulator
 from skysieve.summaries.statistics import Family, Statistic
@@ -87,9 +89,11 @@ class JointScores:
         held, rng = self.calibrator.held_out, stream(self.design.seed, "universes")
         counts = np.unique(held.ids, return_counts=True)[1]
         large_enough = min(counts.min(), self.design.box_size) >= sizes[0]
-        exact = bool(len(sizes) == 1 and large_enough and self.pool.nuisances_are_shared)
-        scores, columns, validation, null = self.fit(sizes, exact, rng)
         totals = group_means(held.weights[:, None], held.ids)[:, 0] * counts
+        can_fail = effective_size(totals) >= MIN_HELD_OUT - 1  # one fold may be too few
+        exact = bool(len(sizes) == 1 and large_enough and can_fail)
+        exact = exact and self.pool.nuisances_are_shared
+        scores, columns, validation, null = self.fit(sizes, exact, rng)
         weights, ids = totals if exact else np.ones(len(null)), np.arange(len(null))
         calibration = Calibration.fit(
             scores(validation), scores(null), weights, ids, self.weights(columns)

@@ -99,7 +99,7 @@ class NLE(PosteriorEstimator):
         simulations = job.simulations
         table = [[p.values, p.prior and astuple(p.prior)] for p in simulations.nuisances]
         data = [simulations.theta, table, simulations.nuisance_weights, self.design.box_size]
-        return [type(self).__name__, data, self.design.confined, self.design.cuts.ladder]
+        return [type(self).__name__, data, self.design.confined, self.design.cuts.ladder, job.steps]
 
     def fitting_rows(self, simulations: Simulations) -> np.ndarray:
         return np.union1d(simulations.split.training, simulations.split.validation)

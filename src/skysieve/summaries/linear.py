@@ -16,7 +16,7 @@ from skysieve.store.stage_files import StageFiles
 from skysieve.summaries.leakage import MaskCoupling
 from skysieve.summaries.regression import Blend, Regression, best_shares
 from skysieve.summaries.statistics import Statistic
-from skysieve.summaries.statistics_stage import Statistics
+from skysieve.summaries.statistics_stage import SIMULATED_ROWS, Statistics
 from skysieve.summaries.targets import targets
 
 HARDENING = 10.0
@@ -186,6 +186,11 @@ class LinearCompression(Stage):
         if data.member is not None or not len(self.members.folds):
             return np.full(len(data), -1 if data.member is None else data.member)
         return self.folds_of_rows(self.statistics.recognise(data))
+
+    def treat_alike(self, changed: FieldSet, original: FieldSet) -> None:
+        """Give changed copies of fields their originals' members, so that only the change shows."""
+        if len(self.members.folds):
+            changed.computed[SIMULATED_ROWS] = self.statistics.recognise(original)
 
     def _member(self, inputs: Inputs, member: int) -> np.ndarray:
         nodes = enumerate(self.members.blends)

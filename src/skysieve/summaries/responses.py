@@ -10,6 +10,7 @@ from torch import Tensor
 from skysieve.geometry import Vector
 from skysieve.io.fields import Fields
 from skysieve.progress import track
+from skysieve.simulations.grouped import place_in_group
 from skysieve.stage import Job, Notes, Stage
 from skysieve.store.stage_files import StageFiles
 from skysieve.streams import stream
@@ -40,6 +41,8 @@ class FaultResponses(Stage):
     filled: float
     """The largest share of one of those fields that a single value fills."""
 
+    version = 2
+
     def __init__(self, statistics: Statistics) -> None:
         super().__init__(statistics.design, statistics)
         self.statistics = statistics
@@ -66,7 +69,9 @@ class FaultResponses(Stage):
         geometry, training = cuts.geometry, job.simulations.split.training
         rng, probes = stream(self.design.seed, "synthetic faults"), range(len(cuts.probes))
         n = np.clip(len(training) // FIELDS_PER_PROBE // len(probes), MIN_FIELDS, MAX_FIELDS)
-        rows, parts = np.sort(rng.permutation(training)[:n]), []
+        order = rng.permutation(training)
+        in_turn = np.argsort(place_in_group(job.simulations.fold[order]), kind="stable")
+        rows, parts = np.sort(order[in_turn[:n]]), []
         shape = (-1, *[1] * len(geometry.shape))
         inside = [geometry.tensor((cuts.probe_of_channel == p).reshape(shape)) for p in probes]
         for part in track(list(fields.batches(None, rows)), "measuring synthetic faults"):
@@ -78,7 +83,12 @@ class FaultResponses(Stage):
         faulty = np.concatenate(parts, 2)
         files.write("clean", statistics.of_simulations(rows))
         files.write("faulty", faulty.reshape(2 * len(probes), -1, *faulty.shape[2:]))
-        return {"filled": commonest_value(fields, rows)[1]}
+        return {"filled": commonest_value(fields, rows)[1], "folds": job.simulations.fold[rows]}
+
+    def without(self, fold: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """`clean` and `faulty`, for the fields of the other folds."""
+        kept = np.array(self.notes["folds"]) != fold
+        return self.clean[kept], self.faulty[:, :, kept]
 
     def load(self, files: StageFiles) -> None:
         self.clean, self.faulty = (files.read(name, np.ndarray) for name in ("clean", "faulty"))

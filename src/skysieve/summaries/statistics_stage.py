@@ -26,11 +26,12 @@ from skysieve.summaries.sphere_statistics import SphereStatistics
 from skysieve.summaries.statistics import FixedStatistics, VectorStatistics
 
 MAX_MAP_CHANNELS = 32
+SIMULATED_ROWS = "simulated rows"
 FIT_VALUES = 2**25
 """Closed-form fits see at most this many statistics: rows times columns."""
 
-MARKS, ROUNDING = 6, 1e-9
-"""A field is a simulated one if that many of its coarsest statistics agree so well."""
+MARKS, COARSE_MARKS, ROUNDING = 64, 6, 1e-9
+"""A field is a simulated one if that many of its statistics, coarsest first, agree so well."""
 
 
 def builtin_statistics(cuts: Cuts, whitened: bool = True) -> FixedStatistics:
@@ -144,8 +145,10 @@ class Statistics(Stage):
     def _marks(self) -> tuple[np.ndarray, KDTree]:
         """The columns by which simulations are recognised, and the simulations' values in them."""
         columns = np.lexsort([self.needs.max(1), ~self.standardiser.varies])[:MARKS]
-        coarsest = columns[self.allowed(self.design.cuts.rungs[0])[columns]]
-        columns = coarsest if self.standardiser.varies[coarsest].any() else columns
+        coarsest = columns[self.allowed(self.design.cuts.rungs[0])[columns]][:COARSE_MARKS]
+        # Counts repeat by chance. Where the coarsest do not, no finer scale has a say.
+        if len(np.unique(self.stored[:, coarsest], axis=0)) == len(self.stored):
+            columns = coarsest
         return columns, KDTree(self.stored[:, columns])
 
     def recognise(self, data: FieldSet) -> np.ndarray:
@@ -162,7 +165,7 @@ class Statistics(Stage):
             distances, rows = simulated.query(values, 2, distance_upper_bound=ROUNDING)
             return np.where(np.isfinite(distances).sum(1) == 1, rows[:, 0], -1)
 
-        return data.once((self, "rows"), look_up)
+        return data.once(SIMULATED_ROWS, look_up)
 
     def allowed(self, cut: np.ndarray) -> np.ndarray:
         """Which statistics (..., p) depend on nothing finer than `cut` (..., n_probes)."""
