@@ -221,10 +221,15 @@ class ValidationStage(Stage):
 
         single = together = None
         if estimator.route == "flow" and estimator.nle.is_fitted:
-            mocks, fit = held.at_most(BOXES), estimator.recalibrations.likelihood
+            mocks, fit = (
+                held.at_most(estimator.affordable(BOXES)),
+                estimator.recalibrations.likelihood,
+            )
             single = test(estimator.by_likelihood, mocks.summaries[:, -1], mocks, fit)
         if estimator.has_whole_boxes:
-            boxes = np.searchsorted(held.rows, job.simulations.whole_boxes(held.rows, BOXES))
+            boxes = np.searchsorted(
+                held.rows, job.simulations.whole_boxes(held.rows, estimator.affordable(BOXES))
+            )
             mocks = replace(held.take(boxes[:, 0]), weights=np.ones(len(boxes)))
             together = test(
                 estimator.by_box, held.summaries[boxes, -1], mocks, estimator.of_together

@@ -252,7 +252,7 @@ class Inference(Section):
     """How a single field gets its posterior."""
 
     route: Literal["auto", "flow", "likelihood"] = "auto"
-    """`"auto"` takes NPE (`"flow"`) where that is valid, and the likelihood validates no better."""
+    """`"auto"` takes NPE (`"flow"`) where that is valid, and validates about as well as NLE."""
 
 
 class ValidationTests(Section):

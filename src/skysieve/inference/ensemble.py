@@ -16,6 +16,8 @@ from skysieve.training.loop import Schedule, weight_decay
 from skysieve.training.members import MLPs, soft_clip
 
 EMBEDDING = 8
+INTERVAL = 200
+"""The steps that weights are averaged over. With fewer, a posterior's width follows the seed."""
 
 
 def _least_squares(x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
@@ -86,11 +88,10 @@ class Ensemble(Density):
 
     def phases(self, examples: int, steps: int | None) -> dict[str, Schedule]:
         steps = steps or int(np.clip(130 * examples / self.batch, 1000, 8000))
-        interval = max(50, steps // 40)
-        decay = weight_decay(examples)
+        decay, patience = weight_decay(examples), int(np.clip(steps // 1000, 3, 8))
         return {
-            "Gaussian": Schedule(steps, 1e-2, decay, interval, patience=8),
-            "mixture": Schedule(steps, 1e-2, decay, interval, patience=5, gain=0.005),
+            "Gaussian": Schedule(steps, 1e-2, decay, INTERVAL, patience),
+            "mixture": Schedule(steps, 1e-2, decay, INTERVAL, min(patience, 5), gain=0.005),
         }
 
     def enter(self, phase: str) -> None:

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy import stats
 from scipy.special import logsumexp
 
 from skysieve.errors import InputError
 from skysieve.inference.density import Batch
 from skysieve.inference.estimator import PosteriorEstimator
+from skysieve.inference.importance import Propose
 from skysieve.inference.nle import NLE
 from skysieve.inference.npe import NPE
 from skysieve.inference.posterior import Posterior
@@ -30,8 +32,9 @@ QUOTED_FIELDS, OTHER_FIELDS, BOXES = 6000, 1500, 600
 """The most that recalibrate the quoted posterior, a likelihood that is not, and fields together."""
 
 COMPARED_FIELDS, DRAWS = 2000, 96
-MIN_GAIN = 0.005
-"""NPE needs no sampler, so NLE must beat it by that many nats to be chosen."""
+NEGLIGIBLE = 0.02
+"""NLE learns from fewer simulations, and NPE needs no sampler. So NPE is chosen once it is shown,
+by two standard errors, to lose no more than this many nats."""
 
 CLEAR_GAIN = 0.1
 """Beyond this the NPE is too poor to be NLE's proposal. With systematics, whose many amplitudes
@@ -45,6 +48,14 @@ class Recalibrations:
     flow: Recalibration | None = None
     likelihood: Recalibration | None = None
     together: Recalibration | None = None
+
+
+def _and_normals(
+    propose: Propose, count: int, rows: np.ndarray, size: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """`propose`, followed by that many nuisance parameters from their prior."""
+    (u, log_q), w = propose(rows, size, rng), rng.standard_normal((len(rows), size, count))
+    return np.dstack([u, w]), log_q + stats.norm.logpdf(w).sum(-1)
 
 
 class NPEorNLE(PosteriorEstimator):
@@ -171,9 +182,15 @@ class NPEorNLE(PosteriorEstimator):
         rows, t, cut = self._unseen_fields(job, min(most, 10 * (job.steps or most)))
         return self._recalibrate(job, rows, cut, partial(by, t, cut, job.simulations.fold[rows]))
 
+    def affordable(self, fields: int) -> int:
+        """Fewer for many parameters, which take longer to sample and each say as much."""
+        return int(fields * np.clip(3 / (self.nle.d + len(self.nle.layout.nuisances)), 0.25, 1))
+
     def _recalibrate_boxes(self, job: Job) -> Recalibration:
         simulations, rng = job.simulations, stream(self.design.seed, "boxes' cuts")
-        boxes = simulations.whole_boxes(self._unseen(job), min(BOXES, 2 * (job.steps or BOXES)))
+        boxes = simulations.whole_boxes(
+            self._unseen(job), self.affordable(min(BOXES, 2 * (job.steps or BOXES)))
+        )
         cut = self.design.cuts.draw(len(boxes), rng)
         t = self.compressor.at(simulations.take(boxes.ravel()), cut.repeat(boxes.shape[1], 0))
         at = partial(self.by_box, t.reshape(*boxes.shape, -1), cut, simulations.fold[boxes[:, 0]])
@@ -189,8 +206,11 @@ class NPEorNLE(PosteriorEstimator):
         if self.route != "flow" and self._npe_is_valid(job):
             gain = self._gain(job)
         if self.route == "auto" and gain:
-            least = MIN_GAIN if job.simulations.reported == self.nle.d else CLEAR_GAIN
-            self.route = "likelihood" if gain[0] > least else "flow"
+            has_amplitudes = job.simulations.reported < self.nle.d
+            may_gain = (
+                gain[0] > CLEAR_GAIN if has_amplitudes else gain[0] + 2 * gain[1] > NEGLIGIBLE
+            )
+            self.route = "likelihood" if may_gain else "flow"
         has_proposal = self.route == "likelihood" and not (gain and gain[0] < CLEAR_GAIN)
         if has_proposal:
             self.proposal = self._fit_proposal(job, files)
@@ -199,7 +219,8 @@ class NPEorNLE(PosteriorEstimator):
         if self.is_recalibrated and self.route == "flow" and self.npe:
             found["flow"] = self._recalibrate_single(job, self.by_flow, QUOTED_FIELDS)
         if self.is_recalibrated and self.nle.is_fitted:
-            most = OTHER_FIELDS if self.route == "flow" or self.follows else QUOTED_FIELDS
+            is_quoted = self.route == "likelihood" and not self.follows
+            most = QUOTED_FIELDS if is_quoted else self.affordable(OTHER_FIELDS)
             found["likelihood"] = self._recalibrate_single(job, self.by_likelihood, most)
         if self.is_recalibrated and self.has_whole_boxes:
             found["together"] = self._recalibrate_boxes(job)
@@ -253,7 +274,10 @@ class NPEorNLE(PosteriorEstimator):
     ) -> LikelihoodPosterior:
         """As `NLE.of_boxes`."""
         power = self.power(self.recalibrations.together, cut) if power is None else power
-        return self.nle.of_boxes(t, cut, power, folds)
+        posterior = self.nle.of_boxes(t, cut, power, folds)
+        if (of_mean := self.by_likelihood(t.mean(1), cut, folds).propose) is not None:
+            posterior.propose = partial(_and_normals, of_mean, len(self.nle.layout.nuisances))
+        return posterior
 
     def posterior(self, t: np.ndarray, cut: np.ndarray, prior: Prior) -> Posterior:
         return self.out_of_fold(t, cut, prior, np.full(len(t), -1))
