@@ -179,6 +179,7 @@ import os, sys
 from contextlib import redirect_stderr
 from unittest.mock import patch
 from torch import distributed
+import skysieve
 from skysieve.cli import main
 config, folder, port, benchmarks = sys.argv[1:]
 sys.path.append(benchmarks)
@@ -196,10 +197,11 @@ with patch.dict(os.environ, plain | srun_variables(rank, port), clear=True):
             print("Status", stop.code, file=file)
 distributed.destroy_process_group()
 
+skysieve.run(f"{folder}/preset.toml", f"{folder}/two_preset")
 sys.argv[-1] = f"{folder}/two"
 main()
 """
-"""First as srun's tasks with different folders, and then as torchrun's with the same one."""
+"""First as srun's tasks with different folders, and then as torchrun's with the same ones."""
 
 
 @pytest.fixture(scope="module")
@@ -208,6 +210,7 @@ def two_processes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("team")
     config = small_analysis(folder)
     (folder / "task.py").write_text(TWO_RUNS)
+    (folder / "preset.toml").write_text('preset = "des-paper"\n' + config.read_text())
     arguments = config, folder, launchers.free_port(), Path(launchers.__file__).parent
     done = launchers.torchrun(folder / "task.py", *arguments)
     assert done.returncode == 0 and done.stdout.count("Report:") == 1, done.stderr
@@ -216,13 +219,18 @@ def two_processes(tmp_path_factory):
 
 def test_two_processes_train_the_weights_that_one_does(two_processes):
     folder = two_processes.parent
-    skysieve.run(two_processes, folder / "one")
-    one, two = (
-        read_tensors(next(folder.glob(f"{run}/stages/networks-*/weights.safetensors")))
-        for run in ("one", "two")
-    )
+
+    def weights(config, ending, stage):
+        skysieve.run(config, folder / f"one{ending}")
+        pattern = f"{ending}/stages/{stage}-*/weights.safetensors"
+        return (read_tensors(next(folder.glob(run + pattern))) for run in ("one", "two"))
+
+    one, two = weights(folder / "preset.toml", "_preset", "compressor")
     torch.testing.assert_close(one, two, atol=2e-3, rtol=0)
-    assert one["0.head.biases.1"].abs().max() > 5e-3  # it started at zero
+    assert one["compressor.head.3.bias"].abs().max() > 5e-3  # it started at zero
+    # The default's networks normalise each process's share of a batch, so they agree less well.
+    one, two = (x["0.direct.weights.0"] for x in weights(two_processes, "", "networks"))
+    assert (one - two).norm() < 0.2 * one.norm()
 
 
 def test_processes_with_different_analyses_do_not_train_together(two_processes):
