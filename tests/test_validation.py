@@ -96,7 +96,7 @@ def test_recovery_passes_fails_or_needs_more_fields(miss, width, passes, rng):
 
 
 @pytest.fixture(scope="module")
-@including("page", "learning curve")
+@including("page", "learning curve", "every fold")
 def run(tmp_path_factory):
     """Two probes of eight entries. One systematic imitates a higher a, and one is plain to see."""
     folder, rng = tmp_path_factory.mktemp("contaminated"), np.random.default_rng(6)
