@@ -78,7 +78,7 @@ def on_maps(tmp_path_factory):
     np.save(folder / "loud.npy", noisy(sky[0]))
     np.save(folder / "hidden.npy", noisy(sky[1]))
     np.save(folder / "nonsense.npy", np.exp(3 * rng.standard_normal((32, 32))))
-    extra = f"""{NO_NETWORK}[training]\nsteps = 300\n[inference]\nroute = "flow"
+    extra = f"""{NO_NETWORK}[training]\nsteps = 800\n[inference]\nroute = "flow"
         [validation]\ntwo_point = false\n[scales]\nladder = [3.0, 6.0, 12.0, inf]
         [observations]
         loud = {{ fields = "loud.npy" }}
