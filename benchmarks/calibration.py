@@ -1,4 +1,4 @@
-"""Are posteriors calibrated? 42 small runs of every geometry, on two cores. About 40 minutes.
+"""Are posteriors calibrated? 42 small runs of every geometry, on two cores. About 30 minutes.
 
 Each run has the default settings, and then meets 3000 new fields. `coverage_error` is the r.m.s.
 distance from 68% of how often each parameter's 68% interval holds the truth, from 300 simulations
