@@ -13,7 +13,7 @@ from scipy.special import softmax
 from skysieve.inference.posterior import Posterior
 from skysieve.simulations.grouped import group_totals
 
-COMMON, BY_CUT = 0.3, 0.1
+COMMON, BY_CUT = 0.3, 0.05
 """The widths of Gaussian priors on the constant in log beta, and on each feature of the cut."""
 
 DRAWS, ROUNDS = 100, 3
