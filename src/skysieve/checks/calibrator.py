@@ -143,7 +143,7 @@ class Calibrator(Stage):
         if self.fold:
             return notes
         others = np.reshape([p.values for p in simulations.nuisances], (-1, len(theta))).T
-        fitted = simulations.inside_prior(np.union1d(split.training, split.validation))
+        fitted = simulations.inside_prior(split.fitted)
         u = self.design.prior.standardise(theta)
         files.write("catalogue", ParameterTable(u, others, weights, groups, fitted))
         return notes

@@ -15,7 +15,7 @@ from skysieve.simulations.split import FOLDS
 from skysieve.simulations.thinning import thin
 from skysieve.streams import stream
 from skysieve.summaries.linear import LinearCompression
-from skysieve.summaries.regression import Blend, log_error, whitening
+from skysieve.summaries.regression import Blend, excess_error, log_error
 
 SCATTER_FIELDS, SCATTER_DRAWS, REGRESSION_FIELDS = 40, 500, 10000
 MIN_GAIN, MIN_BITS, MAX_SCATTER = 0.03, 0.2, 0.15
@@ -63,13 +63,8 @@ def _errors(linear: LinearCompression, simulations: Simulations) -> np.ndarray:
             )
     weighted = errors * np.sqrt(weights / weights.mean())[:, None]
     ratios = np.exp([log_error(e) - log_error(weighted[-1]) for e in weighted[:-1]])
-    # To first order, each field adds half its squared whitened error to the log of an error.
-    squares = np.array(
-        [((e @ whitening(w)) ** 2).mean(1) / 2 for e, w in zip(errors, weighted, strict=True)]
-    )
-    return np.array(
-        [ratios, ratios * mean_and_error((squares[:-1] - squares[-1]).T, weights, groups[rows])[1]]
-    )
+    excess = np.transpose([excess_error(e, errors[-1]) for e in errors[:-1]])
+    return np.array([ratios, mean_and_error(excess, weights, groups[rows])[1]])
 
 
 def _scatter(estimator: NPEorNLE, simulations: Simulations, held: HeldOut) -> float:

@@ -86,5 +86,6 @@ class Scan:
 
 def _log_bayes(s: np.ndarray, rho: np.ndarray) -> np.ndarray:
     """For amplitudes s ~ N(0, 1 + rho^2) against N(0, 1)."""
-    each = (s**2 * rho**2 / (1 + rho**2) - np.log1p(rho**2)) / 2
-    return np.asarray(np.logaddexp.reduce(each, axis=1) - np.log(len(rho)))
+    each = s**2 * (rho**2 / (1 + rho**2) / 2) - np.log1p(rho**2) / 2
+    top = each.max(1)  # scipy's logsumexp takes several times as long
+    return np.asarray(top + np.log(np.exp(each - top[:, None]).mean(1)))

@@ -1,6 +1,6 @@
 """What held-out simulations say of the posteriors: coverage, widths, and gains over a baseline."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -71,7 +71,7 @@ def try_coverage(
     """TARP, HPD and SBC rank tests of the named `parameters`, with posteriors for each scale.
 
     Derived parameters are ranked too. `fit` is the posteriors' recalibration, and `prior` theirs
-    if not the run's. They may have nuisance parameters after the prior's.
+    if not the run's.
     """
     design, prior, draws = estimator.design, prior or estimator.design.prior, estimator.draws
     chosen, rng = design.subset(parameters), stream(design.seed, "coverage")
@@ -80,7 +80,7 @@ def try_coverage(
     d = len(prior.names)
     ranks, std, merit = [], [], []
     for posterior in track(posteriors, "testing coverage"):
-        u, log_q = posterior.for_checks().draw(draws, rng)[..., :d], None
+        u, log_q = posterior.for_checks().draw(draws, rng), None
         failed = np.isnan(u).any((1, 2))
         sampled &= ~failed
         theta = prior.with_derived(prior.physical(u))
@@ -211,29 +211,30 @@ class ValidationStage(Stage):
         if not (isinstance(estimator, NPEorNLE) and estimator.is_recalibrated):
             return None, None
 
-        def test(by: Callable[..., Posterior], t: np.ndarray, mocks: HeldOut, fit: Any) -> Coverage:
-            folds = estimator.compressor.linear.folds_of_rows(mocks.rows)
-            posteriors = [by(t, np.tile(cuts.rungs[-1], (len(t), 1)), folds)]
+        def test(posterior: Posterior, mocks: HeldOut, fit: Recalibration | None) -> Coverage:
             tested = job.config.coverage.parameters
             return try_coverage(
-                estimator, posteriors, mocks, cuts.ladder[-1:], tested, fit
+                estimator, [posterior], mocks, cuts.ladder[-1:], tested, fit
             ).coverage
 
         single = together = None
-        if estimator.route == "flow" and estimator.nle.is_fitted:
-            mocks, fit = (
-                held.at_most(estimator.affordable(BOXES)),
-                estimator.recalibrations.likelihood,
-            )
-            single = test(estimator.by_likelihood, mocks.summaries[:, -1], mocks, fit)
+        most = estimator.affordable(BOXES) if estimator.nle.is_fitted else 0
+        if estimator.route == "flow" and most:
+            mocks = held.at_most(most)
+            cut = np.tile(cuts.rungs[-1], (len(mocks.rows), 1))
+            folds = estimator.compressor.linear.folds_of_rows(mocks.rows)
+            posterior = estimator.by_likelihood(mocks.summaries[:, -1], cut, folds)
+            single = test(posterior, mocks, estimator.recalibrations.likelihood)
         if estimator.has_whole_boxes:
-            boxes = np.searchsorted(
-                held.rows, job.simulations.whole_boxes(held.rows, estimator.affordable(BOXES))
+            boxes = job.simulations.whole_boxes(held.rows, most)
+            places, cut = (
+                np.searchsorted(held.rows, boxes),
+                np.tile(cuts.rungs[-1], (len(boxes), 1)),
             )
-            mocks = replace(held.take(boxes[:, 0]), weights=np.ones(len(boxes)))
-            together = test(
-                estimator.by_box, held.summaries[boxes, -1], mocks, estimator.of_together
-            )
+            at = estimator.by_box(job.simulations, boxes, held.summaries[places, -1], cut)
+            mocks = replace(held.take(places[:, 0]), weights=np.ones(len(boxes)))
+            fit = estimator.of_together
+            together = test(at(estimator.power(fit, cut)), mocks, fit)
         return single, together
 
     def _gains(self, job: Job, whole: CoverageTrial, cuts: np.ndarray) -> Gains | None:

@@ -61,6 +61,8 @@ class Density(nn.Module, ABC):
     members: int
     batch: int
     """Examples for each member in a training step."""
+    still_learning = math.inf
+    """Training is too short if its second half gains more nats than this for each value."""
 
     def forward(self, c: Tensor, kept: Tensor | None = None, widen: float = 0.0) -> Conditional:
         """Values not `kept` (members, n, D) are marginalised. `widen` adds to log sigma."""

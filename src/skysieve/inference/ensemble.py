@@ -39,7 +39,7 @@ class Ensemble(Density):
     With `paired`, x estimates the first of the `given`, and each is ignored where its x is absent.
     """
 
-    batch = 256
+    batch, still_learning = 256, 0.04
     centre: Tensor
     spread: Tensor
     slope: Tensor

@@ -20,6 +20,8 @@ VALIDATION_DRAWS, START_DRAWS = 2000, 20000
 TAIL = 50.0
 """The density is flattened beyond this many nats below a typical example, where it is a guess."""
 
+AGAIN = ", again"
+
 Draw = Callable[[int, np.random.Generator], Batch]
 """From a size and a generator, to a batch with that many examples for each member."""
 
@@ -117,8 +119,9 @@ def train_density(
 ) -> np.ndarray:
     """Minimise -log q(x | c), their eq. 17.
 
-    Each member is validated on its own part of `held`. Returns the history of the phases that
-    were kept.
+    Each member is validated on its own part of `held`. A phase that ends while it is still learning
+    is repeated, for longer and with less weight decay. Returns the history of the phases that were
+    kept.
     """
     density.start(draw(min(START_DRAWS, 20 * examples), stream(seed, stage)))
     with torch.no_grad():  # so that one stray example does not choose the checkpoint
@@ -131,16 +134,22 @@ def train_density(
         return (-model.of(held).nan_to_num(-math.inf).clamp(min=floor).mean(1)).tolist()
 
     history = np.empty((0, 3))
-    for phase, schedule in density.phases(examples, steps).items():
+    phases = [*density.phases(examples, steps).items()]
+    while phases:
+        phase, schedule = phases.pop(0)
         before = {name: value.clone() for name, value in density.state_dict().items()}
-        density.enter(phase)
+        density.enter(phase.removesuffix(AGAIN))
         name = f"{stage} ({phase})"
         checkpoint = checkpoints and checkpoints / f"{name}.safetensors"
         rows = fit(density, loss, validate, schedule, seed=seed, stage=name, checkpoint=checkpoint)
         if len(history) and rows[1:, 2].min() > history[:, 2].min() - schedule.gain:
             density.load_state_dict(before)
-            break
+            continue
         history = np.vstack([history, rows + np.array([history[:, 0].max(initial=0), 0, 0])])
+        half_way = history[history[:, 0] <= history[-1, 0] / 2, 2].min()
+        is_learning = half_way - history[:, 2].min() > density.still_learning * density.d
+        if is_learning and not (steps or phase.endswith(AGAIN)):
+            phases.insert(0, (phase + AGAIN, schedule.prolonged()))
     return history
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from skysieve.inference.ensemble import Ensemble
 from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood, with_size
 from skysieve.inference.nuisances import at_normal, shared_nuisances
-from skysieve.inference.sampled import LikelihoodPosterior, with_normals
+from skysieve.inference.sampled import LikelihoodPosterior
 from skysieve.parameters.priors import Prior
 from skysieve.simulations.grouped import group_means
 from skysieve.simulations.groups import numbered, varies_within
@@ -102,7 +103,7 @@ class NLE(PosteriorEstimator):
         return [type(self).__name__, data, self.design.confined, self.design.cuts.ladder, job.steps]
 
     def fitting_rows(self, simulations: Simulations) -> np.ndarray:
-        return np.union1d(simulations.split.training, simulations.split.validation)
+        return simulations.split.fitted
 
     def folds(self, simulations: Simulations, shuffled: np.ndarray) -> np.ndarray:
         """The member (n_fields,) that each field validates, given the shuffled simulations."""
@@ -120,6 +121,10 @@ class NLE(PosteriorEstimator):
         rows = np.union1d(thin(rows, groups, MAX_FIELDS, rng), rows[in_whole_box])
         rows = rows[np.argsort(simulations.boxes[rows], kind="stable")]
         return rows, self.folds(simulations, shuffled)[rows] == np.arange(self.members)[:, None]
+
+    def _nuisances(self, simulations: Simulations, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        fitted = self._rows(simulations)[0]
+        return shared_nuisances(simulations, fitted, self.statistics.of_simulations, at)
 
     def _entries(self, rows: np.ndarray, simulations: int) -> np.ndarray:
         """A short vector needs no compression, if its entries have a density to learn."""
@@ -155,9 +160,7 @@ class NLE(PosteriorEstimator):
         simulations, seed = job.simulations, self.design.seed
         rows, held = self._rows(simulations)
         u = self.design.frame.standardise(simulations.theta[rows])
-        nuisances, quantiles = shared_nuisances(
-            simulations, rows, u, self.statistics.of_simulations
-        )
+        nuisances, quantiles = self._nuisances(simulations, rows)
         entries = self._entries(rows, len(np.unique(simulations.groups[rows])))
         self.layout = LikelihoodLayout(
             entries, quantiles, np.unique(simulations.theta[rows], axis=0)
@@ -281,21 +284,28 @@ class NLE(PosteriorEstimator):
         )
 
     def of_boxes(
-        self, t: np.ndarray, cut: np.ndarray, power: np.ndarray, folds: np.ndarray
-    ) -> LikelihoodPosterior:
-        """`together` for each of n boxes alone, from their summaries t (n, box_size, size).
+        self, simulations: Simulations, boxes: np.ndarray, t: np.ndarray, cut: np.ndarray
+    ) -> Callable[[np.ndarray], LikelihoodPosterior]:
+        """`together` for each simulated box alone, out of fold, as a function of its power (n,).
 
-        The shared nuisance parameters follow the inferred ones.
+        `boxes` (n, box_size) are the fields' rows, and t (n, box_size, size) their summaries. Each
+        is given its true nuisance parameters: a survey has dozens, too many to sample for each box.
         """
-        prior, size = self.design.prior, t.shape[1]
-        boxes = np.arange(len(t)).repeat(size)
-        observed = self._box_means(np.concatenate(t), boxes, cut.repeat(size, 0))
+        prior, (n, size) = self.design.prior, boxes.shape
+        observed = self._box_means(
+            np.concatenate(t), np.arange(n).repeat(size), cut.repeat(size, 0)
+        )
+        nuisances = self._nuisances(simulations, boxes[:, 0])[0]
+        folds = np.where(
+            np.isin(boxes[:, 0], self.fitting_rows(simulations)), simulations.fold[boxes[:, 0]], -1
+        )
 
-        def log_likelihood(rows: np.ndarray, u: np.ndarray) -> np.ndarray:
-            phi = self._with_nuisances(prior, u)
+        def log_likelihood(power: np.ndarray, rows: np.ndarray, u: np.ndarray) -> np.ndarray:
+            phi = np.hstack([self.in_frame(prior, u), nuisances[rows]])
             return np.asarray(
                 power[rows] * likelihood.single(self.shared, observed, rows, phi, folds)
             )
 
-        whole = with_normals(prior, len(self.layout.nuisances))
-        return LikelihoodPosterior(whole, cut, log_likelihood, None, self.design.seed)
+        return lambda power: LikelihoodPosterior(
+            prior, cut, partial(log_likelihood, power), None, self.design.seed
+        )

@@ -130,10 +130,7 @@ class NPE(PosteriorEstimator):
 
     def fit(self, job: Job, files: StageFiles) -> Notes:
         simulations, cuts, seed = job.simulations, self.design.cuts, self.design.seed
-        rows, rng = (
-            np.union1d(simulations.split.training, simulations.split.validation),
-            stream(seed, "npe"),
-        )
+        rows, rng = simulations.split.fitted, stream(seed, "npe")
         rows = thin(simulations.inside_prior(rows), simulations.groups, MAX_FIELDS, rng)
         pairs = min(PAIRS * min(len(cuts.probes), 3), BATCH * (job.steps or PAIRS))
         cut = cuts.draw(len(rows) * int(np.clip(pairs // len(rows), 2, MAX_CUTS)), rng)

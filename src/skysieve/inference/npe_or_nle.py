@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import stats
 from scipy.special import logsumexp
 
 from skysieve.errors import InputError
 from skysieve.inference.density import Batch
 from skysieve.inference.estimator import PosteriorEstimator
-from skysieve.inference.importance import Propose
 from skysieve.inference.nle import NLE
 from skysieve.inference.npe import NPE
 from skysieve.inference.posterior import Posterior
@@ -22,6 +20,7 @@ from skysieve.inference.recalibration import Recalibration, terms_of
 from skysieve.inference.sampled import LikelihoodPosterior
 from skysieve.parameters.priors import Prior
 from skysieve.simulations.grouped import mean_and_error
+from skysieve.simulations.simulations import Simulations
 from skysieve.stage import Job, Notes
 from skysieve.store.stage_files import StageFiles
 from skysieve.streams import seeded_torch, stream
@@ -48,14 +47,6 @@ class Recalibrations:
     flow: Recalibration | None = None
     likelihood: Recalibration | None = None
     together: Recalibration | None = None
-
-
-def _and_normals(
-    propose: Propose, count: int, rows: np.ndarray, size: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """`propose`, followed by that many nuisance parameters from their prior."""
-    (u, log_q), w = propose(rows, size, rng), rng.standard_normal((len(rows), size, count))
-    return np.dstack([u, w]), log_q + stats.norm.logpdf(w).sum(-1)
 
 
 class NPEorNLE(PosteriorEstimator):
@@ -112,8 +103,7 @@ class NPEorNLE(PosteriorEstimator):
     def _unseen(self, job: Job) -> np.ndarray:
         """The fields that neither the compressor nor their own fold's density has seen."""
         split = job.simulations.split
-        fitted = np.union1d(split.training, split.validation)
-        return fitted if self.compressor.is_cross_fitted else split.validation
+        return split.fitted if self.compressor.is_cross_fitted else split.validation
 
     def _unseen_fields(self, job: Job, most: int) -> tuple[np.ndarray, ...]:
         """Such fields from the prior: their rows, their summaries, and the random cuts of those."""
@@ -184,7 +174,7 @@ class NPEorNLE(PosteriorEstimator):
 
     def affordable(self, fields: int) -> int:
         """Fewer for many parameters, which take longer to sample and each say as much."""
-        return int(fields * np.clip(3 / (self.nle.d + len(self.nle.layout.nuisances)), 0.25, 1))
+        return int(fields * np.clip(3 / self.nle.d, 0.25, 1))
 
     def _recalibrate_boxes(self, job: Job) -> Recalibration:
         simulations, rng = job.simulations, stream(self.design.seed, "boxes' cuts")
@@ -193,7 +183,7 @@ class NPEorNLE(PosteriorEstimator):
         )
         cut = self.design.cuts.draw(len(boxes), rng)
         t = self.compressor.at(simulations.take(boxes.ravel()), cut.repeat(boxes.shape[1], 0))
-        at = partial(self.by_box, t.reshape(*boxes.shape, -1), cut, simulations.fold[boxes[:, 0]])
+        at = self.by_box(simulations, boxes, t.reshape(*boxes.shape, -1), cut)
         return self._recalibrate(job, boxes[:, 0], cut, at)
 
     @property
@@ -270,13 +260,17 @@ class NPEorNLE(PosteriorEstimator):
         return posterior
 
     def by_box(
-        self, t: np.ndarray, cut: np.ndarray, folds: np.ndarray, power: np.ndarray | None = None
-    ) -> LikelihoodPosterior:
-        """As `NLE.of_boxes`."""
-        power = self.power(self.recalibrations.together, cut) if power is None else power
-        posterior = self.nle.of_boxes(t, cut, power, folds)
-        if (of_mean := self.by_likelihood(t.mean(1), cut, folds).propose) is not None:
-            posterior.propose = partial(_and_normals, of_mean, len(self.nle.layout.nuisances))
+        self, simulations: Simulations, boxes: np.ndarray, t: np.ndarray, cut: np.ndarray
+    ) -> Callable[[np.ndarray], LikelihoodPosterior]:
+        """As `NLE.of_boxes`, with the proposal for one field at the box's mean summaries."""
+        at = self.nle.of_boxes(simulations, boxes, t, cut)
+        propose = self.by_likelihood(t.mean(1), cut, simulations.fold[boxes[:, 0]]).propose
+
+        def posterior(power: np.ndarray) -> LikelihoodPosterior:
+            found = at(power)
+            found.propose = propose
+            return found
+
         return posterior
 
     def posterior(self, t: np.ndarray, cut: np.ndarray, prior: Prior) -> Posterior:

@@ -25,23 +25,26 @@ def at_normal(table: np.ndarray, w: np.ndarray) -> np.ndarray:
     return np.reshape(columns, w.shape[::-1]).T
 
 
-def independent(columns: np.ndarray, known: np.ndarray, simulations: int) -> np.ndarray:
+def independent(
+    columns: np.ndarray, known: np.ndarray, simulations: int, fitted: slice = slice(None)
+) -> np.ndarray:
     """The part of each of `columns` (n, q) that `known` (n, d) and earlier columns leave free.
 
     A table may list S_8 beside sigma_8 and Omega_m. Varied freely, it would take the likelihood
-    where no simulation is, so such a column is dropped, and a correlated one is regressed.
+    where no simulation is, so such a column is dropped, and a correlated one is regressed. Only
+    the `fitted` rows decide how.
     """
     first = known.shape[1]
     for x in columns.T:
         simple = [np.ones((len(x), 1)), known, known**2, known**3]
         i, j = np.triu_indices(known.shape[1], 1)
         terms = np.hstack([*simple, known[:, i] * known[:, j]])[:, : simulations // 10]
-        r = x - terms @ np.linalg.lstsq(terms, x)[0]
-        left = r.var() / x.var() / (1 - terms.shape[1] / simulations)
+        r = x - terms @ np.linalg.lstsq(terms[fitted], x[fitted])[0]
+        left = r[fitted].var() / x[fitted].var() / (1 - terms.shape[1] / simulations)
         if left > 0.05:
             # Not its ranks, in which a linear effect would saturate, and lose its tails.
             own = x if left > 0.85 else r
-            known = np.column_stack([known, own_marginal(own).standardise(own)])
+            known = np.column_stack([known, own_marginal(own[fitted]).standardise(own)])
     return known[:, first:]
 
 
@@ -87,13 +90,16 @@ def relevant_nuisances(
 def shared_nuisances(
     simulations: Simulations,
     rows: np.ndarray,
-    u: np.ndarray,
     statistics: Callable[[np.ndarray], np.ndarray],
+    at: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The nuisance parameters that matter: their values (n, q), and their quantiles at `LEVELS`.
+    """The nuisance parameters that matter: their values (m, q), and their quantiles at `LEVELS`.
 
-    u (n, d) are the inferred parameters of the fields in `rows`, and `statistics(rows)` gives z.
+    They are chosen and scaled on the fields in `rows`, whose z is `statistics(rows)`. The values
+    are those of the fields `at` (m,).
     """
+    fitted, rows = slice(len(rows)), np.concatenate([rows, at])
+    u = simulations.design.frame.standardise(simulations.theta[rows])
     groups, columns, quantiles = simulations.groups, [u], []
     for parameter in simulations.nuisances:
         if parameter.prior is not None:
@@ -106,10 +112,11 @@ def shared_nuisances(
     unstated = [p.values[rows] for p in simulations.nuisances if p.prior is None]
     known = np.hstack(columns)
     others = np.reshape(unstated, (-1, len(rows))).T
-    groups = groups[rows]
+    groups = groups[rows[fitted]]
     if others.size:
-        part = np.unique(np.linspace(0, len(rows) - 1, 4000).astype(int))
+        part = np.unique(np.linspace(0, len(groups) - 1, 4000).astype(int))
         kept = relevant_nuisances(statistics(rows[part]), known[part], others[part], groups[part])
-        others = independent(others[:, kept], known, len(np.unique(groups)))
-    quantiles += [np.quantile(x, LEVELS) for x in others.T]
-    return np.hstack([known[:, u.shape[1] :], others]), np.reshape(quantiles, (-1, len(LEVELS)))
+        others = independent(others[:, kept], known, len(np.unique(groups)), fitted)
+    quantiles += [np.quantile(x[fitted], LEVELS) for x in others.T]
+    values = np.hstack([known[:, u.shape[1] :], others])[fitted.stop :]
+    return values, np.reshape(quantiles, (-1, len(LEVELS)))

@@ -20,7 +20,7 @@ WIDENING = 0.03
 class Proposal(Ensemble):
     """q(u | s, cut). It learns from the likelihood's own draws, of which there is no shortage."""
 
-    batch = 512
+    batch, still_learning = 512, np.inf
 
     def __init__(self, parameters: int, features: int, codes: int) -> None:
         super().__init__(parameters, features, codes, members=1, components=4, hidden=32)

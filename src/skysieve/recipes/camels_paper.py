@@ -249,7 +249,7 @@ class MAFEvidence(FlowEvidence):
 class CamelsPaper(Recipe):
     compressor, estimator, tests = ResNetCompressor, MAFPosterior, (MAFEvidence,)
     together, geometries, has_anomaly_map = JointScores, ("box",), False
-    marginalises_systematics = has_whitened_statistics = False
+    marginalises_systematics = False
 
     def design(self, design: Design) -> Design:
         if own := design.own.summaries:

@@ -27,6 +27,7 @@ from skysieve.simulations.sources import Source
 from skysieve.simulations.split import FOLDS, Split, no_split, split_for_prior
 from skysieve.summaries.compressor import Compressor
 from skysieve.summaries.cross_fitted import CrossFittedCompressor
+from skysieve.summaries.joint import JointCompression
 from skysieve.summaries.leakage import MaskCoupling
 from skysieve.summaries.linear import LinearCompression
 from skysieve.summaries.responses import FaultResponses
@@ -65,7 +66,6 @@ class Recipe:
     """The verdict on fields of one universe."""
     geometries: Sequence[str] = ("box", "patch", "sphere", "vector")
     has_anomaly_map = True
-    has_whitened_statistics = True
     marginalises_systematics = True
     """If so, the stages are fitted a second time, on simulations with systematics. Their `design`
     then has the amplitudes after the parameters."""
@@ -94,7 +94,7 @@ class Recipe:
 
     def build(self, design: Design) -> Model:
         """The stages, not yet fitted. Each is given those that it uses."""
-        statistics = Statistics(design, self.has_whitened_statistics)
+        statistics = Statistics(design)
         shared = MaskCoupling(statistics), FaultResponses(statistics), SkyNotesStage(design)
         model = self._model(statistics, self.tests, *shared)
         if not design.amplitudes:
@@ -162,7 +162,11 @@ def _beside(spoiled: Model, plain: Model) -> Model:
     if isinstance(compressor, CrossFittedCompressor):
         # Listed contaminations are in the statistics alone, so the fields would mislead.
         is_misled = bool(listed and plain.design.statistics)
-        compressor.use(None if is_misled else plain.networks, WORTH_SPOILED_FIELDS)
+        compressor.use(None)
+        if plain.networks and not is_misled:
+            compressor.use(
+                JointCompression(compressor.linear, plain.networks, None, WORTH_SPOILED_FIELDS)
+            )
     for stage in (stage for stage in spoiled.stages if stage.design is spoiled.design):
         stage.name = MARGINALISED + getattr(stage, "name", "")
         if isinstance(stage, NLE | ValidationStage):

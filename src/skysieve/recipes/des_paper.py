@@ -106,7 +106,6 @@ class DesPaper(Recipe):
 
     compressor, estimator = MixtureCompressor, EmceePosterior
     tests, marginalises_systematics = (FlowEvidence, GoodnessOfFitTest, ProbeTest), False
-    has_whitened_statistics = False
 
     def split(self, config: Config, groups: np.ndarray, weights: np.ndarray) -> Split:
         held = config.coverage.simulations

@@ -24,6 +24,7 @@ from skysieve.simulations.observations import Observed
 from skysieve.stage import Stage, in_order
 from skysieve.streams import stream
 from skysieve.summaries.embedding import Networks
+from skysieve.summaries.joint import JointCompression
 from skysieve.summaries.sky_notes import SkyNotesStage
 from skysieve.summaries.spoiled_statistics import SpoiledStatistics
 
@@ -76,6 +77,11 @@ class Model:
     @property
     def networks(self) -> Networks | None:
         return next((s for s in in_order([self.estimator]) if isinstance(s, Networks)), None)
+
+    @property
+    def joint(self) -> JointCompression | None:
+        found = (s for s in in_order([self.estimator]) if isinstance(s, JointCompression))
+        return next((stage for stage in found if stage.is_fitted), None)
 
     @property
     def simulated_parameters(self) -> np.ndarray:

@@ -238,7 +238,7 @@ class ReleasedEstimator(NPEorNLE):
 
 class Released(Recipe):
     compressor, estimator = ReleasedCompressor, ReleasedEstimator
-    tests, has_whitened_statistics = (FlowEvidence, GoodnessOfFitTest, ProbeTest), False
+    tests = (FlowEvidence, GoodnessOfFitTest, ProbeTest)
 
     def baseline(self, coupling: MaskCoupling, main: PosteriorEstimator) -> PosteriorEstimator:
         linear = LinearCompression(coupling.statistics, coupling, is_two_point, BASELINE)

@@ -177,6 +177,13 @@ def _calibration(model: Model) -> Results:
     }
 
 
+def _networks(model: Model) -> Results | None:
+    if model.networks is None:
+        return None
+    total, error = (model.joint and model.joint.notes.get("gain")) or (None, None)
+    return model.networks.trial() | {"total_gain": total, "total_gain_error": error}
+
+
 def _contamination(found: Contamination) -> Results:
     shifts = {
         "shift": [shift.sigmas for shift in found.shifts],
@@ -238,7 +245,7 @@ def describe(model: Model, counts: Mapping[str, Any], findings: Mapping[str, Fin
         "prior_cut": cut_sentence(prior) or None,
         "learned": has_learned(validation),
         **_calibration(model),
-        "network": model.networks and model.networks.trial(),
+        "network": _networks(model),
         "scales": cuts.ladder,
         "scale_names": [cuts.describe(k) for k in cuts.ladder],
         "threshold": ALPHA,

@@ -268,11 +268,17 @@ def route_sentence(results: Results) -> str:
 
 
 def network_sentence(results: Results) -> str:
-    if not (trial := results["network"]) or trial["gain"] is None:
+    if not (found := results["network"]) or found["gain"] is None:
         return ""
-    gain = f"{100 * trial['gain']:.1f} ± {100 * trial['gain_error']:.1f}%"
-    fate = "five were trained, and are used" if trial["kept"] else "none is used"
-    return f"A trial network lowered the errors of the fixed statistics by {gain}, so {fate}."
+
+    def percent(key: str) -> str:
+        return f"{100 * found[key]:.1f} ± {100 * found[f'{key}_error']:.1f}%"
+
+    fate = "five were trained" if found["kept"] else "it is not used"
+    text = f"A trial embedding network lowered the errors by {percent('gain')}, so {fate}."
+    if found["total_gain"] is None:
+        return text
+    return f"{text} All that was learned from the fields lowers them by {percent('total_gain')}."
 
 
 def recalibration_sentence(results: Results) -> str:

@@ -70,6 +70,11 @@ class Split:
     validation: np.ndarray
     calibration: np.ndarray
 
+    @property
+    def fitted(self) -> np.ndarray:
+        """All but the calibration set."""
+        return np.union1d(self.training, self.validation)
+
     @classmethod
     def of(cls, ids: np.ndarray, order: np.ndarray, validation: int, calibration: int) -> "Split":
         """The last simulations in `order` are for calibration, and those before for validation."""

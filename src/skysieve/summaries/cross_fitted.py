@@ -12,7 +12,9 @@ from skysieve.stage import Job
 from skysieve.store.stage_files import StageFiles
 from skysieve.streams import stream
 from skysieve.summaries.compressor import JITTER, Compressor, is_short_vector
-from skysieve.summaries.embedding import JointCompression, Networks
+from skysieve.summaries.embedding import Networks
+from skysieve.summaries.field_models import FieldModels, has_field_models
+from skysieve.summaries.joint import JointCompression
 from skysieve.summaries.linear import MAX_KEPT, LinearCompression
 from skysieve.summaries.spoiled_statistics import SpoiledStatistics
 from skysieve.summaries.targets import modal_columns, targets
@@ -48,12 +50,11 @@ class CrossFittedCompressor(Compressor):
         self.joint: JointCompression | None = None
         self._roots: dict[bytes, np.ndarray] = {}
         if self.design.network and not two_point:
-            self.use(Networks(linear))
+            models = FieldModels(linear) if has_field_models(self.design) else None
+            self.use(JointCompression(linear, Networks(linear), models))
 
-    def use(self, networks: Networks | None, least_gain: float = -np.inf) -> None:
-        """Join the features of `networks`, if they are kept and their trial gained that much."""
-        self.joint = JointCompression(self.linear, networks, least_gain) if networks else None
-        self.inputs = [self.linear, *filter(None, [self.joint])]
+    def use(self, joint: JointCompression | None) -> None:
+        self.joint, self.inputs = joint, [self.linear, *filter(None, [joint])]
 
     @property
     def regression(self) -> LinearCompression:

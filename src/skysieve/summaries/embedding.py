@@ -26,10 +26,11 @@ from skysieve.stage import Job, Notes, Stage
 from skysieve.store.stage_files import StageFiles
 from skysieve.streams import seeded_torch, stream
 from skysieve.summaries.deepsphere import SphereNetwork
-from skysieve.summaries.linear import Inputs, LinearCompression
+from skysieve.summaries.linear import LinearCompression
 from skysieve.summaries.networks import FlatNetwork, Network, Renormalisation, VectorNetwork
 from skysieve.summaries.own import OwnNetwork, check_same_part, network_fingerprint
-from skysieve.summaries.regression import whitening
+from skysieve.summaries.preprocessing import Scaling
+from skysieve.summaries.regression import excess_error
 from skysieve.summaries.targets import modal_columns, moments, targets
 from skysieve.summaries.vmim import Phase, VMIMCompressor, VMIMModel
 from skysieve.training.loop import Schedule
@@ -40,7 +41,7 @@ HIDDEN = 64
 LARGE_GAIN, LONGER = 0.1, 4
 """A network that lowers the errors by that share trains this many times as long."""
 
-VALIDATION_FIELDS, SCALING_FIELDS, TRIAL_FIELDS, MAX_FIELDS = 400, 200, 5000, 20000
+VALIDATION_FIELDS, SCALING_FIELDS, TRIAL_FIELDS = 400, 200, 5000
 
 
 def new_network(design: Design, context: int) -> Network:
@@ -143,8 +144,8 @@ class Networks(Stage):
     """Member k never sees fold k. The first is a trial: if it adds nothing, it is the last."""
 
     name, distributed = "networks", True
-    scaling: np.ndarray
-    """(2, members, n_cuts, size) the mean and the spread of each feature."""
+    scaling: list[Scaling]
+    """For each member, of its features (n_cuts, size)."""
 
     def __init__(self, linear: LinearCompression) -> None:
         super().__init__(linear.design, linear)
@@ -199,9 +200,10 @@ class Networks(Stage):
                     out[part, i, j] = torch.stack(each).mean(0).cpu().numpy()
         return np.nan_to_num(out)
 
-    def features(self, data: FieldSet, members: list[int]) -> np.ndarray:
-        """Standardised features (n, members, n_cuts, size)."""
-        return _standardised(self._measure(data, members, self.cuts), self.scaling[:, members])
+    def features(self, data: FieldSet, members: list[int]) -> dict[int, np.ndarray]:
+        """Each member's standardised features (n, n_cuts, size)."""
+        each = self._measure(data, members, self.cuts).swapaxes(0, 1)
+        return {k: self.scaling[k](own) for k, own in zip(members, each, strict=True)}
 
     def _gain(self, simulations: Simulations) -> tuple[float, float]:
         """The share by which the first member lowers the errors on its fold, and its error.
@@ -213,19 +215,18 @@ class Networks(Stage):
         data, held = FieldSet(simulations.fields, rows, True), simulations.fold[rows] == 0
         features = self._measure(data, [0], self.cuts[-1:])[:, 0, 0]
         node = len(linear.allowed) - 1
-        x = np.hstack(
-            [linear.inputs_of(data, [0])(node, 0)[0], _standardised(features, _scaling(features))]
-        )
+        x = np.hstack([linear.inputs_of(data, [0])(node, 0)[0], Scaling.fit(features)(features)])
         truth = targets(self.design.frame.standardise(simulations.theta[rows[held]]))
         before = linear(data)[held, node] - truth
         after = linear.regress(simulations, rows[~held], x[~held], node)[0](x[held]) - truth
         found, weights = [], simulations.flat_weights[rows[held]]
         modal = modal_columns(truth + after, truth[:, : linear.d])
         for part in filter(len, [np.arange(linear.d), modal]):
-            old, new = (e[:, part] @ whitening(before[:, part]) for e in (before, after))
+            old, new = before[:, part], after[:, part]
             for errors in (new, (old + new) / 2):
-                gain = (old**2 - errors**2).mean(1) / 2
-                found.append(mean_and_error(gain, weights, groups[rows[held]]))
+                found.append(
+                    mean_and_error(-excess_error(errors, old), weights, groups[rows[held]])
+                )
         gain, error = max(found)
         return float(gain), float(error)
 
@@ -251,7 +252,8 @@ class Networks(Stage):
         if job.team.leads and kept:
             rows = stream(self.design.seed, "scaling").permutation(job.simulations.split.training)
             data = FieldSet(job.simulations.fields, rows[:SCALING_FIELDS], True)
-            files.write("scaling", _scaling(self._measure(data, [*range(FOLDS)], self.cuts)))
+            each = self._measure(data, [*range(FOLDS)], self.cuts).swapaxes(0, 1)
+            files.write("scaling", [*map(Scaling.fit, each)])
         return {"histories": dict([*histories.items()][:1]), "gain": gain, "kept": kept}
 
     def load(self, files: StageFiles) -> None:
@@ -259,48 +261,4 @@ class Networks(Stage):
         files.read_weights("weights", models if self.are_kept else models[:1])
         check_same_part("network", files.read("part", np.ndarray), self._fingerprint(), 1e-3)
         if self.are_kept:
-            self.scaling = files.read("scaling", np.ndarray)
-
-
-def _scaling(features: np.ndarray) -> np.ndarray:
-    # The floor keeps a constant feature's rounding from becoming a statistic.
-    return np.stack([features.mean(0), features.std(0) + 1e-3])
-
-
-def _standardised(features: np.ndarray, scaling: np.ndarray) -> np.ndarray:
-    return np.asarray(4 * np.arcsinh((features - scaling[0]) / scaling[1] / 4))
-
-
-class JointCompression(LinearCompression):
-    """The regression on the fixed statistics and a member's features, blended with `fixed`."""
-
-    def __init__(self, fixed: LinearCompression, networks: Networks, least_gain: float) -> None:
-        uses = fixed.uses if fixed.design.statistics else lambda label: False
-        super().__init__(fixed.statistics, fixed.coupling, uses)
-        self.name, self.fixed, self.networks = "joint_projection", fixed, networks
-        self.inputs += [fixed, networks]
-        self.least_gain = least_gain
-        """It is left out unless the networks' trial gained this much."""
-
-    def is_needed(self, job: Job) -> bool:
-        gain = self.networks.notes["gain"] or [1.0]
-        return self.networks.are_kept and gain[0] > self.least_gain
-
-    def fitting_rows(self, simulations: Simulations) -> np.ndarray:
-        rows, rng = super().fitting_rows(simulations), stream(self.design.seed, "features")
-        return thin(rows, simulations.groups, MAX_FIELDS, rng)
-
-    def inputs_of(self, data: FieldSet, members: list[int]) -> Inputs:
-        statistics, features = (
-            super().inputs_of(data, members),
-            self.networks.features(data, members),
-        )
-        without = {k: self.fixed.project(self.statistics(data), k) for k in members}
-
-        def inputs(node: int, member: int) -> tuple[np.ndarray, *tuple[np.ndarray, ...]]:
-            cut = self.networks.cut_of_node[node]
-            learned = features[:, members.index(member), cut] * (cut >= 0)
-            x = np.hstack([*statistics(node, member), learned])
-            return (x, without[member][:, node]) if self.design.statistics else (x,)
-
-        return inputs
+            self.scaling = files.read("scaling", list[Scaling])

@@ -6,11 +6,10 @@ from itertools import combinations, pairwise
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from skysieve.devices import sort
 from skysieve.geometry import Flat
-from skysieve.io.fields import Fields
 from skysieve.summaries.levels import (
     Bands,
     Level,
@@ -28,7 +27,6 @@ from skysieve.summaries.statistics import (
     FixedStatistics,
     Statistic,
 )
-from skysieve.summaries.whitening import Whitening
 
 QUANTILES = (0.005, 0.03, 0.1, 0.27, 0.5, 0.73, 0.9, 0.97, 0.995)
 POWER, SHAPE, ONE_POINT = Family.POWER, Family.SHAPE, Family.ONE_POINT
@@ -44,9 +42,7 @@ class FlatStatistics(FixedStatistics):
     level k, g is the Gaussianised field cut at k. Levels are the rungs and steps of sqrt(2).
     """
 
-    def __init__(
-        self, geometry: Flat, channels: int, ladder: Sequence[float], whitened: bool = True
-    ) -> None:
+    def __init__(self, geometry: Flat, channels: int, ladder: Sequence[float]) -> None:
         self.geometry, grid = geometry, geometry.grid
         self.fitting_fields = int(np.clip(2**28 // math.prod(grid.shape), 16, 256))
         self.preprocessing = Preprocessing((channels, *[1] * len(grid.shape)))
@@ -71,7 +67,6 @@ class FlatStatistics(FixedStatistics):
         }
         self._directions = {level.k: direction_weights(level.grid) for level in self._levels}
         self._wide = Bands(grid, [0.0, *self.levels])
-        self.whitening = Whitening(self.fine, channels) if whitened else None
         self.pairs = torch.triu_indices(channels, channels, 1)
         singles = [(c,) for c in range(channels)]
         pairs = [tuple(pair) for pair in self.pairs.T.tolist()]
@@ -82,20 +77,6 @@ class FlatStatistics(FixedStatistics):
             )
             for group in (singles if values.ndim == 2 else pairs)
         ]
-
-    @property
-    def transforms(self) -> list[nn.Module]:
-        return [self.preprocessing, *([self.whitening.log_gains] if self.whitening else [])]
-
-    def fit(self, fields: Fields, rows: np.ndarray, rng: np.random.Generator) -> None:
-        super().fit(fields, rows, rng)
-        if self.whitening:
-            geometry, power, uncut = self.geometry, [], self._levels[-1].scale
-            for part in fields.batches(None, rows):
-                x = self.preprocessing.rescale(fields.tensor(part, geometry.device))
-                both = [geometry.embed(f, uncut) for f in (x, self.preprocessing(x))]
-                power.append(self._power(self.fine, geometry.grid.modes(torch.stack(both, 1))))
-            self.whitening.fit(torch.cat(power))
 
     def alike(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         mask = self.geometry.mask
@@ -297,10 +278,6 @@ class FlatStatistics(FixedStatistics):
             yield from self._one_point(level, smooth, "smoothed g", low)
             if low > nyquist / 3:
                 yield from self._morphology(level, delta, "smoothed g", low)
-        for name, band, values in (
-            self.whitening.terms(level, (modes, g_modes)) if self.whitening else ()
-        ):
-            yield name, SHAPE, band, values
 
     def _fisher(self, covariance: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return fisher(covariance, a, b, self.floor)

@@ -75,6 +75,9 @@ class FlatNetwork(Network):
     of every layer. It sees the field and its Laplacian, since the finest scales hold little power.
     """
 
+    least_gain, benefit_of_doubt = 0.03, 0.0
+    """The field models find what it does below that, in a fraction of the time."""
+
     def __init__(self, geometry: Flat, channels: int, context: int) -> None:
         super().__init__()
         self.shape, self.axes = geometry.shape, geometry.grid.axes

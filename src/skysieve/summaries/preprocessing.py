@@ -1,5 +1,6 @@
 """The pointwise transform that makes any field's values roughly Gaussian."""
 
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -98,6 +99,12 @@ class Preprocessing(nn.Module):
         y = (y * y).add_(1).sqrt_().add_(y.abs()).log_().copysign_(y)
         return y.sub_(self.mean).div_(self.std)
 
+    def with_log_slope(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """`forward` with gradients, and the log of its derivative up to a constant."""
+        y = (x - self.origin) / self.softening
+        root = (y * y + 1).sqrt()
+        return ((root + y.abs()).log().copysign(y) - self.mean) / self.std, -root.log()
+
     def inverse(self, g: Tensor) -> Tensor:
         """Undo `forward`."""
         return self.origin + self.softening * (self.mean + self.std * g).sinh()
@@ -109,6 +116,26 @@ class Preprocessing(nn.Module):
             for constant in (self.unit, self.origin, self.softening, self.mean, self.std)
         )
         return np.asarray(unit * (origin + softening * np.sinh((mean + std * g).clip(-300, 300))))
+
+
+def _tails_drawn_in(z: np.ndarray) -> np.ndarray:
+    return np.asarray(4 * np.arcsinh(np.nan_to_num(z, nan=1e30, posinf=1e30, neginf=-1e30) / 4))
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Learned features at zero mean and unit variance, with their far tails drawn in."""
+
+    mean: np.ndarray
+    spread: np.ndarray
+
+    @classmethod
+    def fit(cls, features: np.ndarray) -> Self:
+        # The floor keeps a constant feature's rounding from becoming a statistic.
+        return cls(features.mean(0, float), features.std(0, float) + 1e-3)
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        return _tails_drawn_in((features - self.mean) / self.spread)
 
 
 class Standardiser(nn.Module):
@@ -150,4 +177,4 @@ class Standardiser(nn.Module):
         offset = statistics - self.mean.numpy()
         tolerance = self.tolerance.numpy()
         z = (offset - np.clip(offset, -tolerance, tolerance)) / self.std.numpy()
-        return 4 * np.arcsinh(np.nan_to_num(z, nan=1e30, posinf=1e30, neginf=-1e30) / 4)
+        return _tails_drawn_in(z)

@@ -133,6 +133,15 @@ def whitening(errors: np.ndarray) -> np.ndarray:
     return np.linalg.inv(np.linalg.cholesky(_covariance(errors))).T
 
 
+def excess_error(errors: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """What each row (n,) of `errors` (n, d) adds to `log_error`, over that of the `reference`.
+
+    That is to first order, and its scatter gives the difference an uncertainty.
+    """
+    white = np.array([errors, reference]) @ whitening(reference)
+    return np.asarray((white[0] ** 2 - white[1] ** 2).mean(1) / 2)
+
+
 def best_shares(errors: np.ndarray) -> np.ndarray:
     """Shares (c,) that add up to 1, for the best mean of c estimators with `errors` (c, n, d)."""
     white = (errors @ whitening(min(errors, key=log_error))).reshape(len(errors), -1).T

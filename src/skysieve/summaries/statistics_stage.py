@@ -34,7 +34,7 @@ MARKS, COARSE_MARKS, ROUNDING = 64, 6, 1e-9
 """A field is a simulated one if that many of its statistics, coarsest first, agree so well."""
 
 
-def builtin_statistics(cuts: Cuts, whitened: bool = True) -> FixedStatistics:
+def builtin_statistics(cuts: Cuts) -> FixedStatistics:
     """Those of the geometry. Fields with more than can be fitted are refused."""
     geometry, channels, ladder = cuts.geometry, cuts.channels, cuts.ladder.tolist()
     if isinstance(geometry, Vector):
@@ -47,7 +47,7 @@ def builtin_statistics(cuts: Cuts, whitened: bool = True) -> FixedStatistics:
     if channels > MAX_MAP_CHANNELS:
         raise InputError(f"The fields have {channels} channels; the limit is {MAX_MAP_CHANNELS}.")
     if isinstance(geometry, Flat):
-        return FlatStatistics(geometry, channels, ladder, whitened)
+        return FlatStatistics(geometry, channels, ladder)
     assert isinstance(geometry, Sphere)
     bands = 32 if isinstance(geometry, SmoothedSphere) else 14
     return SphereStatistics(geometry, channels, ladder, bands)
@@ -63,9 +63,9 @@ class Statistics(Stage):
     name, version = "statistics", 2
     stored: np.ndarray
 
-    def __init__(self, design: Design, whitened: bool = True) -> None:
+    def __init__(self, design: Design) -> None:
         super().__init__(design)
-        self.fixed = builtin_statistics(design.cuts, whitened)
+        self.fixed = builtin_statistics(design.cuts)
         if design.own.statistics is not None:
             self.fixed = WithOwnStatistics(self.fixed, design.cuts, design.own)
         self.labels = self.fixed.labels

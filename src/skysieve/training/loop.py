@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -50,6 +50,11 @@ class Schedule:
             if loss < losses[last] - self.gain:
                 last = i
         return len(losses) - 1 - last >= max(self.patience, last / 2)
+
+    def prolonged(self) -> "Schedule":
+        """Twice the steps, with less weight decay. A restart first loses ground, so all are run."""
+        steps = 2 * self.steps
+        return replace(self, steps=steps, weight_decay=self.weight_decay / 10, patience=steps)
 
     def rate(self, step: int) -> float:
         """The learning rate's multiplier: a short warm-up, then half a cosine."""
