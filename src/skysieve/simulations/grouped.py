@@ -1,14 +1,15 @@
 """Sums, means and errors that count each simulation once, however many fields it has."""
 
 import numpy as np
+from scipy import sparse
 
 
 def group_totals(values: np.ndarray, ids: np.ndarray) -> np.ndarray:
     """Sums of `values` (n, ...) over the fields of each simulation."""
     index = np.unique(ids, return_inverse=True)[1]
-    totals = np.zeros((index.max() + 1, *values.shape[1:]))
-    np.add.at(totals, index, values)
-    return totals
+    members = sparse.csr_array((np.ones(len(index)), (index, np.arange(len(index)))))
+    totals = members @ values.reshape(len(index), values[0].size)
+    return np.asarray(totals).reshape(len(totals), *values.shape[1:])
 
 
 def mean_and_error(
