@@ -1,7 +1,7 @@
 """How near default settings come to both exact fields' posteriors, and whether a cut leaks.
 
 `ratio` is the lower of the two fields' exact errors over ours, on 2000 new fields; 1 is the limit.
-Systematics are off, since no posterior here uses them. It takes about 20 minutes.
+Systematics are off, since no posterior here uses them. It takes about 10 minutes.
 """
 
 import tempfile
@@ -12,11 +12,11 @@ from common import NO_SYSTEMATICS, finish, train_on_exact_field
 
 
 def leak(analysis, x, k):
-    """The largest shifts, of a posterior sample in sigmas and of a p-value up to k."""
+    """The largest shifts, of a posterior's mean in sigmas and of a p-value up to k."""
     loud = np.fft.ifft2(np.fft.fft2(x) * np.where(k < exact_field.Q, -100, 1)).real
     a, b = (analysis.posterior(f.astype("f4"), scale=k).sample(200, seed=0) for f in (x, loud))
     p, q = (analysis.check(f.astype("f4")).p_values[:, analysis.scales <= k] for f in (x, loud))
-    return (np.abs(a - b) / a.std(1, keepdims=True)).max(), np.abs(p - q).max()
+    return (np.abs((a - b).mean(1)) / a.std(1)).max(), np.abs(p - q).max()
 
 
 def measure(observe, truth, x, exact):

@@ -11,8 +11,8 @@ from skysieve.report import page
 from skysieve.simulations import simulations
 
 STUBS = {
-    "page": [(page, "render", lambda *arguments: "")],
-    "images": [(page, "data_uri", lambda figure: "")],
+    "page": [(page, "render", lambda *arguments: ("", {}))],
+    "images": [(page, "saved", lambda figure: {"png": b"", "pdf": b""})],
     "systematics": [(Recipe, "marginalises_systematics", False)],
     "every fold": [(simulations, "ENOUGH_RANKED", 1)],
     "learning curve": [

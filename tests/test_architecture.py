@@ -9,7 +9,7 @@ import skysieve
 
 ORDER = """errors devices streams progress store geometry io parameters config parallel training
 simulations survey systematics stage summaries inference checks recipes report examples analysis
-running figures __init__ cli __main__"""
+running cobaya figures __init__ cli __main__"""
 LAYERS = ORDER.split()
 ROOT = Path(skysieve.__file__).parent
 SOURCES = {

@@ -10,12 +10,16 @@ __version__ = "0.2.0"
 _MODULES = {
     "running": ["run", "load", "unblind"],
     "analysis": ["Analysis"],
+    "report.side_by_side": ["compare"],
     # Results
     "checks.ranks": ["Verdict"],
     "checks.diagnosis": ["Diagnosis", "Cause", "Explanation"],
     "recipes.budget": ["Budget", "Allowance"],
     "inference.posterior": ["Posterior", "Diagnostics"],
     "inference.summary": ["Summary"],
+    "inference.constraints": ["Constraint"],
+    "inference.model_comparison": ["Tension", "BayesFactor"],
+    "recipes.likelihood": ["LogLikelihood"],
     "checks.coverage": ["Coverage"],
     "checks.validation": ["Validation"],
     "checks.robustness": ["Robustness", "Contamination"],

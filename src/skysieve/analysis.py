@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +17,31 @@ from skysieve.checks.ranks import Verdict
 from skysieve.checks.robustness import Robustness
 from skysieve.checks.trust import past_the_simulations
 from skysieve.checks.validation import Validation
-from skysieve.config.analysis import PriorChange
+from skysieve.config.priors import Changes
 from skysieve.config.reading import parse
-from skysieve.errors import InputError, SamplingError, UntrustedScaleWarning
+from skysieve.errors import InputError, SamplingError, UntrustedScaleWarning, suggest
 from skysieve.geometry import Scale
+from skysieve.inference.assumptions import Assumptions
+from skysieve.inference.combination import combine
+from skysieve.inference.model_comparison import BayesFactor, Tension, log_bayes_factor
 from skysieve.inference.posterior import Posterior
-from skysieve.parameters.priors import Prior
-from skysieve.parameters.support import cut_sentence, cut_to_simulations, refuse_uncovered
+from skysieve.parameters.support import cut_sentence, simulated_region
 from skysieve.progress import console
 from skysieve.recipes.budget import Budget, error_budget, explained
+from skysieve.recipes.likelihood import LogLikelihood
 from skysieve.recipes.model import Model
 from skysieve.recipes.quote import NO_SYSTEMATICS, OLD_RUN, UNSAFE, Quote, lacks_systematics
 from skysieve.report import blinding
 from skysieve.report.findings import Finding, examine
 from skysieve.report.outputs import RESULTS, publish, read_results
 from skysieve.simulations.observations import Observed, Twins, observe
-from skysieve.store.files import key_of, plain
+from skysieve.store.files import key_of
 from skysieve.store.folder import OutputFolder
 from skysieve.store.run_folder import RunFolder
+from skysieve.streams import stream
+
+Priors = Mapping[str, Mapping[str, Any]]
+Experiments = Mapping[str, Mapping[str, Any]]
 
 
 class Analysis:
@@ -64,8 +72,15 @@ class Analysis:
 
     @property
     def names(self) -> list[str]:
-        """The inferred parameters, in the order of every array's last axis."""
-        return list(self._design.prior.names)
+        """The inferred and fixed parameters, in the order of the samples' last axis."""
+        return list(self._design.prior.columns)
+
+    def __repr__(self) -> str:
+        coverage, n = self.validation.coverage, self._folder.manifest["counts"]["n_simulations"]
+        return (
+            f"Analysis of {', '.join(self.names)} in {self.path}, from {n} simulations. Coverage "
+            f"{'passes' if coverage.passes else 'FAILS'} (p = {coverage.p_value:.2g})."
+        )
 
     @property
     def scales(self) -> np.ndarray:
@@ -213,24 +228,32 @@ class Analysis:
             f"posterior(fields, scale={cuts.ladder[0]:g})."
         )
 
-    def _prior(self, priors: Mapping[str, Any] | None, constraints: Any) -> Prior:
-        """The run's prior with these changes. It is the run's own object if there are none."""
-        given, old = {"priors": priors, "constraints": constraints}, self._design.prior
-        if not (changes := {key: plain(value) for key, value in given.items() if value}):
-            return old
-        change = parse(PriorChange, changes, "posterior")
-        self._design.subset(list(change.priors) or None)
-        stated, simulated = self._design.stated_prior, self._model.simulated_parameters
-        marginals = stated.marginals | {name: e.marginal() for name, e in change.priors.items()}
-        prior = stated.changed(
-            marginals=marginals, constraints=old.constraints | change.constraints
+    def _assuming(
+        self, priors: Any = None, constraints: Any = None, external: Any = None
+    ) -> Assumptions:
+        """The run's own assumptions, with these changes."""
+        own = self._model.assumptions
+        if external is not None and not external:
+            own = replace(own, external={})
+        given = {"priors": priors, "constraints": constraints, "external": external}
+        if not (changes := {key: value for key, value in given.items() if value}):
+            return own
+        self._model.estimator.require_other_priors()
+        new = own.changed(
+            parse(Changes, changes, "posterior"), self._design, self._model.simulated, Path()
         )
-        prior.check()
-        prior = cut_to_simulations(prior, simulated)
-        refuse_uncovered(prior, simulated)
-        if prior.boundaries:
-            console.print(cut_sentence(prior), markup=False, soft_wrap=True)
-        return prior
+        if new.prior is not own.prior and new.prior.boundaries:
+            console.print(cut_sentence(new.prior), markup=False, soft_wrap=True)
+        return new
+
+    def _quote(
+        self, observed: Observed, scale: Scale | None, systematics: bool | None, mean: bool = False
+    ) -> tuple[Quote, np.ndarray]:
+        """For anything that tells where the posterior lies. Also gives the cuts."""
+        marginalise = self._with_systematics(systematics, scale is None)
+        blinding.refuse_blind(self._folder, observed.fields, "it has no posterior yet")
+        quote = Quote.of(self._model, observed, marginalise, mean)
+        return quote, self._cut(quote, scale)
 
     def posterior(
         self,
@@ -240,8 +263,9 @@ class Analysis:
         groups: Any = None,
         *,
         mean: bool = False,
-        priors: Mapping[str, Mapping[str, Sequence[float]]] | None = None,
+        priors: Priors | None = None,
         constraints: Mapping[str, str] | None = None,
+        external: Experiments | None = None,
         two_point: bool = False,
         systematics: bool | None = None,
     ) -> Posterior:
@@ -260,8 +284,11 @@ class Analysis:
                 2025, eq. 18).
             groups: See `Analysis`.
             mean: One posterior, of one field whose summaries are the fields' mean (their eq. 19).
-            priors: Replacements for the run's, by name, as in `{"w": {"normal": [-1, 0.1]}}`.
+            priors: Replacements for the run's, by name, as in `{"w": {"fixed": -1}}`. A parameter
+                may be inferred, marginalised or derived.
             constraints: Inequalities that add to the run's or replace them, by name.
+            external: Other experiments, by name, each as an entry of `[external]`. They add to the
+                run's or replace them, and `{}` leaves the run's out.
             two_point: Use the baseline, which sees the power spectra alone.
             systematics: Whether to marginalise them. By default they are if there is no `scale`.
 
@@ -270,43 +297,132 @@ class Analysis:
             samples = analysis.posterior(sky, scale=0.5).sample(1000, seed=0)  # (1, 1000, d)
             ```
         """
-        prior = self._prior(priors, constraints)
+        assumed = self._assuming(priors, constraints, external)
+        is_stated = assumed.is_only_a_prior and assumed.prior is self._design.prior
         if two_point and systematics:
             raise InputError("The two-point baseline has no systematics.")
-        marginalise = self._with_systematics(systematics, scale is None and not two_point)
-        model = self._model.default if marginalise else self._model
         if together and mean:
             raise InputError("`together` joins the fields, and `mean` averages them: choose one.")
-        if two_point and (together or prior is not self._design.prior):
+        if two_point and (together or not is_stated):
             raise InputError("The two-point baseline is for single fields and the run's own prior.")
-        if (estimator := model.baseline if two_point else model.estimator) is None:
+        if two_point and self._model.baseline is None:
             raise InputError("This run has no two-point baseline: only maps get one.")
-        if prior is not self._design.prior:
-            estimator.require_other_priors()
+        if not assumed.quoted.names:
+            raise InputError("Every parameter is fixed, so there is no posterior.")
         if scale is not None:
             self._design.cuts.parse(scale)
         observed = self._observe(fields, together, groups)
-        blinding.refuse_blind(self._folder, observed.fields, "it has no posterior yet")
-        quote = Quote.of(self._model, observed, marginalise, mean)
-        cut, whole = self._cut(quote, scale), quote.whole_prior(prior)
-        if mean:
-            t = estimator.compressor.at(observed.data, cut.repeat(len(observed.data), 0))
-            posterior = estimator.posterior(t.mean(0, keepdims=True), cut, whole)
-        else:
-            posterior = estimator(observed, cut, prior=whole)
-        reasons = quote.doubts(cut, scale is None, two_point, prior is not self._design.prior)
-        if all(beyond := past_the_simulations(posterior)):
-            raise InputError(
-                f"There is no posterior, since {beyond[0]}. Add simulations there, or state a "
-                "prior that stops where they do."
-            )
-        doubts = np.array([past or reason for past, reason in zip(beyond, reasons, strict=True)])
-        for doubt in filter(None, dict.fromkeys(doubts)):
-            message = f"The posterior of {_which(doubts == doubt)} may be wrong: {doubt}."
-            warnings.warn(message, UntrustedScaleWarning, stacklevel=2)
-        posterior = quote.marginal(estimator.for_publication(posterior), prior)
-        posterior.trusted = doubts == ""
+        quote, cut = self._quote(observed, scale, False if two_point else systematics, mean)
+        if two_point and self._model.baseline:
+            quote = replace(quote, model=replace(quote.model, estimator=self._model.baseline))
+        whole = quote.whole(cut, range(len(cut)), assumed)
+        trusted = _trusted(whole, quote.doubts(cut, scale is None, two_point, not is_stated))
+        posterior = quote.marginal(quote.model.estimator.for_publication(whole), assumed.quoted)
+        posterior.trusted = trusted
         return posterior
+
+    def likelihood(
+        self,
+        fields: Any,
+        scale: Scale | None = None,
+        together: bool = False,
+        groups: Any = None,
+        *,
+        systematics: bool | None = None,
+    ) -> LogLikelihood:
+        """Give the log likelihood of one field, or of several together, for your own sampler.
+
+        The arguments are as for `posterior`.
+        """
+        quote, cut = self._quote(
+            self._observe_one("likelihood", fields, together, groups), scale, systematics
+        )
+        prior = self._design.prior
+        found = quote.likelihood(cut, [0], Assumptions(prior))
+        trusted = _trusted(None, quote.doubts(cut, scale is None, other_prior=True))[0]
+        return LogLikelihood(
+            found, simulated_region(prior.names, self._model.simulated.theta), bool(trusted)
+        )
+
+    def tension(
+        self,
+        fields: Any,
+        other: Mapping[str, Any] | str,
+        scale: Scale | None = None,
+        together: bool = False,
+        groups: Any = None,
+        *,
+        priors: Priors | None = None,
+        constraints: Mapping[str, str] | None = None,
+        systematics: bool | None = None,
+    ) -> Tension:
+        """Measure how far one observation, by itself, lies from another experiment.
+
+        `other` is an entry as under `[external]`, or the name of one of the run's. The remaining
+        arguments are as for `posterior`.
+
+        Example:
+            ```python
+            analysis.tension(sky, {"chain": "chains/planck"}).sigmas
+            ```
+        """
+        name = other if isinstance(other, str) else "other"
+        assumed = self._assuming(
+            priors, constraints, None if isinstance(other, str) else {name: other}
+        )
+        if name not in assumed.external:
+            raise InputError(
+                f"The run has no experiment {name!r}. {suggest(name, assumed.external)}"
+            )
+        quote, cut = self._quote(
+            self._observe_one("tension", fields, together, groups), scale, systematics
+        )
+        alone = quote.whole(cut, [0], replace(assumed, external={}))
+        trusted = _trusted(alone, quote.doubts(cut, scale is None, other_prior=True))[0]
+        return replace(
+            quote.tension(cut, 0, assumed, assumed.external[name]), trusted=bool(trusted)
+        )
+
+    def bayes_factor(
+        self,
+        fields: Any,
+        fixed: Mapping[str, float],
+        scale: Scale | None = None,
+        together: bool = False,
+        groups: Any = None,
+        *,
+        priors: Priors | None = None,
+        constraints: Mapping[str, str] | None = None,
+        external: Experiments | None = None,
+        systematics: bool | None = None,
+    ) -> BayesFactor:
+        """Compare the model in which some parameters are `fixed` with that in which they are free.
+
+        The remaining arguments are as for `posterior`, and hold for both models.
+
+        Example:
+            ```python
+            analysis.bayes_factor(sky, fixed={"w": -1.0}).log_ratio
+            ```
+        """
+        if not (isinstance(fixed, Mapping) and fixed):
+            raise InputError('`fixed` must give values by name, as in {"w": -1.0}.')
+        free = self._assuming(priors, constraints, external)
+        changes = parse(Changes, {"priors": {n: {"fixed": x} for n, x in fixed.items()}}, "fixed")
+        nested = free.changed(changes, self._design, self._model.simulated, Path())
+        for name in fixed.keys() & {*free.fixed, *free.prior.fixed}:
+            raise InputError(f"{name} is fixed in both models. Give the free one's as `priors`.")
+        quote, cut = self._quote(
+            self._observe_one("bayes_factor", fields, together, groups), scale, systematics
+        )
+        likelihood, seed = quote.likelihood(cut, [0], nested), self._design.seed
+        both = [combine(likelihood, one, cut, seed) for one in (nested, free)]
+        reasons = quote.doubts(cut, scale is None, other_prior=True)
+        trusted = all([_trusted(one, reasons)[0] for one in both])  # noqa: C419
+        found = log_bayes_factor(both[0], both[1], stream(seed, "Bayes factor"))
+        return BayesFactor(
+            *found, {n: float(x) for n, x in fixed.items()}, free.describe(), trusted
+        )
 
     def predictive(
         self,
@@ -335,7 +451,7 @@ class Analysis:
         parameters: list[str] | None = None,
         *,
         systematics: bool = False,
-        priors: Mapping[str, Mapping[str, Sequence[float]]] | None = None,
+        priors: Priors | None = None,
         constraints: Mapping[str, str] | None = None,
     ) -> Coverage:
         """Test coverage on the held-out simulations, at every rung.
@@ -351,11 +467,13 @@ class Analysis:
         """
         model = self._model.default if self._with_systematics(systematics, False) else self._model
         self._design.subset(parameters)
-        prior = self._prior(priors, constraints)
-        whole = None if prior is self._design.prior else model.with_amplitudes(prior)
-        if whole:
-            model.estimator.require_other_priors()
-        return model.validation.coverage(parameters or self.names, whole).coverage
+        own, assumed = self._model.assumptions, self._assuming(priors, constraints)
+        if assumed.nuisances or (assumed.fixed, assumed.derived) != (own.fixed, own.derived):
+            raise InputError(
+                "Coverage is tested under priors of the inferred parameters, none fixed."
+            )
+        whole = None if assumed.prior is own.prior else model.with_amplitudes(assumed.prior)
+        return model.validation.coverage(parameters or own.prior.names, whole).coverage
 
     def search(
         self,
@@ -454,6 +572,21 @@ class Analysis:
         with folder.locked():
             folder.claim(key_of([self._folder.manifest["checksum"], *asked]))
             return publish(self._model, self._folder, {name: observed}, None, folder)
+
+
+def _trusted(posterior: Posterior | None, reasons: list[str]) -> np.ndarray:
+    """Whether each result (n,) is free of doubt. It warns of those that are not."""
+    beyond = past_the_simulations(posterior) if posterior else [""] * len(reasons)
+    if all(beyond):
+        raise InputError(
+            f"There is no posterior, since {beyond[0]}. Add simulations there, or state a "
+            "prior that stops where they do."
+        )
+    doubts = np.array([past or reason for past, reason in zip(beyond, reasons, strict=True)])
+    for doubt in filter(None, dict.fromkeys(doubts)):
+        message = f"The posterior of {_which(doubts == doubt)} may be wrong: {doubt}."
+        warnings.warn(message, UntrustedScaleWarning, stacklevel=3)
+    return np.asarray(doubts == "")
 
 
 def _which(chosen: np.ndarray) -> str:

@@ -83,6 +83,18 @@ def unblind(run: Annotated[Path, typer.Argument(help="A run with a blind observa
     _conclude(skysieve.unblind(run), run)
 
 
+@app.command()
+def compare(
+    runs: Annotated[
+        list[str],
+        typer.Argument(help="Folders of run or apply. FOLDER:NAME picks one observation."),
+    ],
+    out: Annotated[Path, typer.Option(help="A new folder for the figure and the table.")],
+) -> None:
+    """Set several runs or observations side by side, in one corner plot and one table."""
+    print(f"{skysieve.compare(runs, out)}\n\nReport: {out / 'report.html'}")
+
+
 def _assignment(text: str) -> tuple[str, float]:
     name, _, value = text.partition("=")
     try:

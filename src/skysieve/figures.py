@@ -3,7 +3,7 @@
 Each gives a Figure."""
 
 from skysieve.report.diagnosis_figure import where_it_is_wrong
-from skysieve.report.observation_figures import posteriors_against_scale
+from skysieve.report.observation_figures import posteriors_against_scale, quoted_posterior
 from skysieve.report.probe_figures import (
     alignment_by_bin,
     credible_intervals,
@@ -11,6 +11,7 @@ from skysieve.report.probe_figures import (
     probes_apart,
 )
 from skysieve.report.run_figures import predicted_against_true
+from skysieve.report.side_by_side import corner_plot
 from skysieve.report.sky_figures import sky_maps, source_bias
 from skysieve.report.suite_figures import (
     evidence_distributions,
@@ -29,6 +30,7 @@ from skysieve.report.validation_figures import (
 __all__ = [
     "alignment_by_bin",
     "contamination_shifts",
+    "corner_plot",
     "credible_intervals",
     "cut_search",
     "evidence_distributions",
@@ -40,6 +42,7 @@ __all__ = [
     "predicted_against_true",
     "predicted_spectra",
     "probes_apart",
+    "quoted_posterior",
     "recovery_of_truth",
     "redshift_distributions",
     "sky_maps",

@@ -1,4 +1,4 @@
-"""Progress bars with the time left, on standard error."""
+"""What is printed: progress bars with the time left, on standard error, and plain tables."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -44,3 +44,15 @@ def track(items: Sequence[T], label: str, quiet: bool = False) -> Iterator[T]:
                 left = timedelta(seconds=round((now - start) * (len(items) - done) / (done - 1)))
                 console.print(f"{label}: {done / len(items):.0%}, {left} left")
                 last = now
+
+
+def printable(text: str) -> str:
+    """Users' text without the control characters that a terminal would act on."""
+    return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
+
+
+def text_table(rows: Sequence[Sequence[str]]) -> str:
+    """With its columns aligned."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(map(printable, lines))

@@ -1,6 +1,6 @@
 """Train, open and unblind a run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from skysieve.analysis import Analysis
-from skysieve.config.reading import read_config
+from skysieve.config.reading import open_config
 from skysieve.devices import choose
 from skysieve.recipes.default import Recipe
 from skysieve.recipes.job import open_job, open_model
@@ -23,7 +23,7 @@ from skysieve.training.team import joined
 
 
 def run(
-    config: str | Path,
+    config: str | Path | Mapping[str, Any],
     out: str | Path,
     *,
     statistics: Measure | None = None,
@@ -37,7 +37,8 @@ def run(
     A rerun in the same folder resumes, and redoes only what an edit or an upgrade outdated.
 
     Args:
-        config: The analysis, as a TOML file.
+        config: The analysis, as a TOML file or as a dict of the same sections. A dict may have
+            arrays where files would be, and `{name: column}` for a table of `parameters`.
         out: A new folder, or an earlier run.
         statistics: Your own summary statistics: a function from one raw field (channels, ...) to a
             fixed number of values. They join the built-in ones.
@@ -54,11 +55,11 @@ def run(
         analysis = skysieve.run("analysis.toml", out="RUN")
         ```
     """
-    settings, folder = read_config(Path(config)), RunFolder(Path(out))
+    (settings, base), folder = open_config(config), RunFolder(Path(out))
     folder.check_free([REPORT, RESULTS])
     own = UserParts(statistics, network, recipe, simulator, systematics)
     team = joined(settings.training.device)
-    job, model = open_job(settings, Path(config).parent, own, team)
+    job, model = open_job(settings, base, own, team)
     # All processes have looked at the folder, and agree, before the first changes it.
     team.decide(f"{folder.path.resolve()} ({key_of(settings.model_dump())})", lambda: True)
     with folder.locked() if team.leads else nullcontext():

@@ -128,7 +128,7 @@ def _update(stage: Stage, job: Job, folder: RunFolder) -> None:
     code = {"code": {PYTHON: stage.code}} if stage.code else {}
     settings = [*stage.settings(job), *code.values()]
     path = folder.stage(stage.name, stage.version, stage.author, settings, inputs)
-    files = StageFiles(path)
+    files = StageFiles(path, earlier=lambda: folder.earlier(stage.name, stage.version))
     # Setting the count also stops MKL choosing its own. A pass over the fields sets it, so a
     # resumed run that skips the pass must too, or it could round differently.
     torch.set_num_threads(torch.get_num_threads())

@@ -114,7 +114,7 @@ def joint_p_value(
     return float(p), sigmas.reshape(-1, 2).max(1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Coverage:
     """Coverage of the parameters `names` at each scale, on `n_simulations` held out."""
 
@@ -142,6 +142,13 @@ class Coverage:
     @property
     def passes(self) -> bool:
         return self.p_value > FALSE_ALARM and self.n_failed <= MAX_FAILED * self.n_mocks
+
+    def __repr__(self) -> str:
+        outcome = "passes" if self.passes else "FAILS"
+        return (
+            f"Coverage of {', '.join(self.names)} {outcome} on {self.n_simulations} simulations "
+            f"(p = {self.p_value:.2g})"
+        )
 
 
 @dataclass(frozen=True)

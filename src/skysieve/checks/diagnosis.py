@@ -52,7 +52,7 @@ class Explanation:
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Diagnosis:
     """Why one observation fails at `scale`. One that passes is examined at the finest rung.
 
@@ -71,6 +71,13 @@ class Diagnosis:
     """Those that would explain the failure, best first."""
     explanation: str = ""
     """The best of them in words, or that there is none. It is empty if the observation passes."""
+
+    def __repr__(self) -> str:
+        outcome = (
+            "passes" if self.passes else f"FAILS at the scale {self.scale:g}, in “{self.test}”"
+        )
+        lines = [f"Diagnosis: {outcome}", *(cause.text for cause in self.causes), self.explanation]
+        return "\n  ".join(filter(None, lines))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The posterior predictive check of the band powers (DES paper, VI.1.3 and eq. 20)."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -22,7 +22,7 @@ class Replicas:
     ids: np.ndarray
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Predictive:
     """Observed spectra, or a vector's entries, beside those that the posterior predicts."""
 
@@ -40,6 +40,13 @@ class Predictive:
     """The same with the scales beyond the cut, which the posterior did not see."""
     relative: bool = False
     """Whether the values are differences from the predicted median."""
+    centres: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """(p,) for maps, each band's mean wavenumber or multipole."""
+    modes: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """(p,) for maps, what a band's variance is divided by to give P(k) or C_l."""
+    abscissa: str = ""
+    spectrum: str = ""
+    """The names of those two, with their units."""
 
     def differences(self) -> Self:
         """Values less the predicted median. A vector's are in sigmas of the prediction.
@@ -64,6 +71,11 @@ class Predictive:
             found,
             observed=np.where(self.used, found.observed, np.nan),
             predicted=np.where(self.used, found.predicted, np.nan),
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Predictive check of {self.used.sum()} values within the cut: p = {self.p_value:.2g}"
         )
 
 

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from skysieve.progress import text_table
 from skysieve.simulations.grouped import mean_and_error
 
 ALPHA = 0.05
@@ -20,7 +21,7 @@ def probe_tests(probes: Collection[str]) -> list[str]:
     return [*(name + ALONE for name in probes), PROBES_AGREE] * (len(probes) > 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Verdict:
     """How well the simulations describe each of n fields, scale by scale."""
 
@@ -67,6 +68,20 @@ class Verdict:
     def passes(self) -> np.ndarray:
         """(n,) p_value > 0.05."""
         return self.p_value > ALPHA
+
+    def __repr__(self) -> str:
+        if len(self.p_value) > 1:
+            return (
+                f"Verdict on {len(self.p_value)} fields: {self.passes.sum()} pass. The median "
+                f"p-value is {np.median(self.p_value):.2g}."
+            )
+        outcome = "passes" if self.passes[0] else f"FAILS, trusted to {self.trusted_scale[0]:g}"
+        rows = [
+            ["scale", *(f"{k:g}" for k in self.scales)],
+            ["p", *(f"{p:.2g}" for p in self.p_values[0])],
+        ]
+        p = f"{'approximate ' * self.approximate}p = {self.p_value[0]:.2g}"
+        return f"Verdict: {outcome} ({p})\n{text_table(rows)}"
 
 
 def rank_p_values(

@@ -1,5 +1,6 @@
 """The stored simulations from which data are replicated, for joint and predictive checks."""
 
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -101,4 +102,8 @@ class ReplicaPool:
         z = self.statistics(data)[:, self._spectra]
         used = self.statistics.allowed(cut)[self._spectra]
         rng = stream(self.design.seed, "replicas")
-        return self.predictor(box_sizes(boxes))(z.mean(0), draws, used, rng)
+        found = self.predictor(box_sizes(boxes))(z.mean(0), draws, used, rng)
+        geometry = self.design.cuts.geometry
+        centres, modes = np.transpose([geometry.modes_in(s.band, s.channels) for s in found.labels])
+        abscissa, spectrum = geometry.spectrum_names
+        return replace(found, centres=centres, modes=modes, abscissa=abscissa, spectrum=spectrum)

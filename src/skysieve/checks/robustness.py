@@ -97,7 +97,7 @@ class Contamination:
         return np.asarray(~self.passes & (self.detected < MIN_DETECTED))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Robustness:
     """Every contamination, and the search for a cut. Cuts are scales, with 0 for "off"."""
 
@@ -147,6 +147,12 @@ class Robustness:
             product(*map(set, zip(*pair, strict=True))) for pair in zip(below, above, strict=True)
         )
         return np.array([passed.issuperset(each) for each in corners])
+
+    def __repr__(self) -> str:
+        names, cut = ", ".join(one.name for one in self.contaminations), self.cut
+        return f"Robustness to {names}: " + (
+            f"the cut is {cut}" if cut.any() else "NO cut is robust"
+        )
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ def is_shifted(suite: Sample, reference: Sample, width: np.ndarray) -> np.ndarra
     return np.asarray(shifted.any(-1))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Suite:
     """Fields judged as a set. Arrays have an entry for each scale."""
 
@@ -139,3 +139,6 @@ class Suite:
             return ["too few simulations to say"] * len(self.percentile)
         biased = [None] * len(self.percentile) if self.biased is None else self.biased.tolist()
         return [CASES[pair] for pair in zip(self.detected.tolist(), biased, strict=True)]
+
+    def __repr__(self) -> str:
+        return f"Suite against {self.reference}, from coarse to fine: {'; '.join(self.cases)}"

@@ -14,7 +14,7 @@ from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.inference.npe_or_nle import NPEorNLE
 from skysieve.inference.posterior import Posterior
 from skysieve.inference.recalibration import Recalibration
-from skysieve.inference.summary import Summary, covariance, figure_of_merit
+from skysieve.inference.summary import covariance, figure_of_merit
 from skysieve.parameters.priors import Prior
 from skysieve.parameters.weights import effective_size
 from skysieve.progress import track
@@ -41,9 +41,9 @@ class Predictions:
     high: np.ndarray
 
     @classmethod
-    def of(cls, prior: Prior, truth: np.ndarray, samples: np.ndarray) -> "Predictions":
-        summary = Summary(prior, samples, truth)
-        return cls(truth, summary.mean, summary.median, *summary.interval())
+    def of(cls, truth: np.ndarray, samples: np.ndarray) -> "Predictions":
+        median, low, high = np.quantile(samples, [0.5, 0.15865, 0.84135], axis=1)
+        return cls(truth, samples.mean(1), median, low, high)
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def try_coverage(
         replace(found, n_failed=int((~sampled).sum())),
         np.array(std),
         np.array(merit),
-        Predictions.of(prior, mocks.theta[shown], theta[shown, :, : len(prior.names)]),
+        Predictions.of(mocks.theta[shown], theta[shown, :, : len(prior.names)]),
     )
 
 
@@ -131,7 +131,7 @@ class ProbeValidation:
     gains: Gains | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Validation:
     """What the held-out simulations say of a run's posteriors."""
 
@@ -147,6 +147,9 @@ class Validation:
     """At the finest rung, of the NLE that another prior takes in a run that quotes NPE."""
     together: Coverage | None = None
     """Of each held-out simulation's fields together, at the finest rung."""
+
+    def __repr__(self) -> str:
+        return f"Validation: {self.coverage!r}"
 
 
 class ValidationStage(Stage):

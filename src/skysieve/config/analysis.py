@@ -6,17 +6,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from skysieve.config.cluster import Cluster
-from skysieve.config.sections import Finite, Name, Pair, Positive, Section
+from skysieve.config.priors import MAX_PARAMETERS, Experiment, PriorEntry
+from skysieve.config.sections import Files, Finite, Location, Name, Positive, Section
 from skysieve.config.survey import AnyCatalogue, MapFile, Ordering, SurveySimulations
 from skysieve.errors import suggest
 from skysieve.geometry.cuts import length_in
 from skysieve.parameters.priors import Marginal
 
-MAX_PARAMETERS, MAX_CONTAMINATIONS = 64, 32
+MAX_CONTAMINATIONS = 32
 MAX_MOCKS, MAX_WIDTH = 1000, 10
 DES_PAPER = "des-paper"
 
-Files = str | Annotated[list[str], Field(min_length=1)]
 Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f#!]*$")]
 
 
@@ -52,11 +52,11 @@ class Arrays(Section):
     kind: Literal["arrays"]
     fields: Files
     """Raw values `(n, ...)` or `(n, channels, ...)`, in any unit, real dtype and byte order."""
-    parameters: str
+    parameters: Location
     """A table of named columns. `n / rows` consecutive fields belong to each row."""
     columns: list[Name] | None = None
     """The names of the columns, if `parameters` is an array file."""
-    groups: str | None = None
+    groups: Location | None = None
     """Which fields share a box: a column of `parameters`, or a file with a label for each field or
     row. By default they are found from the table."""
     realisations: bool | None = None
@@ -134,7 +134,7 @@ class PatchGeometry(Section):
     kind: Literal["patch"]
     pixel_arcmin: Positive
     """A pixel's side. A header that states another is refused."""
-    mask: str | None = None
+    mask: Location | None = None
     """An image that is 1 where the sky is observed, and 0 elsewhere."""
 
 
@@ -142,7 +142,7 @@ class VectorGeometry(Section):
     """Spectra, profiles and the like."""
 
     kind: Literal["vector"]
-    entry_scales: str | None = None
+    entry_scales: Location | None = None
     """A file with a positive number for each entry, larger for finer. A cut keeps the entries at or
     below it."""
 
@@ -160,35 +160,6 @@ class SphereGeometry(Section):
 
 
 AnyGeometry = BoxGeometry | PatchGeometry | SphereGeometry | VectorGeometry
-
-
-class PriorEntry(Section):
-    """One parameter's prior. Give exactly one key."""
-
-    uniform: Pair | None = None
-    """`[low, high]`."""
-    log_uniform: Pair | None = None
-    """`[low, high]`, both positive."""
-    normal: Pair | None = None
-    """`[mean, sigma]`."""
-
-    @model_validator(mode="after")
-    def _one_valid_kind(self) -> Self:
-        if len(self.model_dump(exclude_none=True)) != 1:
-            raise ValueError("give exactly one of uniform, log_uniform and normal")
-        m = self.marginal()
-        if m.kind == "normal" and m.b <= 0:
-            raise ValueError(f"normal is [mean, sigma], and sigma must be positive, not {m.b:g}")
-        if m.kind != "normal" and m.a >= m.b:
-            raise ValueError(f"{m.kind} is [low, high], but {m.a:g} is not below {m.b:g}")
-        if m.kind == "log_uniform" and m.a <= 0:
-            raise ValueError(f"log_uniform needs positive limits, not {m.a:g}")
-        return self
-
-    def marginal(self) -> Marginal:
-        kinds: dict[Any, list[float]] = self.model_dump(exclude_none=True)
-        kind, (a, b) = kinds.popitem()
-        return Marginal(kind, a, b)
 
 
 class Scales(Section):
@@ -272,7 +243,7 @@ class Contaminated(Section):
     """The mocks with the systematic."""
     reference: Files | None = None
     """Their clean twins, in the same order."""
-    groups: str | None = None
+    groups: Location | None = None
     """A file with a number for each field's box."""
     mock: str | None = None
     """The survey's contamination to draw at the fiducial point, as `NAME` or `NAME=STRENGTH`."""
@@ -320,7 +291,7 @@ class Observation(Section):
 
     fields: Files | None = None
     """One field or several, laid out as the simulations are. Each is judged alone."""
-    parameters: str | None = None
+    parameters: Location | None = None
     """A table of the true values, as for the simulations."""
     columns: list[Name] | None = None
     """The names of the columns, if `parameters` is an array file."""
@@ -330,7 +301,7 @@ class Observation(Section):
     """That suite's set. By default, CV."""
     together: bool = False
     """Whether the fields show one universe, and so get one verdict and one posterior."""
-    groups: str | None = None
+    groups: Location | None = None
     """A file with a number for each field's box. By default, consecutive fields share one as in the
     simulations."""
     blind: bool = False
@@ -367,13 +338,6 @@ class Comparison(Section):
     simulations."""
 
 
-class PriorChange(Section):
-    """What `Analysis.posterior` takes in place of the run's own."""
-
-    priors: dict[Name, PriorEntry] = {}
-    constraints: dict[Name, str] = Field({}, max_length=MAX_PARAMETERS)
-
-
 class Config(Section):
     """An analysis."""
 
@@ -390,15 +354,18 @@ class Config(Section):
     geometry: Annotated[AnyGeometry, Field(discriminator="kind")] | None = None
     """What a scale is. It is required for `arrays` and `function`; other kinds supply it."""
     priors: dict[Name, PriorEntry] = Field({}, max_length=MAX_PARAMETERS)
-    """What is inferred, in order. It is required for `arrays` and `function`."""
+    """What is inferred or fixed, in order, and any priors on derived parameters. It is required for
+    `arrays` and `function`."""
     marginalised: dict[Name, PriorEntry] = Field({}, max_length=MAX_PARAMETERS)
     """Priors of other parameters. By default they are marginalised as they were simulated."""
     constraints: dict[Name, str] = Field({}, max_length=MAX_PARAMETERS)
     """Inequalities that cut off parts of the priors."""
     derived: dict[Name, str] = Field({}, max_length=MAX_PARAMETERS)
     """Formulas of the inferred parameters."""
+    external: dict[Name, Experiment] = Field({}, max_length=16)
+    """Other experiments, which the quoted posterior is combined with."""
     labels: dict[Name, Label] = {}
-    """LaTeX for GetDist, without `#` or `!`. By default it is guessed from the name."""
+    """LaTeX for figures and tables, without `#` or `!`. By default it is guessed from the name."""
     probes: dict[Name, Annotated[list[int], Field(min_length=1)]] = Field({}, max_length=8)
     """Groups of channels, which count from 0. Each can have its own cut and verdict. By default
     there is one."""
@@ -425,6 +392,16 @@ class Config(Section):
     comparison: Comparison = Comparison()
     """What suites are ranked against."""
 
+    @property
+    def fixed(self) -> dict[str, float]:
+        return {name: e.fixed for name, e in self.priors.items() if e.fixed is not None}
+
+    @property
+    def marginals(self) -> dict[str, Marginal]:
+        """The priors of the parameters that are neither fixed nor derived."""
+        others = {*self.fixed, *self.derived}
+        return {name: e.marginal() for name, e in self.priors.items() if name not in others}
+
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if isinstance(self.simulations, Arrays | Function):
@@ -432,8 +409,9 @@ class Config(Section):
                 raise ValueError(
                     '[geometry] is missing. Its kind is "box", "patch", "sphere" or "vector".'
                 )
-            if not self.priors:
-                raise ValueError("[priors] is missing. List each parameter to infer.")
+            if not self.marginals:
+                problem = "leaves nothing free" if self.priors else "is missing"
+                raise ValueError(f"[priors] {problem}. List each parameter to infer.")
         elif self.geometry is not None:
             raise ValueError(
                 f"{self.simulations.kind} simulations supply their own geometry: remove [geometry]."
@@ -442,6 +420,12 @@ class Config(Section):
             raise ValueError('[catalogue] needs simulations of kind = "survey".')
         if both := self.priors.keys() & self.marginalised.keys():
             raise ValueError(f"{min(both)!r} is under both [priors] and [marginalised].")
+        for name in (name for name, e in self.marginalised.items() if e.fixed is not None):
+            raise ValueError(f"marginalised.{name} is fixed. List it under [priors].")
+        if both := self.fixed.keys() & self.derived.keys():
+            raise ValueError(
+                f"{min(both)!r} is derived, and cannot be fixed. Give it a narrow prior."
+            )
         for name, entry in self.observations.items():
             if entry.suite is not None and not isinstance(self.simulations, Camels):
                 raise ValueError(f'observations.{name}: `suite` needs kind = "camels".')

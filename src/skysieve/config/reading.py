@@ -1,18 +1,34 @@
 """Read a configuration from TOML, and explain what is wrong with it."""
 
+import os
 import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from pydantic import ValidationError
 
 from skysieve.config.analysis import Config
 from skysieve.config.sections import Section
 from skysieve.errors import InputError, suggest
 from skysieve.io.cells import read_text
+from skysieve.io.memory import InMemory, paths_in
 
 S = TypeVar("S", bound=Section)
+IN_MEMORY = {
+    "simulations": ("fields", "parameters", "groups"),
+    "geometry": ("mask", "entry_scales"),
+    "observations": ("fields", "parameters", "groups"),
+    "contaminations": ("fields", "reference", "groups"),
+    "external": ("chain",),
+}
+"""The keys that may hold an object in place of a file's name, by section."""
+
+NAMED = ("observations", "contaminations", "external")
+"""The sections whose entries have names."""
+
 TOML_HINT = (
     "Use a decimal point and straight quotes. Write a path with /, and true, false and inf in "
     "lower case. Retype a line that may hold a no-break space."
@@ -49,13 +65,30 @@ def _explain(error: Any) -> str:
     return f"{'.'.join(where)}: {message}" if where else message
 
 
-def parse_config(data: dict[str, Any], source: Path) -> Config:
+def _as_toml(value: Any, path: tuple[str, ...] = ()) -> Any:
+    """Python's settings in TOML's types. What stands where a file would stays in memory."""
+    section, key = path[:1], path[-1:]
+    is_file = key and key[0] in IN_MEMORY.get(section[0], ())
+    is_file = is_file and len(path) == 2 + (section[0] in NAMED)
+    is_file = is_file or path == ("geometry", "mask", "file")
+    if is_file and not paths_in(value) and not (key == ("mask",) and isinstance(value, Mapping)):
+        return value if isinstance(value, InMemory) else InMemory(".".join(path), value)
+    if isinstance(value, Mapping):
+        return {k: _as_toml(x, (*path, k)) for k, x in value.items() if x is not None}
+    if isinstance(value, np.ndarray | np.generic):
+        return _as_toml(value.tolist(), (*path, ""))
+    if isinstance(value, list | tuple):
+        return [_as_toml(x, (*path, "")) for x in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def parse_config(data: Mapping[str, Any], source: Path | str) -> Config:
     return parse(Config, data, source)
 
 
-def parse(kind: type[S], data: dict[str, Any], source: Path | str) -> S:
+def parse(kind: type[S], data: Mapping[str, Any], source: Path | str) -> S:
     try:
-        return kind.model_validate(data)
+        return kind.model_validate(_as_toml(data))
     except ValidationError as error:
         # Where a key takes one file or a list, a bad list is not also a bad file name.
         found = [e for e in error.errors() if "str" not in e["loc"] or type(e["input"]) is not list]
@@ -73,3 +106,14 @@ def read_config(path: Path) -> Config:
         raise InputError(
             f"{path} is not valid TOML: {error}\n    {line.strip()[:100]}\n{TOML_HINT}"
         ) from None
+
+
+def open_config(config: str | Path | Mapping[str, Any]) -> tuple[Config, Path]:
+    """From a TOML file or a dict. Also gives the folder that its paths are relative to."""
+    if isinstance(config, Mapping):
+        return parse_config(config, "The configuration"), Path()
+    if not isinstance(config, str | os.PathLike):
+        raise InputError(
+            f"The configuration must be a path or a dict, not {type(config).__name__}."
+        )
+    return read_config(Path(config)), Path(config).parent

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from skysieve.config.sections import Finite, Name, Pair, Positive, Section
+from skysieve.config.sections import Finite, Location, Name, Pair, Positive, Section
 
 Spectrum = Literal["camb", "eisenstein_hu"]
 MAX_BINS = 20
@@ -28,7 +28,7 @@ Ordering = Annotated[
 class MapFile(Section):
     """A HEALPix map, or a list of good pixels. A plain path stands for `{ file = PATH }`."""
 
-    file: str
+    file: Location
     """The file, in FITS, `.npy`, HDF5 or text."""
     ordering: Ordering | None = None
     """The order of the pixels, if the file does not state it."""

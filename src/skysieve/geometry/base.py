@@ -46,6 +46,15 @@ class Geometry(ABC):
         """Its entries in results.json."""
         return {"sphere": None}
 
+    @property
+    def spectrum_names(self) -> tuple[str, str]:
+        """The labels of a power spectrum's two axes, in matplotlib's LaTeX."""
+        return r"$\ell$", r"$C_\ell$ [map unit$^2$ sr]"
+
+    def modes_in(self, band: tuple[float, float], channels: tuple[int, ...]) -> tuple[float, float]:
+        """A band's mean scale, and its variance for a power spectrum of 1."""
+        return band[1], 1.0
+
     def span(self, low: float, high: float) -> str:
         return f"{low:.4g} to {high:.4g} {self.unit}".rstrip()
 

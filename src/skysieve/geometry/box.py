@@ -44,6 +44,10 @@ class Box(Flat):
         """The statistics ignore flips, but see a transposition of anisotropic maps."""
         return {"transposed": x.transpose(0, *range(x.ndim - 1, 0, -1))}
 
+    @property
+    def spectrum_names(self) -> tuple[str, str]:
+        return "$k$ [h/Mpc]", f"$P(k)$ [map unit$^2$ (Mpc/h)$^{len(self.shape)}$]"
+
     def describe(self, k: float) -> str:
         return f"k = {k:g} h/Mpc (k_s = {GAUSSIAN_EQUIVALENT * k:.3g})"
 

@@ -36,6 +36,11 @@ class Flat(Geometry):
         rungs = [round(k // 10.0**-d * 10.0**-d, d) for k, d in zip(octaves, digits, strict=True)]
         return [*reversed(rungs), math.inf]
 
+    def modes_in(self, band: tuple[float, float], channels: tuple[int, ...]) -> tuple[float, float]:
+        counts = self.grid.band(*band) * self.grid.multiplicity
+        total = counts.sum().item()
+        return (counts * self.grid.q).sum().item() / total, total / math.prod(self.grid.sides)
+
     def embed(self, x: Tensor, k: Tensor) -> Tensor:
         """Fields (..., *shape) as periodic ones on `grid`, fit for use down to scales `k`.
 

@@ -113,6 +113,19 @@ class Sphere(Geometry):
         """The lowest multipole that a cut at `k` (..., channels) removes from each channel."""
         return np.minimum(k * self.distances + 1e-9, self.lmax + 1).astype(int)
 
+    def modes_in(self, band: tuple[float, float], channels: tuple[int, ...]) -> tuple[float, float]:
+        ends = (
+            np.broadcast_to(self.multipoles(k), max(max(channels) + 1, self.distances.size))[
+                list(channels)
+            ].min()
+            for k in band
+        )
+        low, high = ends
+        ell = np.arange(max(low, self.lmin, 1), high)
+        return float(np.average(ell, weights=2 * ell + 1)), float(
+            (2 * ell + 1).sum() / (4 * math.pi)
+        )
+
     def _fit_taper(self, sigma: float) -> np.ndarray:
         rings, lmax = self.pixels.rings, min(self.lmax, math.ceil(4 / sigma))
         near = rings.filtered(np.ones((1, *self.shape)), beam(sigma, lmax))[0]

@@ -1,11 +1,14 @@
 """Posterior samples for GetDist: its objects, its files, and names that it can take."""
 
 import hashlib
+import logging
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import getdist
 import numpy as np
@@ -22,7 +25,7 @@ GREEK = re.compile(
 
 @dataclass(frozen=True)
 class Chain:
-    """Samples (m, k), the derived parameters last, and their log posterior (m,)."""
+    """Samples (m, k) of what the prior has `shown`, and their log posterior (m,)."""
 
     samples: np.ndarray
     log_posterior: np.ndarray
@@ -56,7 +59,7 @@ def latex(word: str) -> str:
     return head + (f"_{{{index if index.isdigit() else symbol(index)}}}" if index else "")
 
 
-def _range(prior: Prior, i: int, samples: np.ndarray) -> list[float | None]:
+def _range(prior: Prior, i: int, samples: np.ndarray) -> list[Any]:
     """A parameter's hard limits. Where a constraint cuts an end off, the limit moves in to it."""
     marginal = prior.marginals[prior.names[i]]
     limits = np.array(marginal.support)
@@ -65,19 +68,44 @@ def _range(prior: Prior, i: int, samples: np.ndarray) -> list[float | None]:
         ends = np.array([values.min(), values.max()])
         is_cut = np.abs(marginal.cdf(ends) - [0, 1]) > 0.01
         limits = np.where(is_cut, ends + 1e-4 * np.ptp(ends) * np.array([-1, 1]), limits)
-    return [limit if np.isfinite(limit) else None for limit in limits]
+    periodic = [True] * (marginal.kind == "periodic")
+    return [*(limit if np.isfinite(limit) else None for limit in limits), *periodic]
+
+
+def word_for(name: str) -> str:
+    """GetDist's name. Unlike a file system, it tells Omega_b from omega_b, and w from w_0."""
+    return safe_names([name])[name]
+
+
+def label_of(name: str, prior: Prior) -> str:
+    """LaTeX, without dollar signs."""
+    return prior.labels.get(name, latex(word_for(name)))
+
+
+def _not_from_getdist(record: logging.LogRecord) -> bool:
+    return record.module != "mcsamples"
+
+
+@contextmanager
+def quiet_getdist() -> Iterator[None]:
+    """It warns about its own grids."""
+    logging.getLogger().addFilter(_not_from_getdist)
+    try:
+        yield
+    finally:
+        logging.getLogger().removeFilter(_not_from_getdist)
 
 
 def to_getdist(chain: Chain, prior: Prior) -> getdist.MCSamples:
     """The samples with their labels and the prior's limits. Derived parameters are marked so."""
-    # One name at a time: unlike a file system, GetDist tells Omega_b from omega_b, and w from w_0.
-    words = {name: safe_names([name])[name] for name in prior.all_names}
+    columns = dict(zip(prior.shown, chain.samples.T, strict=True))
     return getdist.MCSamples(
         samples=chain.samples,
         loglikes=-chain.log_posterior,
-        names=[word + "*" * (name in prior.derived) for name, word in words.items()],
-        labels=[prior.labels.get(name, latex(word)) for name, word in words.items()],
-        ranges={words[n]: _range(prior, i, chain.samples[:, i]) for i, n in enumerate(prior.names)},
+        names=[word_for(name) + "*" * (name in prior.derived) for name in columns],
+        labels=[label_of(name, prior) for name in columns],
+        ranges={word_for(n): _range(prior, i, columns[n]) for i, n in enumerate(prior.names)},
+        sampler="uncorrelated",
     )
 
 

@@ -1,10 +1,12 @@
 """The interface of every posterior estimator."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 
 from skysieve.errors import InputError
+from skysieve.inference.nuisances import NamedNuisance
 from skysieve.inference.posterior import Posterior
 from skysieve.inference.recalibration import Recalibration
 from skysieve.inference.sampled import LikelihoodPosterior
@@ -30,6 +32,9 @@ class PosteriorEstimator(Stage):
     """What was fitted to the widths of `posterior`."""
     draws = 200
     """Posterior draws for each field that a coverage test ranks."""
+
+    named_nuisances: Sequence[NamedNuisance] = ()
+    """Those that `together` samples after the parameters, and that users may give priors."""
 
     def __init__(self, compressor: Compressor) -> None:
         super().__init__(compressor.design, compressor)
@@ -116,6 +121,9 @@ class PosteriorEstimator(Stage):
         Fields that are taken together have one posterior, and one row of `cut`.
         """
         prior, data = prior or self.design.prior, observed.data
+        if observed.mean:
+            t = self.compressor.at(data, cut.repeat(len(data), 0))
+            return self.posterior(t.mean(0, keepdims=True), cut, prior)
         if not observed.together:
             data = data if rows is None else data.take(rows)
             t = self.compressor.at(data, cut)

@@ -37,7 +37,7 @@ class FoldedPosterior(Posterior):
         return torch.cat(parts).unflatten(0, x.shape[:2]).double().numpy()
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        noise = rng.standard_normal((len(self), size, len(self.names)))
+        noise = rng.standard_normal((len(self), size, len(self.prior.names)))
         v = self._each(lambda z, t: self.flow(t).transform.inv(z), noise)
         folded = 1 - np.abs((np.nan_to_num(v) + 1) % 4 - 2)
         centre, half = limits(self.prior)

@@ -214,7 +214,9 @@ def at(observed: Batch, rows: np.ndarray, phi: np.ndarray) -> Batch:
     return Batch(x, kept, torch.from_numpy(phi).float(), code)
 
 
-def product(likelihood: Likelihood, boxes: Batch, phi: np.ndarray) -> np.ndarray:
+def product(
+    likelihood: Likelihood, boxes: Batch, phi: np.ndarray, member: int | None = None
+) -> np.ndarray:
     """log p (m,) of independent `boxes`, all at each of phi (m, P) (their eq. 18, with no prior).
 
     The ensemble's own error does not average away, so the product is tempered to allow for it.
@@ -227,5 +229,6 @@ def product(likelihood: Likelihood, boxes: Batch, phi: np.ndarray) -> np.ndarray
         for start in range(0, len(phi), step):
             part = phi[start : start + step]
             batch = replace(at(boxes, np.full((1, len(part)), row), part[None]), x=x)
-            total[start : start + step] += likelihood(batch).sum(0)
+            log_p = likelihood(batch) if member is None else likelihood(batch, apart=True)[member]
+            total[start : start + step] += log_p.sum(0)
     return total / (1 + (count - 1) * likelihood.error.item())

@@ -1,39 +1,30 @@
 """Posteriors of some parameters alone, with the others marginalised by dropping their samples."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
-from scipy import stats
-from scipy.special import ndtri
 
-from skysieve.inference.mixture import Mixture
+from skysieve.inference.fitted import FittedDensity
 from skysieve.inference.posterior import Posterior
-from skysieve.parameters.priors import Prior
+from skysieve.parameters.priors import NORMAL_EDGE, Prior
 from skysieve.streams import stream
 
 FITTED_DRAWS = 8000
 
 
-class FittedDensity:
-    """A Gaussian mixture for samples u (m, d) of one posterior. It is NaN if they are.
+def fitted_log_density(
+    prior: Prior, draws: np.ndarray, rng: np.random.Generator
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Of a posterior's `draws` (m, d), in the prior's coordinates. It is NaN if they are.
 
     An integral over the other parameters at every point would cost more than the sampling did.
     """
-
-    def __init__(self, prior: Prior, u: np.ndarray, rng: np.random.Generator) -> None:
-        self.prior = prior
-        self.mixture = None if np.isnan(u).any() else Mixture.smooth(self._normal(u), rng)
-
-    def _normal(self, u: np.ndarray) -> np.ndarray:
-        """Coordinates in which each marginal prior is a unit normal, and so has no edges."""
-        return np.asarray(ndtri(self.prior.cdf(self.prior.physical(u)).clip(1e-9, 1 - 1e-9)))
-
-    def __call__(self, u: np.ndarray) -> np.ndarray:
-        """The log density (m,) at u (m, d)."""
-        if self.mixture is None:
-            return np.full(len(u), np.nan)
-        w, log_prior = self._normal(u), self.prior.log_density(u) + np.log(self.prior.volume)
-        return np.asarray(self.mixture.log_density(w) - stats.norm.logpdf(w).sum(-1) + log_prior)
+    if np.isnan(draws).any():
+        return lambda u: np.full(len(u), np.nan)
+    limits = np.where(prior.edges < NORMAL_EDGE, prior.edges, np.inf) * [[-1], [1]]
+    density = FittedDensity.fit(draws, limits, rng)
+    return lambda u: np.where(prior.log_density(u) > -np.inf, density.log_density(u), -np.inf)
 
 
 class MarginalPosterior(Posterior):
@@ -47,13 +38,13 @@ class MarginalPosterior(Posterior):
         self.whole.diagnostics = self.diagnostics
         u = self.whole.draw(size, rng)
         self.diagnostics = self.whole.diagnostics
-        return u[..., : len(self.names)]
+        return u[..., : len(self.prior.names)]
 
     @cached_property
-    def _densities(self) -> list[FittedDensity]:
+    def _densities(self) -> list[Callable[[np.ndarray], np.ndarray]]:
         rng = stream(self.seed, "marginal density")
         u = self.whole.draw(int(np.clip(10**6 // len(self), 1000, FITTED_DRAWS)), rng)
-        return [FittedDensity(self.prior, x[:, : len(self.names)], rng) for x in u]
+        return [fitted_log_density(self.prior, x[:, : len(self.prior.names)], rng) for x in u]
 
     def log_density(self, u: np.ndarray) -> np.ndarray:
         return np.array([density(x) for density, x in zip(self._densities, u, strict=True)])

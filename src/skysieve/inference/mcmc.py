@@ -20,6 +20,8 @@ STATES = 32
 """How many states of each walker the test of convergence sees."""
 MAX_THINNING = 256
 MAX_TEMPERATURES = 200
+ROUGH_ERROR = 0.3
+"""About that of the log evidence from tempering alone: 0.05 for each of some 30 steps."""
 
 EMCEE_WALKERS = 1024
 EMCEE_STEPS = 2000
@@ -140,11 +142,15 @@ def temper(target: Target, count: int, rng: np.random.Generator) -> tuple[Walker
     return walkers, log_evidence
 
 
-def _refined_evidence(walkers: Walkers, rough: float, rng: np.random.Generator) -> float:
-    """The log evidence by importance sampling from the walkers' mixture, if that fits."""
+def _refined_evidence(
+    walkers: Walkers, rough: float, rng: np.random.Generator
+) -> tuple[float, float]:
+    """The log evidence and its error, by importance sampling if the walkers' mixture fits."""
     u = walkers.mixture.draw(8 * WALKERS, rng)
     weighted = Weighted(u, floored(np.add(*walkers.target(u))) - walkers.mixture.log_density(u))
-    return weighted.log_evidence if weighted.effective_size > WALKERS / 4 else rough
+    if (size := weighted.effective_size) <= WALKERS / 4:
+        return rough, ROUGH_ERROR
+    return weighted.log_evidence, float(np.sqrt(max(1 / size - 1 / len(u), 0)))
 
 
 def _subsample(
@@ -175,7 +181,7 @@ class Metropolis:
             if self.converged:
                 break
             self.walkers.tune(chain[3::4].reshape(-1, chain.shape[-1]), rng)
-        self.log_evidence = _refined_evidence(self.walkers, log_evidence, rng)
+        self.evidence = _refined_evidence(self.walkers, log_evidence, rng)
 
     def draw(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
         """Draws (size, d) one autocorrelation time apart, and their effective sample size."""
@@ -192,7 +198,7 @@ class Emcee:
 
     def __init__(self, target: Target, rng: np.random.Generator) -> None:
         walkers, log_evidence = temper(target, EMCEE_WALKERS, rng)
-        self.log_evidence = _refined_evidence(walkers, log_evidence, rng)
+        self.evidence = _refined_evidence(walkers, log_evidence, rng)
         sampler = emcee.EnsembleSampler(
             *walkers.u.shape, lambda u: np.add(*target(u)), vectorize=True
         )

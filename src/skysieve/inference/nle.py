@@ -13,7 +13,7 @@ from skysieve.inference.density import Batch, Density
 from skysieve.inference.ensemble import Ensemble
 from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.inference.likelihood import Likelihood, Pairs, train_likelihood, with_size
-from skysieve.inference.nuisances import at_normal, shared_nuisances
+from skysieve.inference.nuisances import NamedNuisance, at_normal, named_nuisances, shared_nuisances
 from skysieve.inference.sampled import LikelihoodPosterior
 from skysieve.parameters.priors import Prior
 from skysieve.simulations.grouped import group_means
@@ -174,6 +174,8 @@ class NLE(PosteriorEstimator):
         histories = {"likelihood": train(single, pairs, ~held, "the likelihood")}
         notes: Notes = {"histories": histories}
         files.write("layout", self.layout)
+        files.write("named", named_nuisances(simulations, rows, nuisances, quantiles))
+        notes["has_names"] = True
         files.write_weights("single", single)
         if self.has_shared:
             weights = thinned_weights(simulations.equal_weights, rows, simulations.groups)
@@ -200,6 +202,8 @@ class NLE(PosteriorEstimator):
 
     def load(self, files: StageFiles) -> None:
         self.layout = files.read("layout", LikelihoodLayout)
+        if self.notes.get("has_names"):
+            self.named_nuisances = files.read("named", list[NamedNuisance])
         self.single = self.shared = self._new()
         files.read_weights("single", self.single)
         if self.has_shared:
@@ -246,11 +250,21 @@ class NLE(PosteriorEstimator):
         """Each field's likelihood may be raised to its own `power` (n,), or be one member's."""
         observed = self.batch(self.data(t, cut), cut)
 
-        def log_likelihood(rows: np.ndarray, u: np.ndarray) -> np.ndarray:
-            log_p = likelihood.single(self.single, observed, rows, self.in_frame(prior, u), folds)
+        def log_likelihood(
+            rows: np.ndarray, u: np.ndarray, member: int | None = None
+        ) -> np.ndarray:
+            own = folds if member is None else np.full(len(t), member)
+            log_p = likelihood.single(self.single, observed, rows, self.in_frame(prior, u), own)
             return log_p if power is None else np.asarray(power[rows] * log_p)
 
-        return LikelihoodPosterior(prior, cut, log_likelihood, None, self.design.seed)
+        return self._posterior(prior, cut, log_likelihood, 0)
+
+    def _posterior(
+        self, prior: Prior, cut: np.ndarray, log_l: Callable[..., np.ndarray], nuisances: int
+    ) -> LikelihoodPosterior:
+        posterior = LikelihoodPosterior(prior, cut, log_l, None, self.design.seed, nuisances)
+        posterior.members = [partial(log_l, member=k) for k in range(self.members)]
+        return posterior
 
     def _box_means(
         self, t: np.ndarray, boxes: np.ndarray, cut: np.ndarray, noise: np.ndarray | None = None
@@ -276,12 +290,13 @@ class NLE(PosteriorEstimator):
             t[order], boxes[order], cut.repeat(len(t), 0), noise - noise.mean(0)
         )
 
-        def log_likelihood(rows: np.ndarray, u: np.ndarray) -> np.ndarray:
-            return power * likelihood.product(self.shared, observed, self._with_nuisances(prior, u))
+        def log_likelihood(
+            rows: np.ndarray, u: np.ndarray, member: int | None = None
+        ) -> np.ndarray:
+            phi = self._with_nuisances(prior, u)
+            return power * likelihood.product(self.shared, observed, phi, member)
 
-        return LikelihoodPosterior(
-            prior, cut, log_likelihood, None, seed, len(self.layout.nuisances)
-        )
+        return self._posterior(prior, cut, log_likelihood, len(self.layout.nuisances))
 
     def of_boxes(
         self, simulations: Simulations, boxes: np.ndarray, t: np.ndarray, cut: np.ndarray

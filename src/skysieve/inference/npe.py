@@ -70,7 +70,7 @@ class MixturePosterior(Posterior):
         return np.vstack([np.hstack([*along(slice(i, i + step))]) for i in range(0, n, step)])
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        noise = rng.standard_normal((len(self), size, len(self.names)))
+        noise = rng.standard_normal((len(self), size, len(self.prior.names)))
         return self._in_chunks(TruncatedMixture.from_noise, noise, rng.random(noise.shape[:2]))
 
     def log_density(self, u: np.ndarray) -> np.ndarray:

@@ -105,11 +105,16 @@ class NPEorNLE(PosteriorEstimator):
         split = job.simulations.split
         return split.fitted if self.compressor.is_cross_fitted else split.validation
 
+    def _draw_cuts(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        """None is below the first level, where the likelihood is noise that no beta would mend."""
+        cut = self.design.cuts.draw(n, rng)
+        return np.where(cut > 0, np.maximum(cut, self.compressor.linear.levels[0]), 0)
+
     def _unseen_fields(self, job: Job, most: int) -> tuple[np.ndarray, ...]:
         """Such fields from the prior: their rows, their summaries, and the random cuts of those."""
         rows, cuts = self._unseen(job), self.design.cuts
         data = job.simulations.as_prior(rows, min(most, 4 * len(rows) * len(cuts.probes) ** 2))
-        cut = cuts.draw(len(data), stream(self.design.seed, "route's cuts"))
+        cut = self._draw_cuts(len(data), stream(self.design.seed, "route's cuts"))
         return data.rows, self.compressor(data, cut[:, None])[:, 0], cut
 
     def _gain(self, job: Job) -> tuple[float, float]:
@@ -181,7 +186,7 @@ class NPEorNLE(PosteriorEstimator):
         boxes = simulations.whole_boxes(
             self._unseen(job), self.affordable(min(BOXES, 2 * (job.steps or BOXES)))
         )
-        cut = self.design.cuts.draw(len(boxes), rng)
+        cut = self._draw_cuts(len(boxes), rng)
         t = self.compressor.at(simulations.take(boxes.ravel()), cut.repeat(boxes.shape[1], 0))
         at = self.by_box(simulations, boxes, t.reshape(*boxes.shape, -1), cut)
         return self._recalibrate(job, boxes[:, 0], cut, at)
@@ -224,7 +229,7 @@ class NPEorNLE(PosteriorEstimator):
         }
 
     def load(self, files: StageFiles) -> None:
-        self.route = self.notes["route"]
+        self.route, self.named_nuisances = self.notes["route"], self.nle.named_nuisances
         if self.notes.get("has_proposal", self.route == "likelihood"):
             self.proposal = self.new_proposal()
             files.read_weights("proposal", self.proposal)

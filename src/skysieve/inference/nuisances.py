@@ -1,6 +1,7 @@
 """The nuisance parameters that fields together share, as independent unit normals."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import stats
@@ -120,3 +121,35 @@ def shared_nuisances(
     quantiles += [np.quantile(x[fitted], LEVELS) for x in others.T]
     values = np.hstack([known[:, u.shape[1] :], others])[fitted.stop :]
     return values, np.reshape(quantiles, (-1, len(LEVELS)))
+
+
+@dataclass(frozen=True)
+class NamedNuisance:
+    """A parameter of the table that is one `column` of the shared likelihood's nuisances."""
+
+    name: str
+    column: int
+    values: np.ndarray
+    """In its own units, at `LEVELS`."""
+
+    def at(self, w: np.ndarray) -> np.ndarray:
+        return np.interp(w, GRID, self.values)
+
+    def normal(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `at`."""
+        return np.interp(values, self.values, GRID)
+
+
+def named_nuisances(
+    simulations: Simulations, rows: np.ndarray, values: np.ndarray, quantiles: np.ndarray
+) -> list[NamedNuisance]:
+    """Those of `shared_nuisances`, at its `rows`, that rise with one named parameter alone."""
+    found, some = [], slice(None, None, 1 + len(rows) // 2000)
+    ranks = stats.rankdata(values[some], axis=0)
+    for parameter in (p for p in simulations.nuisances if p.name):
+        x = parameter.values[rows]
+        is_same = np.abs(ranks - stats.rankdata(x[some])[:, None]).max(0) < 2
+        for i in np.flatnonzero(is_same)[:1].tolist():
+            table = np.interp(quantiles[i], np.sort(values[:, i]), np.sort(x))
+            found.append(NamedNuisance(parameter.name, i, table))
+    return found

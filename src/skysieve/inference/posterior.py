@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+from getdist import MCSamples
 
 from skysieve.errors import InputError, SamplingError
-from skysieve.inference.chains import Chain, chain_files
+from skysieve.inference.chains import Chain, chain_files, to_getdist
 from skysieve.inference.summary import Summary, peak
 from skysieve.parameters.priors import Prior
 from skysieve.store.files import write_new
@@ -44,7 +45,7 @@ class Posterior(ABC):
 
     def __init__(self, prior: Prior, cut: np.ndarray) -> None:
         self.prior = prior
-        self.names = list(prior.names)
+        self.names = list(prior.columns)
         """The parameters, in the order of every array's last axis."""
         self.cut = cut
         """(n, n_probes) each probe's scale, with 0 for "off"."""
@@ -56,11 +57,26 @@ class Posterior(ABC):
     def __len__(self) -> int:
         return len(self.cut)
 
+    def __repr__(self) -> str:
+        cuts = {"/".join(f"{k:g}" if k else "off" for k in cut) for cut in self.cut}
+        where = f"cut at {cuts.pop()}" if len(cuts) == 1 else "each at its own cut"
+        trust = "trusted" if self.trusted.all() else f"{(~self.trusted).sum()} NOT trusted"
+        count = "Posterior" if len(self) == 1 else f"{len(self)} posteriors"
+        return (
+            f"{count} of {', '.join(self.names)} ({where.replace('cut at inf', 'no cut')}; {trust})"
+        )
+
     def sample(self, size: int, seed: Seed = None, derived: bool = False) -> np.ndarray:
         """Draws (n, size, n_parameters), in physical units and inside the prior.
 
         With `derived`, the derived parameters follow. A sampler that fails raises SamplingError.
         """
+        return self.prior.table(
+            self._sample(size, seed), self.prior.shown if derived else self.names
+        )
+
+    def _sample(self, size: int, seed: Seed) -> np.ndarray:
+        """Of the free parameters."""
         most = MAX_VALUES // (len(self) * len(self.names))
         if not isinstance(size, int | np.integer) or not 1 <= size <= most:
             raise InputError(
@@ -78,21 +94,29 @@ class Posterior(ABC):
                 f"{self.diagnostics.stuck[row]} walkers are stuck. Infer fewer parameters, or "
                 "use a coarser cut."
             )
-        return self.prior.with_derived(theta) if derived else theta
+        return theta
 
     def summary(self, size: int = DRAWS, seed: Seed = 0) -> Summary:
         """The peak, moments, intervals and figures of merit, from `size` samples."""
-        theta = self.sample(size, seed)
-        best = peak(self.log_prob, theta, self.prior, np.random.default_rng(0))
-        return Summary(self.prior, self.prior.with_derived(theta), self.prior.with_derived(best))
+        theta, prior = self._sample(size, seed), self.prior
+        best = peak(self._log_prob, theta, prior, np.random.default_rng(0))
+        return Summary(prior, prior.table(theta, prior.shown), prior.table(best, prior.shown))
+
+    def _as_chains(self, size: int, seed: Seed) -> list[Chain]:
+        theta = self._sample(size, seed)
+        return [*map(Chain, self.prior.table(theta, self.prior.shown), self._log_prob(theta))]
+
+    def getdist(self, size: int = DRAWS, seed: Seed = 0) -> MCSamples | list[MCSamples]:
+        """GetDist's samples, with labels, limits and derived parameters. A list for several."""
+        each = [to_getdist(chain, self.prior) for chain in self._as_chains(size, seed)]
+        return each[0] if len(each) == 1 else each
 
     def write_chains(self, root: str | Path, size: int = DRAWS, seed: Seed = 0) -> None:
         """Write GetDist's files ROOT.*, or ROOT/fieldN.* for several. None may exist already."""
-        theta, files = self.sample(size, seed), dict[str, bytes]()
-        pairs = zip(self.prior.with_derived(theta), self.log_prob(theta), strict=True)
-        for i, pair in enumerate(pairs):
+        files = dict[str, bytes]()
+        for i, chain in enumerate(self._as_chains(size, seed)):
             name = str(root if len(self) == 1 else Path(root) / f"field{i}")
-            files |= chain_files(name, Chain(*pair), self.prior)
+            files |= chain_files(name, chain, self.prior)
         write_new({Path(name): content for name, content in files.items()})
 
     def log_prob(self, theta: np.ndarray) -> np.ndarray:
@@ -104,6 +128,11 @@ class Posterior(ABC):
         if np.isnan(theta).any():
             raise InputError("theta has NaN.")
         theta = np.broadcast_to(theta, (len(self), *theta.shape[-2:]))
+        free = theta[..., [*map(self.names.index, self.prior.names)]]
+        is_at_fixed = np.isclose(self.prior.table(free, self.names), theta, 1e-6, 0).all(-1)
+        return np.where(is_at_fixed, self._log_prob(free), -np.inf)
+
+    def _log_prob(self, theta: np.ndarray) -> np.ndarray:
         log_q = self.log_density(self.prior.standardise(theta)) + self.prior.log_jacobian(theta)
         log_q = np.where(self.prior.contains(theta), log_q, -np.inf)
         if np.isnan(log_q).any():

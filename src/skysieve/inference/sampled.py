@@ -1,5 +1,6 @@
 """Posteriors from a likelihood: by importance sampling where that works, and else by MCMC."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Self
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from skysieve.inference.adaptive import StudentProposal
 from skysieve.inference.importance import BLOCK, LogDensity, Propose, Weighted, importance
-from skysieve.inference.marginal import FITTED_DRAWS, FittedDensity
+from skysieve.inference.marginal import FITTED_DRAWS, fitted_log_density
 from skysieve.inference.mcmc import Chains, Metropolis, Target
 from skysieve.inference.posterior import Diagnostics, Posterior
 from skysieve.parameters.priors import Marginal, Prior
@@ -56,6 +57,8 @@ class LikelihoodPosterior(Posterior):
         the checks alone."""
         self.runs_chains = True
         """If not, an observation that importance sampling fails gets NaN."""
+        self.members: list[LogDensity] = []
+        """If the likelihood is an ensemble's, each member's own."""
         self._chains: dict[int, Chains] = {}
         self._drawn_evidence: dict[int, float] | None = None
 
@@ -111,7 +114,7 @@ class LikelihoodPosterior(Posterior):
         return np.array_split(np.arange(len(self)), min(len(self), 1 + len(self) * size // BLOCK))
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        u = np.full((len(self), size, len(self.names)), np.nan)
+        u = np.full((len(self), size, len(self.prior.names)), np.nan)
         report = Diagnostics.of(len(self), "importance")
         needs_chains = np.zeros(len(self), bool)
         for start in range(0, size, BLOCK):
@@ -138,7 +141,7 @@ class LikelihoodPosterior(Posterior):
             report.effective_size[row] = 0
             if chains.converged:
                 draws, report.effective_size[row] = chains.draw(size, rng)
-                u[row] = draws[:, : len(self.names)]
+                u[row] = draws[:, : len(self.prior.names)]
         self.diagnostics = report
         return u
 
@@ -153,16 +156,18 @@ class LikelihoodPosterior(Posterior):
             rows = group[np.isnan(values[group])]
             for row, weighted in zip(rows, self._weighted(rows, EVIDENCE_SIZE, rng), strict=True):
                 if weighted or self.chains(row).converged:
-                    values[row] = (weighted or self.chains(row)).log_evidence
+                    values[row] = (
+                        weighted.log_evidence if weighted else self.chains(row).evidence[0]
+                    )
         return values
 
     @cached_property
-    def _marginals(self) -> list[FittedDensity]:
+    def _marginals(self) -> list[Callable[[np.ndarray], np.ndarray]]:
         """Of each observation's samples, without the nuisances."""
-        rng, d = stream(self.seed, "marginal density"), len(self.names)
+        rng, d = stream(self.seed, "marginal density"), len(self.prior.names)
         failed = np.full((1, d), np.nan)
         return [
-            FittedDensity(
+            fitted_log_density(
                 self.prior, c.draw(FITTED_DRAWS, rng)[0][:, :d] if c.converged else failed, rng
             )
             for c in map(self.chains, range(len(self)))

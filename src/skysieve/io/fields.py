@@ -14,7 +14,6 @@ from torch import Tensor
 
 from skysieve.devices import HOST
 from skysieve.errors import InputError
-from skysieve.io.arrays import open_array
 from skysieve.io.headers import Header, check_polarisation, converted, header_of
 from skysieve.io.memory import name_of, open_fields
 from skysieve.io.sizes import MASK_TOLERANCE, check_pixel_size
@@ -217,7 +216,7 @@ class ReadAhead:
 
 def read_mask(path: Path, pixel_arcmin: float | None = None) -> np.ndarray:
     """A 2-D image that is 1 where the sky is observed, and 0, NaN or BLANK where it is not."""
-    array = open_array(path)
+    array = open_fields(path)
     if len(array.shape) != 2 or array.dtype.kind not in "fiub":
         raise InputError(f"The mask {path} must be a 2-D image, not {array.dtype} {array.shape}.")
     if math.prod(array.shape) > MAX_IMAGE:

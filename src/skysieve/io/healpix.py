@@ -10,7 +10,7 @@ import numpy as np
 
 from skysieve.errors import InputError, suggest
 from skysieve.geometry.harmonics import healpix
-from skysieve.io.arrays import open_array, split_location
+from skysieve.io.arrays import split_location
 from skysieve.io.headers import (
     UNSEEN,
     blanked,
@@ -19,6 +19,7 @@ from skysieve.io.headers import (
     missing_values,
     ordering_of,
 )
+from skysieve.io.memory import InMemory, open_fields
 from skysieve.io.opening import FITS, HDF5, fits_tables, open_fits
 from skysieve.io.tables import read_numbers
 from skysieve.io.units import stated_unit
@@ -127,8 +128,9 @@ def _read_fits(path: Path, column: str | None) -> tuple[Any, Any, dict[str, Any]
 
 def _read_list(path: Path, nside: int | None) -> tuple[Any, Any, dict[str, Any]]:
     """As `_read_fits`, for an array or text. It is a list of pixels unless it fits `nside`."""
-    binary = split_location(path)[0].suffix.lower() in (".npy", ".npz", *HDF5, *FITS)
-    stored = open_array(path) if binary else read_numbers(path, nan=True)
+    file = path if isinstance(path, InMemory) else split_location(path)[0]
+    binary = file.suffix.lower() in (".npy", ".npz", *HDF5, *FITS)
+    stored = open_fields(path) if binary else read_numbers(path, nan=True)
     array, stated = np.array(stored).squeeze(), header_of(stored)
     header = {"ORDERING": stated.ordering or None, "COORDSYS": stated.coordinates}
     if array.ndim != 1 or array.dtype.kind not in "fiub":

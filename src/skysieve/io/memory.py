@@ -2,7 +2,7 @@
 
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import h5py
 import numpy as np
@@ -15,8 +15,28 @@ from skysieve.io.units import stated_unit
 from skysieve.io.views import View
 
 
+class InMemory(str):
+    """Stands for an object where a configuration would name a file."""
+
+    values: Any
+    suffix = ".npy"
+    """Readers take it for a file of one array."""
+
+    def __new__(cls, key: str, values: Any = None) -> Self:
+        self = super().__new__(cls, f"<{key} in memory>")
+        self.values = values
+        return self
+
+
+def is_in_memory(location: str) -> bool:
+    """Also once the configuration has been stored."""
+    return location.startswith("<") and location.endswith(" in memory>")
+
+
 def paths_in(fields: Any) -> list[Path]:
     """The path or the list of paths that `fields` is, or else an empty list."""
+    if isinstance(fields, InMemory):
+        return []
     listed = fields if isinstance(fields, list | tuple) else [fields]
     return [*map(Path, listed)] if all(isinstance(x, str | PathLike) for x in listed) else []
 
@@ -24,7 +44,7 @@ def paths_in(fields: Any) -> list[Path]:
 def name_of(fields: Any) -> str:
     """What messages call the fields."""
     if not (paths := paths_in(fields)):
-        return "The array of fields"
+        return fields if isinstance(fields, InMemory) else "The array of fields"
     return f"{paths[0]}" + (f" (with {len(paths) - 1} more in its list)" if paths[1:] else "")
 
 
@@ -35,6 +55,8 @@ def open_fields(fields: Any) -> Any:
 
 def in_memory(fields: Any) -> Any:
     """An array that is NaN where `fields` is masked, and that keeps its unit."""
+    if isinstance(fields, InMemory):
+        return in_memory(fields.values)
     if isinstance(fields, Described | Stack | View):
         return fields
     if isinstance(fields, h5py.Dataset):

@@ -9,14 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from skysieve.errors import InputError, suggest
-from skysieve.io.arrays import open_array
 from skysieve.io.cells import COMMENT, Cells, count_numbers, find_columns, read_cells, read_lines
+from skysieve.io.memory import InMemory, open_fields
 
 MAX_CATEGORIES = 20
 """A column with no more distinct values than this is categorical."""
 
 _ARRAY_FILE = re.compile(r"\.(npy|npz|h5|hdf5)(:.*)?$", re.I)
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.I)
+
+
+def _is_array(path: Path) -> bool:
+    return isinstance(path, InMemory) or bool(_ARRAY_FILE.search(str(path)))
 
 
 @dataclass(frozen=True)
@@ -34,15 +38,24 @@ class Table:
         return self.read_unlisted()
 
     @cached_property
+    def _coded(self) -> list[tuple[str, np.ndarray]]:
+        columns = []
+        for name, x in self.unlisted.items():
+            if x.dtype.kind == "f":
+                columns.append((name, x))
+            elif len(kinds := np.unique(x)) <= MAX_CATEGORIES:
+                columns += [("", x == kind) for kind in kinds[1:]]
+        return columns
+
+    @cached_property
     def others(self) -> np.ndarray:
         """The unlisted columns as numbers (n_rows, m), with categorical words dummy-coded."""
-        columns = [np.empty((len(self.values), 0))]
-        for x in self.unlisted.values():
-            if x.dtype.kind == "f":
-                columns.append(x[:, None])
-            elif len(kinds := np.unique(x)) <= MAX_CATEGORIES:
-                columns.append(x[:, None] == kinds[1:])
-        return np.hstack(columns)
+        return np.column_stack([np.empty((len(self.values), 0)), *(x for _, x in self._coded)])
+
+    @property
+    def other_names(self) -> list[str]:
+        """Of `others`. A dummy column's is empty."""
+        return [name for name, _ in self._coded]
 
     def column(self, name: str) -> np.ndarray | None:
         columns = dict(zip(self.names, self.values.T, strict=True)) | self.unlisted
@@ -76,11 +89,39 @@ def _table(
     return Table(path, names, values, lambda: {name: read_other(i) for name, i in others.items()})
 
 
+def from_columns(given: InMemory, names: Sequence[str]) -> Table:
+    """The columns `names` of a dict of columns, a DataFrame, an astropy Table or a record array."""
+    table = given.values
+    keys = table.keys() if hasattr(table, "keys") else np.asarray(table).dtype.names
+    if keys is None or not len(keys):
+        raise InputError(
+            f"{given} must map each name to its column. For a 2-D array, add `columns = [...]`."
+        )
+    header, columns = [*map(str, keys)], [np.atleast_1d(np.asarray(table[key])) for key in keys]
+    for name, x in zip(header, columns, strict=True):
+        if x.shape != (len(columns[0]),) or not len(x):
+            raise InputError(
+                f"{given}: each column needs a value for each row, but {name!r} has the shape "
+                f"{x.shape}, and {header[0]!r} has {columns[0].shape}."
+            )
+    masked = [np.ma.is_masked(table[key]) for key in keys]
+
+    def numbers(i: int) -> np.ndarray:
+        if columns[i].dtype.kind not in "fiub" or masked[i] or not np.isfinite(columns[i]).all():
+            raise InputError(f"{given}: every value of {header[i]!r} must be a finite number.")
+        return columns[i].astype(float)
+
+    def numbers_or_words(i: int) -> np.ndarray:
+        return numbers(i) if columns[i].dtype.kind in "fiub" else columns[i].astype(str)
+
+    return _table(Path(given), names, header, numbers, numbers_or_words)
+
+
 def read_labels(path: Path, names: Sequence[str], columns: Sequence[str]) -> Table:
     """The columns `names` of an array (..., n_columns), whose columns are called `columns`."""
-    if not _ARRAY_FILE.search(path.name):
+    if not _is_array(path):
         raise InputError(f"`columns` is for arrays. The header of {path} must name its columns.")
-    array = open_array(path)
+    array = open_fields(path)
     if len(array.shape) < 2 or array.shape[-1] != len(columns) or array.dtype.kind not in "fiu":
         raise InputError(f"{path} must be numbers (..., {len(columns)}), not {array.shape}.")
     values = np.array(array, dtype=float).reshape(-1, len(columns))
@@ -106,7 +147,7 @@ def _numbers_or_words(cells: Cells, column: int) -> np.ndarray:
 
 def read_table(path: Path, names: Sequence[str]) -> Table:
     """The columns `names` of a text table with a header, in any form that `read_cells` takes."""
-    if _ARRAY_FILE.search(path.name):
+    if _is_array(path):
         raise InputError(f"{path} has no header: name its columns, with `columns = [...]`.")
     cells = read_cells(path, names)
     rows = cells.rows
@@ -138,8 +179,8 @@ def _without_index(cells: Cells) -> Cells:
 
 def read_numbers(path: Path, nan: bool = False) -> np.ndarray:
     """A list of numbers: a 1-D array file, or text with one column or one row, titled or not."""
-    if _ARRAY_FILE.search(str(path)):
-        array = open_array(path)
+    if _is_array(path):
+        array = open_fields(path)
         if array.dtype.kind not in "fiu" or array.size != max(array.shape, default=1):
             raise InputError(f"{path} must hold a list of numbers, not shape {array.shape}.")
         return np.asarray(array, dtype=float).ravel()
@@ -156,8 +197,8 @@ def read_numbers(path: Path, nan: bool = False) -> np.ndarray:
 
 def read_names(path: Path, lengths: Sequence[int]) -> np.ndarray:
     """A list of labels. The first is a title if that leaves one of the expected `lengths`."""
-    if _ARRAY_FILE.search(str(path)):
-        return np.asarray(open_array(path)).ravel()
+    if _is_array(path):
+        return np.asarray(open_fields(path)).ravel()
     lines = [line.strip() for _, line in read_lines(path) if not COMMENT.match(line)]
     if len(lines) <= 2:
         lines = re.split(r"[\s,;]+", lines[-1]) if lines else []

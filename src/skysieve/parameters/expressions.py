@@ -40,6 +40,7 @@ COMPARISONS: dict[type, np.ufunc] = {
     ast.Gt: np.greater,
     ast.GtE: np.greater_equal,
 }
+CLOSED: dict[type, np.ufunc] = {ast.Lt: np.less_equal, ast.Gt: np.greater_equal}
 
 
 def _apply(function: np.ufunc, *terms: Term) -> Term:
@@ -49,13 +50,16 @@ def _apply(function: np.ufunc, *terms: Term) -> Term:
 class Expression:
     """A number, or with `condition` a truth value, in the parameters `names`.
 
-    `where` says in errors which entry of the configuration this is.
+    `where` says in errors which entry of the configuration this is. A `closed` condition also holds
+    on its boundary.
     """
 
-    def __init__(self, text: str, names: Iterable[str], where: str, condition: bool) -> None:
+    def __init__(
+        self, text: str, names: Iterable[str], where: str, condition: bool, closed: bool = False
+    ) -> None:
         # Python's parser folds look-alike letters, such as the two mus.
         self._names = {unicodedata.normalize("NFKC", name): name for name in names}
-        self._where = where
+        self._where, self._comparisons = where, COMPARISONS | (CLOSED if closed else {})
         if len(text) > MAX_LENGTH:
             raise InputError(f"{where} has {len(text)} characters; the limit is {MAX_LENGTH}.")
         source = " ".join(text.translate(SPELLINGS).split())
@@ -75,7 +79,7 @@ class Expression:
             case ast.Compare(left, operators, rest) if {*map(type, operators)} <= {*COMPARISONS}:
                 sides = pairwise(self._number(side, depth + 1) for side in (left, *rest))
                 terms = [
-                    _apply(COMPARISONS[type(operator)], *pair)
+                    _apply(self._comparisons[type(operator)], *pair)
                     for operator, pair in zip(operators, sides, strict=True)
                 ]
                 join: np.ufunc = np.logical_and

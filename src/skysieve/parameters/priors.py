@@ -31,10 +31,11 @@ MIN_VOLUME = 2e-3
 class Marginal:
     """One parameter's prior: (a, b) is (low, high), or (mean, sigma) for a normal.
 
-    The samplers call it at every step, where scipy.stats would take ten times as long.
+    A periodic one is uniform, and its two ends are the same point. The samplers call it at every
+    step, where scipy.stats would take ten times as long.
     """
 
-    kind: Literal["uniform", "log_uniform", "normal"]
+    kind: Literal["uniform", "log_uniform", "normal", "periodic"]
     a: float
     b: float
 
@@ -84,11 +85,23 @@ class Marginal:
     def quantile(self, p: np.ndarray) -> np.ndarray:
         return self.physical(ndtri(p) if self.kind == "normal" else EDGE * (2 * p - 1))
 
+    def log_pdf(self, theta: np.ndarray) -> np.ndarray:
+        """The log density of theta itself. It is -inf outside the support."""
+        u = self.standardise(theta)
+        inside = (theta >= self.support[0]) & (theta <= self.support[1])
+        return np.where(inside, self.log_density(u) + self.log_jacobian(theta), -np.inf)
+
+    def __str__(self) -> str:
+        ends = "from {:.4g} to {:.4g}".format(*self.support)
+        if self.kind != "normal":
+            return f"{self.kind.replace('_', '-')} {ends}"
+        return f"normal, {self.a:.4g} ± {self.b:.4g}" + f", {ends}" * (self.edge == EDGE)
+
     def within(self, low: float, high: float) -> "Marginal":
         """The same prior, cut to the range from `low` to `high`."""
         low, high = max(low, self.support[0]), min(high, self.support[1])
         if self.kind != "normal":
-            return Marginal(self.kind, low, high)
+            return Marginal("uniform" if self.kind == "periodic" else self.kind, low, high)
         reach = NORMAL_EDGE * self.b
         low, high = max(low, self.a - reach), min(high, self.a + reach)
         return TruncatedNormal("normal", self.a, self.b, low, high)
@@ -146,6 +159,9 @@ class Prior:
 
     Arrays have the parameters on their last axis, in order. Flows and samplers see standard
     coordinates u: theta, or its log, at the marginal's zero mean and unit variance.
+
+    `fixed` parameters have no coordinate. Formulas may use them, and users' samples have them as
+    constant columns, at their places in `order`.
     """
 
     def __init__(
@@ -155,7 +171,13 @@ class Prior:
         derived: Mapping[str, str] | None = None,
         labels: Mapping[str, str] | None = None,
         boundaries: Sequence[Boundary] = (),
+        fixed: Mapping[str, float] | None = None,
+        order: Sequence[str] = (),
     ) -> None:
+        self.fixed, self.order = dict(fixed or {}), list(order)
+        every = [*marginals, *self.fixed]
+        self.columns = [name for name in dict.fromkeys([*order, *every]) if name in every]
+        """The parameters of users' samples: `names`, and the fixed ones."""
         self.boundaries = list(boundaries)
         self._corners = [boundary for boundary in boundaries if len(boundary.names) > 1]
         self.is_constrained = bool(constraints or self._corners)
@@ -166,25 +188,34 @@ class Prior:
         self.edges = np.array([m.edge for m in marginals.values()])
         self.all_names = list(self.names)
         """The parameters, and then the derived ones."""
-        self._formulas = {}
+        self._formulas, known = {}, list(self.columns)
         for name, text in self.derived.items():
-            if name in self.names:
+            if name in self.columns:
                 raise InputError(f"{name!r} is under both [priors] and [derived].")
-            self._formulas[name] = Expression(text, self.all_names, f"derived.{name}", False)
+            self._formulas[name] = Expression(text, known, f"derived.{name}", False)
             self.all_names.append(name)
+            known.append(name)
+        self.shown = known
+        """`columns`, and then the derived parameters."""
+        # A fixed value may lie on a constraint's edge, as w = -1 does on "-1 < w".
         self._conditions = [
-            Expression(text, self.all_names, f"constraints.{name}", True)
+            Expression(text, known, f"constraints.{name}", True, closed=bool(self.fixed))
             for name, text in self.constraints.items()
         ]
 
     def changed(self, **changes: Any) -> "Prior":
         """A copy with other values for some of the constructor's arguments."""
-        keys = ("marginals", "constraints", "derived", "labels", "boundaries")
+        keys = ("marginals", "constraints", "derived", "labels", "boundaries", "fixed", "order")
         return Prior(**{key: getattr(self, key) for key in keys} | changes)
 
     def joined(self, more: Mapping[str, Marginal]) -> "Prior":
         """With further, independent parameters after these."""
         return self.changed(marginals=self.marginals | dict(more))
+
+    def fixing(self, values: Mapping[str, float]) -> "Prior":
+        """The prior of the other parameters, given that these have their `values`."""
+        free = {name: m for name, m in self.marginals.items() if name not in values}
+        return self.changed(marginals=free, fixed=self.fixed | dict(values), order=self.columns)
 
     def without(self, names: Collection[str]) -> "Prior":
         """The prior of the other parameters, with what is derived from them alone."""
@@ -192,9 +223,9 @@ class Prior:
         derived: dict[str, str] = {}
         for name, text in self.derived.items():
             with suppress(InputError):
-                derived = Prior(kept, {}, derived | {name: text}).derived
+                derived = Prior(kept, {}, derived | {name: text}, fixed=self.fixed).derived
         boundaries = [b for b in self.boundaries if kept.keys() >= set(b.names)]
-        return Prior(kept, self.constraints, derived, boundaries=boundaries)
+        return Prior(kept, self.constraints, derived, boundaries=boundaries, fixed=self.fixed)
 
     def index(self, names: Sequence[str]) -> list[int]:
         """Where `names` stand in `all_names`."""
@@ -253,15 +284,26 @@ class Prior:
         return self._each("log_jacobian", theta).sum(-1)
 
     def values(self, theta: np.ndarray) -> dict[str, np.ndarray]:
-        """The parameters and the derived ones (...), by name."""
+        """The parameters and the derived ones (...), by name. It has the fixed ones too."""
         values = dict(zip(self.names, np.moveaxis(theta, -1, 0), strict=True))
+        values |= {name: np.full(theta.shape[:-1], x) for name, x in self.fixed.items()}
         for name, formula in self._formulas.items():
             values[name] = formula(values)
         return values
 
     def with_derived(self, theta: np.ndarray) -> np.ndarray:
         """theta (..., d), followed by the derived parameters."""
-        return np.stack(list(self.values(theta).values()), axis=-1)
+        return self.table(theta, self.all_names)
+
+    def table(self, theta: np.ndarray, names: Sequence[str]) -> np.ndarray:
+        """The values (..., len(names)) of any free, fixed or derived parameters."""
+        values = self.values(theta)
+        return np.stack([values[name] for name in names], axis=-1)
+
+    def describe(self) -> dict[str, str]:
+        """Each column's prior, in words."""
+        fixed = {name: f"fixed at {value:g}" for name, value in self.fixed.items()}
+        return {name: fixed.get(name) or str(self.marginals[name]) for name in self.columns}
 
     def allows(self, theta: np.ndarray) -> np.ndarray:
         """Whether the constraints hold."""

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.spatial import ConvexHull
 
 from skysieve.errors import InputError
-from skysieve.parameters.priors import MIN_VOLUME, Boundary, Prior
+from skysieve.parameters.priors import MIN_VOLUME, Boundary, Marginal, Prior
 from skysieve.parameters.weights import empty_cells, own_marginal
 
 MAX_UNCOVERED = 0.03
@@ -49,7 +49,7 @@ def _overshoots(
     for name, values, drawn in zip(prior.names, theta.T, prior.reference.T, strict=True):
         u, v = (frame.marginals[name].standardise(x) for x in (values, drawn))
         beyond, n = np.array([u.min() - v, v - u.max()]) / np.ptp(u), len(np.unique(values))
-        share, far = (beyond > 0).mean(1).sum(), (beyond > 8 / max(n, 100)).mean(1)
+        share, far = (beyond > 0).mean(1).sum(), (beyond > reach_of(n)).mean(1)
         if share > MAX_UNCOVERED + 10 / max(n, 100) and far.sum() > MAX_UNCOVERED:
             yield name, float(share), far > MAX_UNCOVERED / 10
 
@@ -160,3 +160,17 @@ def cut_sentence(prior: Prior) -> str:
     each = (hull.format(*b.names) if len(b.names) > 1 else inequality(b) for b in prior.boundaries)
     limits = "; ".join(dict.fromkeys(each))
     return limits and f"The prior reaches beyond the simulations, and was cut to them: {limits}."
+
+
+def simulated_region(names: list[str], theta: np.ndarray) -> Prior:
+    """Where simulations theta (n, d) lie: their ranges, less any corners that they leave empty."""
+    low, high = theta.min(0), theta.max(0)
+    margins = (high - low) * reach_of(len(theta))
+    ends = zip(names, low - margins, high + margins, strict=True)
+    box = Prior({name: Marginal("uniform", a, b) for name, a, b in ends})
+    return box.changed(boundaries=list(_empty_corners(box, _frame(names, theta), theta)))
+
+
+def reach_of(n: int) -> float:
+    """The share of their range by which n draws may stop short of their limits."""
+    return 8 / max(n, 100)

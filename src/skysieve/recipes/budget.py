@@ -10,6 +10,7 @@ from skysieve.checks.fault_filters import SyntheticFaultTest
 from skysieve.checks.mistakes import MARGIN, MAX_FIELDS, find_mistakes, other_mask, overall_score
 from skysieve.checks.ranks import ALPHA, Verdict
 from skysieve.geometry import Geometry
+from skysieve.progress import text_table
 from skysieve.recipes.model import Model
 from skysieve.simulations.field_set import FieldSet
 from skysieve.simulations.observations import Observed
@@ -45,7 +46,7 @@ class Allowance:
     """(k,) the scatter of those over the amplitudes that the data allow."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Budget:
     """One observation's constraints at one cut, with systematics and without.
 
@@ -66,6 +67,20 @@ class Budget:
         hidden = np.nan * self.mean
         systematics = [replace(s, shifts=hidden, shift_errors=hidden) for s in self.systematics]
         return Budget(self.names, self.cut, hidden, hidden, hidden, hidden, systematics)
+
+    def __repr__(self) -> str:
+        rows = [["", "amplitude", *(f"shift of {name}" for name in self.names)]]
+        for one in self.systematics:
+            rows.append(
+                [
+                    one.name,
+                    f"{one.amplitude:.2g} ± {one.error:.2g}",
+                    *(f"{x:.2g}" for x in one.shifts),
+                ]
+            )
+        for title, std in ("error", self.std), ("error without", self.std_without):
+            rows.append([title, "", *(f"{x:.2g}" for x in std)])
+        return text_table(rows)
 
 
 def _finest(geometry: Geometry) -> str:

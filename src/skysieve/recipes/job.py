@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 from skysieve.config.analysis import Arrays, Camels, Config, Function
+from skysieve.config.priors import Changes
 from skysieve.config.survey import SurveySimulations
 from skysieve.devices import move
 from skysieve.errors import InputError
+from skysieve.inference.assumptions import Assumptions, Simulated
 from skysieve.parameters.support import cut_to_simulations, refuse_uncovered
 from skysieve.recipes import recipe_for
 from skysieve.recipes.default import Recipe
@@ -75,6 +77,8 @@ def _design(config: Config, source: Source, own: UserParts) -> Design:
         parts=own.names,
         baseline=config.validation.two_point,
         seed=config.seed,
+        constants=dict(source.constants),
+        order=list(config.priors) * bool(source.constants),
         own=replace(own, examples=source.examples()) if own.statistics else own,
     )
     if own.network and not design.network:
@@ -85,7 +89,11 @@ def _design(config: Config, source: Source, own: UserParts) -> Design:
     design.subset(config.coverage.parameters)
     for section, check, names in (
         ("validation.plane", design.prior.plane, design.plane),
-        ("labels", design.prior.index, list(config.labels) or design.plane),
+        (
+            "labels",
+            design.prior.index,
+            [*config.labels.keys() - source.constants.keys()] or design.plane,
+        ),
     ):
         try:
             check(names)
@@ -112,6 +120,19 @@ def _fitted_to_simulations(design: Design, source: Source) -> Design:
         uncut_priors=design.priors if prior.boundaries else None,
         simulated={name: astuple(marginal) for name, marginal in source.frame().items()},
     )
+
+
+def _with_assumptions(design: Design, config: Config, source: Source, base: Path) -> Design:
+    """With the fixed values, the priors on derived parameters and the other experiments."""
+    priors = {name: e for name, e in config.priors.items() if name not in config.marginals}
+    if not (priors or config.external):
+        return design
+    d, names = len(design.priors), [*source.marginalised, *source.other_names]
+    columns = zip(names, [*source.parameters.T[d:], *source.others.T], strict=False)
+    simulated = Simulated(source.parameters[:, :d], {name: x for name, x in columns if name})
+    changes = Changes(priors=priors, constraints={}, external=config.external)
+    assumptions = Assumptions(design.prior).changed(changes, design, simulated, base)
+    return replace(design, quoted=assumptions.stored())
 
 
 def _amplitudes(
@@ -164,9 +185,12 @@ def open_job(
     design = _design(config, source, own)
     source.refuse_too_few()
     design = recipe.design(_fitted_to_simulations(design, source))
+    design = _with_assumptions(design, config, source, base)
     twins = {n: Twins.listed(design, x, source, base) for n, x in config.contaminations.items()}
     design = stating(design, _amplitudes(config, recipe, design, twins))
     model = _build(recipe, design, team.device)
+    if design.quoted:
+        model.estimator.require_other_priors()
     simulations = Simulations(source, design, partial(recipe.split, config))
     observed = {
         n: open_observation(design, x, source, base) for n, x in config.observations.items()

@@ -1,6 +1,7 @@
 """A run's stages, joined: what takes an observation to its verdict, its cut and its posterior."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from skysieve.checks.selection import CutSelection
 from skysieve.checks.together import JointScores
 from skysieve.checks.trust import doubts, likelihood_doubt, shifted_together
 from skysieve.checks.validation import ValidationStage
+from skysieve.inference.assumptions import Assumptions, Simulated
 from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.inference.nle import NLE
 from skysieve.parameters.priors import Prior
@@ -84,14 +86,20 @@ class Model:
         return next((stage for stage in found if stage.is_fitted), None)
 
     @property
-    def simulated_parameters(self) -> np.ndarray:
-        """Points (n, d) that span the region in which the estimator was trained."""
+    def simulated(self) -> Simulated:
+        """The region in which the estimator was trained."""
+        nuisances = {one.name: one.values for one in self.estimator.named_nuisances}
         for stage in in_order([self.estimator]):
             if isinstance(stage, NLE):
                 stage.require("a posterior under another prior")
-                return stage.layout.simulated
+                return Simulated(stage.layout.simulated, nuisances)
         table = self.calibrator.table
-        return np.unique(self.design.prior.physical(table.u[table.fitted]), axis=0)
+        return Simulated(np.unique(self.design.prior.physical(table.u[table.fitted]), axis=0), {})
+
+    @cached_property
+    def assumptions(self) -> Assumptions:
+        """Those that the run's configuration states."""
+        return Assumptions.of(self.design)
 
     def with_amplitudes(self, prior: Prior) -> Prior:
         """Another `prior` of the parameters, and then the priors of any amplitudes."""

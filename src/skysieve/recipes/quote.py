@@ -1,6 +1,7 @@
 """The posterior to quote for an observation: from which model, and at which cut."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,14 +9,21 @@ from skysieve.checks.fault_filters import SyntheticFaultTest
 from skysieve.checks.mistakes import MARGIN, find_mistakes, overall_score
 from skysieve.checks.ranks import Verdict
 from skysieve.checks.trust import NOTHING_LEARNED, has_learned
+from skysieve.errors import InputError
+from skysieve.inference.assumptions import Assumptions
+from skysieve.inference.combination import ObservedLikelihood, combine, marginalised_in, values_at
+from skysieve.inference.external import External
 from skysieve.inference.marginal import MarginalPosterior
+from skysieve.inference.model_comparison import Tension, draws_and_members, shift_tension
 from skysieve.inference.posterior import Posterior
+from skysieve.inference.sampled import LikelihoodPosterior
 from skysieve.parameters.priors import Prior
 from skysieve.progress import track
 from skysieve.recipes.model import Model
 from skysieve.simulations.design import Design
 from skysieve.simulations.field_set import FieldSet
 from skysieve.simulations.observations import Observed
+from skysieve.streams import stream
 from skysieve.systematics.operators import built_in
 
 MAX_BIAS = 0.7
@@ -99,6 +107,7 @@ class Quote:
     @classmethod
     def of(cls, plain: Model, observed: Observed, systematics: bool, mean: bool = False) -> "Quote":
         """With `mean` there is one result, whose limits are the fields' median."""
+        observed = replace(observed, mean=True) if mean else observed
         model, verdict = plain.default if systematics else plain, plain.verdict(observed)
         limits = (
             verdict.trusted_scales
@@ -121,17 +130,55 @@ class Quote:
             return cut
         return np.where((self.passes & ~cut.any(1))[:, None], self.model.design.cuts.rungs[0], cut)
 
+    def likelihood(
+        self, cut: np.ndarray, rows: Sequence[int], assumptions: Assumptions
+    ) -> ObservedLikelihood:
+        """Of the results in `rows` (n,), at `cut` (n, n_probes)."""
+        estimator, prior = self.model.estimator, self.plain.design.prior
+        wanted = marginalised_in(assumptions)
+        for name in wanted - {one.name for one in estimator.named_nuisances}:
+            raise InputError(
+                f"The likelihood cannot be told {name!r}: it has no effect, or follows other "
+                "parameters. List it under [marginalised] or [priors], and run again."
+            )
+        return ObservedLikelihood.of(estimator, self.observed, cut, rows, prior.names, bool(wanted))
+
+    def combined(
+        self, cut: np.ndarray, rows: Sequence[int], assumptions: Assumptions
+    ) -> LikelihoodPosterior:
+        """The likelihood times all that is assumed."""
+        likelihood = self.likelihood(cut, rows, assumptions)
+        return combine(likelihood, assumptions, cut, self.plain.design.seed)
+
+    def tension(
+        self, cut: np.ndarray, row: int, assumptions: Assumptions, other: External
+    ) -> Tension:
+        """Of one result alone, at `cut` (1, n_probes), with the `other` experiment."""
+        alone, seed = replace(assumptions, external={}), self.plain.design.seed
+        likelihood = self.likelihood(cut, [row], replace(alone, external={"other": other}))
+        posterior, rng = combine(likelihood, alone, cut, seed), stream(seed, "tension")
+        u, members = draws_and_members(posterior, rng)
+        ours = other.points(values_at(u, posterior.prior, likelihood, alone), posterior.prior)
+        return Tension(*shift_tension(ours, members, other, rng), other.names, alone.describe())
+
+    def whole(self, cut: np.ndarray, rows: Sequence[int], assumptions: Assumptions) -> Posterior:
+        """The posteriors of the free parameters, followed by any amplitudes and the like."""
+        if not assumptions.is_only_a_prior:
+            return self.combined(cut, rows, assumptions)
+        return self.model.estimator(
+            self.observed, cut, list(rows), self.whole_prior(assumptions.prior)
+        )
+
     def whole_prior(self, prior: Prior) -> Prior:
         """`prior`, and then the priors of any amplitudes."""
         is_stated = prior is self.plain.design.prior
         return self.model.design.prior if is_stated else self.model.with_amplitudes(prior)
 
-    def marginal(self, whole: Posterior, prior: Prior | None = None) -> Posterior:
-        """A posterior of `model`, without the amplitudes."""
-        design = self.plain.design
-        if self.model is self.plain:
+    def marginal(self, whole: Posterior, prior: Prior) -> Posterior:
+        """`whole`, for the parameters of `prior` alone."""
+        if whole.prior.names == prior.names:
             return whole
-        return MarginalPosterior(whole, prior or design.prior, design.seed)
+        return MarginalPosterior(whole, prior, self.plain.design.seed)
 
     def doubts(
         self, cut: np.ndarray, default: bool, two_point: bool = False, other_prior: bool = False

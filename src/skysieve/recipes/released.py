@@ -142,7 +142,7 @@ class FlowPosterior(Posterior):
         return torch.cat(parts).numpy()
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        noise = rng.standard_normal((len(self) * size, len(self.names)))
+        noise = rng.standard_normal((len(self) * size, len(self.prior.names)))
         rows = np.arange(len(self)).repeat(size)
         theta = self.frame.physical(self._apply(TruncatedFlow.from_noise, noise, rows))
         theta = 2 * theta - theta.clip(*self.unstretched)
@@ -153,7 +153,7 @@ class FlowPosterior(Posterior):
     def _images(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Points theta (m, d) and their mirror images in the frame, and each one's row of theta."""
         origins = np.arange(len(theta))
-        for i in range(len(self.names)):
+        for i in range(len(self.prior.names)):
             below, above = theta.copy(), theta.copy()
             below[:, i] = 2 * self.low[i] - theta[:, i]
             above[:, i] = 2 * self.high[i] - theta[:, i]

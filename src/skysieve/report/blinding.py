@@ -17,6 +17,7 @@ import numpy as np
 from skysieve.errors import InputError
 from skysieve.io.fields import Fields
 from skysieve.io.fingerprints import PixelSample, fingerprints, recognised
+from skysieve.io.memory import is_in_memory
 from skysieve.report.words import systematics_pass
 from skysieve.simulations.observations import Observed
 from skysieve.stage import Job
@@ -57,7 +58,8 @@ def refuse_reference(run: RunFolder, observed: Observed) -> None:
 
 
 def _normalised(files: str | list[str] | None) -> list[str]:
-    return [os.path.normpath(file) for file in ([files] if isinstance(files, str) else files or ())]
+    listed = [files] if isinstance(files, str) else files or []
+    return [os.path.normpath(file) for file in listed if not is_in_memory(file)]
 
 
 def register(run: RunFolder, job: Job) -> None:

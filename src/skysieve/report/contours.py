@@ -9,19 +9,13 @@ import numpy as np
 from getdist import MCSamples
 from matplotlib.axes import Axes
 
-from skysieve.report.style import short
-
-
-def _hard_limits(x: np.ndarray) -> list[float | None]:
-    """The ends at which samples stop abruptly, as at the edge of a prior or of a constraint."""
-    ends = np.array([x.min(), x.max()])
-    tails = np.abs(ends - np.quantile(x, [0.05, 0.95])) / x.std()  # a Gaussian's are 1 to 2
-    return [end if tail < 0.7 else None for end, tail in zip(ends, tails, strict=True)]
+from skysieve.inference.fitted import hard_limits
+from skysieve.report.style import symbol
 
 
 def _estimator(*columns: np.ndarray) -> MCSamples:
     names = ["x", "y"][: len(columns)]
-    ranges = {name: _hard_limits(x) for name, x in zip(names, columns, strict=True)}
+    ranges = {name: hard_limits(x).tolist() for name, x in zip(names, columns, strict=True)}
     # Scott's rule, in standard deviations. GetDist's own choice takes four times as long.
     width = min(1.1 * len(columns[0]) ** (-1 / (4 + len(columns))), 0.9)
     settings = {"smooth_scale_1D": width, "smooth_scale_2D": width, "fine_bins_2D": 96}
@@ -50,8 +44,8 @@ def draw_marginal(
 ) -> None:
     """Contours of two columns of `samples` (m, d), or the density if `pair` names one twice."""
     x, y = samples[:, pair].T
-    if any(np.ptp(v) <= 1e-11 * np.abs(v).max() for v in (x, y)):
-        return  # a constant, up to rounding, has no density
+    if not all(np.ptp(v) > 1e-11 * np.abs(v).max() for v in (x, y)):
+        return  # a constant, up to rounding, has no density, and nor has NaN
     if pair[0] != pair[1]:
         draw_contours(ax, x, y, colour, filled)
     else:
@@ -66,7 +60,7 @@ def label_marginal(
 ) -> None:
     """Name the axes of `draw_marginal`, and mark the true values (d,)."""
     a, b = pair
-    ax.set(xlabel=short(names[a]), ylabel=short(names[b]) if a != b else "density")
+    ax.set(xlabel=symbol(names[a]), ylabel=symbol(names[b]) if a != b else "density")
     if truth is not None:
         ax.axvline(truth[a], color="black", linewidth=0.8)
         if a != b:

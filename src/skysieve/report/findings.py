@@ -14,10 +14,13 @@ from skysieve.checks.robustness import Recovery
 from skysieve.checks.suites import Suite
 from skysieve.checks.trust import past_the_simulations
 from skysieve.checks.validation import SHOWN_PREDICTIONS, Predictions
-from skysieve.errors import SamplingError
+from skysieve.errors import InputError, SamplingError
+from skysieve.inference.assumptions import Assumptions
 from skysieve.inference.chains import Chain
+from skysieve.inference.constraints import Constraint, as_statement, constraints_of
+from skysieve.inference.model_comparison import Tension
 from skysieve.inference.posterior import DRAWS, Diagnostics
-from skysieve.inference.summary import Summary
+from skysieve.inference.summary import TABLE, Summary
 from skysieve.progress import track
 from skysieve.recipes.budget import Budget, error_budget, explained
 from skysieve.recipes.model import Model
@@ -61,7 +64,7 @@ class Marginalised:
         return replace(self, budget=budget, samples_without=np.nan * self.samples_without)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Finding:
     """One observation, judged and fitted. A result is one field, or all of them together."""
 
@@ -110,6 +113,15 @@ class Finding:
     prior_std: np.ndarray
     marginalised: Marginalised | None
     """None if the run marginalises no systematics. Otherwise the constraints at `cut` do."""
+    quotes: dict[int, dict[str, list[Constraint]]]
+    """For each result that has a chain, each parameter at 68% and 95%."""
+    assumes_more: bool
+    """Whether the constraints have fixed values, derived parameters' priors or other experiments.
+    The posteriors at each rung, the budget and the breakdown never do."""
+    alone: np.ndarray | None
+    """(draws, k) of the shown result without the run's other experiments. None if it has none."""
+    tensions: dict[str, Tension]
+    """With each of those."""
     blind: bool = False
 
     def blinded(self) -> "Finding":
@@ -120,6 +132,9 @@ class Finding:
             constraints={key: np.nan * values for key, values in self.constraints.items()},
             merit=np.nan * self.merit,
             chains={},
+            quotes={},
+            alone=None,
+            tensions={},
             beyond=[""] * len(self.beyond),
             breakdown=None,
             predictive=self.predictive and self.predictive.blinded(),
@@ -131,42 +146,80 @@ class Finding:
             blind=True,
         )
 
+    def __repr__(self) -> str:
+        parts = [self.verdict, *([] if self.diagnosis.passes else [self.diagnosis])]
+        lines = (
+            as_statement(name, str(c[0])) for name, c in self.quotes.get(self.shown, {}).items()
+        )
+        return "\n".join([*map(repr, parts), *lines])
+
 
 class _Constraints:
     """Each result's constraints at its `cut`. The first few get a chain and a MAP too."""
 
     def __init__(self, quote: Quote, cut: np.ndarray, rng: np.random.Generator) -> None:
-        estimator, observed, design = quote.model.estimator, quote.observed, quote.plain.design
-        prior, usable = design.prior, np.flatnonzero(cut.any(1))
-        empty = np.full((len(cut), 2, len(prior.all_names)), np.nan)
-        self.table, self.merit = Summary(prior, empty, empty[:, 0]).table(), empty[:, 0, 0].copy()
+        estimator, design, assumed = (
+            quote.model.estimator,
+            quote.plain.design,
+            quote.plain.assumptions,
+        )
+        prior, usable = assumed.quoted, np.flatnonzero(cut.any(1)).tolist()
+        self.columns = [*map(prior.shown.index, design.prior.all_names)]
+        """Where the parameters of a finding stand in a chain."""
+        self.table = {key: np.full((len(cut), len(self.columns)), np.nan) for key in TABLE}
+        self.merit, self.beyond = np.full(len(cut), np.nan), np.full(len(cut), "", object)
         self.chains, self.sampling = dict[int, Chain](), dict[int, Diagnostics]()
-        self.plane, self.beyond = design.plane, np.full(len(cut), "", object)
-        for row in usable[:MAX_CHAINS].tolist():
-            posterior = quote.marginal(
-                estimator.for_publication(estimator(observed, cut[[row]], [row]))
-            )
+        self.plane = [name for name in design.plane if name not in prior.fixed]
+        for row in usable[:MAX_CHAINS]:
+            whole = estimator.for_publication(quote.whole(cut[[row]], [row], assumed))
+            posterior = quote.marginal(whole, prior)
             with suppress(SamplingError):
                 summary = posterior.summary(DRAWS, rng)
-                log_p = posterior.log_prob(summary.samples[..., : len(prior.names)])
+                log_p = posterior.log_prob(summary.samples[..., : len(prior.columns)])
                 self.chains[row] = Chain(summary.samples[0], log_p[0])
-                self._enter(np.array([row]), summary)
+                self._enter([row], summary)
             self.sampling[row] = posterior.diagnostics
+            self.beyond[row] = past_the_simulations(whole)[0]
         for start in track(range(MAX_CHAINS, len(usable), 256), "drawing posteriors"):
             rows = usable[start : start + 256]
-            u = quote.marginal(estimator(observed, cut[rows], rows)).draw(5 * estimator.draws, rng)
-            samples = prior.with_derived(prior.physical(u))
+            whole = quote.whole(cut[rows], rows, assumed)
+            u = quote.marginal(whole, prior).draw(5 * estimator.draws, rng)
+            samples = prior.table(prior.physical(u), prior.shown)
             self._enter(rows, Summary(prior, samples, np.nan * samples[:, 0]))
-        if prior.boundaries and len(usable):
-            self.beyond[usable] = past_the_simulations(estimator(observed, cut[usable], usable))
+            self.beyond[rows] = past_the_simulations(whole)
         for values in (self.merit, *self.table.values()):
             values[self.beyond != ""] = np.nan
         self.chains = {row: chain for row, chain in self.chains.items() if not self.beyond[row]}
+        self.quotes = {
+            row: constraints_of(chain.samples, prior) for row, chain in self.chains.items()
+        }
 
-    def _enter(self, rows: np.ndarray, summary: Summary) -> None:
-        self.merit[rows] = summary.figure_of_merit(self.plane)
+    def _enter(self, rows: list[int], summary: Summary) -> None:
+        with suppress(InputError):  # fixed values may leave the plane empty, or degenerate
+            self.merit[rows] = summary.figure_of_merit(self.plane)
         for key, values in summary.table().items():
-            self.table[key][rows] = values
+            self.table[key][rows] = values[:, self.columns]
+
+
+def _with_experiments(
+    quote: Quote, row: int, rng: np.random.Generator
+) -> tuple[np.ndarray | None, dict[str, Tension]]:
+    """`Finding.alone` and `Finding.tensions`."""
+    assumed, cut, tensions = quote.plain.assumptions, quote.cut[[row]], {}
+    if not assumed.external:
+        return None, {}
+    for name, other in assumed.external.items():
+        with suppress(SamplingError):
+            tensions[name] = quote.tension(cut, row, assumed, other)
+    return _samples(quote, cut[0], row, replace(assumed, external={}), rng), tensions
+
+
+def _samples(
+    quote: Quote, cut: np.ndarray, row: int, assumed: Assumptions, rng: np.random.Generator
+) -> np.ndarray:
+    prior = assumed.quoted
+    u = quote.marginal(quote.whole(cut[None], [row], assumed), prior).draw(DRAWS, rng)[0]
+    return prior.table(prior.physical(u), assumed.prior.all_names)
 
 
 def _predictions(model: Model, observed: Observed, rng: np.random.Generator) -> Predictions | None:
@@ -176,7 +229,7 @@ def _predictions(model: Model, observed: Observed, rng: np.random.Generator) -> 
     prior, rows = model.design.prior, rng.permutation(len(observed))[:SHOWN_PREDICTIONS]
     cut = np.tile(model.design.cuts.rungs[-1], (len(rows), 1))
     u = model.estimator(observed, cut, rows).draw(2 * model.estimator.draws, rng)
-    return Predictions.of(prior, observed.truth[rows], prior.physical(u))
+    return Predictions.of(observed.truth[rows], prior.physical(u))
 
 
 def _recover(model: Model, observed: Observed, rng: np.random.Generator) -> Recovered | None:
@@ -230,22 +283,30 @@ def examine(
     shown = int(np.argsort(verdict.p_value, kind="stable")[(len(observed) - 1) // 2])
     cut, field = cuts[shown], observed.data.take([shown])
 
-    def samples(cut: np.ndarray, of: Model = model) -> np.ndarray:
-        u = of.draws(observed, shown, cut, DRAWS, "figures")[:, : len(prior.names)]
-        return prior.with_derived(prior.physical(u))
+    def samples(cut: np.ndarray) -> np.ndarray:
+        return prior.with_derived(
+            prior.physical(model.draws(observed, shown, cut, DRAWS, "figures"))
+        )
 
     by_rung = np.array([samples(rung) for rung in rungs])
-    quoted = np.nan * by_rung[0]
+    quoted, alone, tensions = np.nan * by_rung[0], None, dict[str, Tension]()
     if cut.any() and not found.beyond[shown]:
-        quoted = found.chains[shown].samples if shown in found.chains else samples(cut, quote.model)
-    plain_cut, marginalised = Quote.of(model, observed, systematics=False).cut[shown], None
+        chain, assumed = found.chains.get(shown), model.assumptions
+        quoted = (
+            chain.samples[:, found.columns] if chain else _samples(quote, cut, shown, assumed, rng)
+        )
+        alone, tensions = _with_experiments(quote, shown, rng)
+    plain = Quote.of(model, observed, systematics=False)
+    plain_cut, marginalised = plain.cut[shown], None
     if quote.model is not model:
         marginalised = Marginalised(
             quote.model.verdict(observed),
             quote.limits,
             error_budget(model, observed, shown, cut) if np.isfinite(quoted).all() else None,
             plain_cut,
-            samples(plain_cut) if plain_cut.any() else np.nan * quoted,
+            _samples(plain, plain_cut, shown, model.assumptions, rng)
+            if plain_cut.any()
+            else np.nan * quoted,
         )
     diagnosis, suite = explained(model, observed, verdict, shown), None
     if (anomaly := diagnosis.anomaly) is not None:
@@ -265,7 +326,7 @@ def examine(
         merit=found.merit,
         chains=found.chains,
         sampling=found.sampling,
-        doubts=quote.doubts(cuts, default=True),
+        doubts=quote.doubts(cuts, True, other_prior=not model.assumptions.is_only_a_prior),
         beyond=list(found.beyond),
         shown=shown,
         diagnosis=diagnosis,
@@ -285,4 +346,8 @@ def examine(
         channels=design.channel_titles,
         prior_std=prior.with_derived(prior.reference).std(0),
         marginalised=marginalised,
+        quotes=found.quotes,
+        assumes_more=not model.assumptions.is_only_a_prior,
+        alone=alone,
+        tensions=tensions,
     )

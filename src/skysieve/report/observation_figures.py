@@ -15,7 +15,21 @@ from skysieve.errors import InputError
 from skysieve.report import style
 from skysieve.report.contours import draw_marginal, label_marginal
 from skysieve.report.findings import Finding
-from skysieve.report.style import BLUE, GREEN, GREY, ORANGE, RED, panels, short, styled
+from skysieve.report.style import (
+    ALONE,
+    AS_THEY_ARE,
+    BLUE,
+    GREEN,
+    GREY,
+    OTHERS,
+    QUOTED,
+    RED,
+    UNTRUSTED,
+    panels,
+    short,
+    styled,
+    symbol,
+)
 from skysieve.report.words import label_of_test
 
 MAX_CHANNELS = 8
@@ -94,11 +108,11 @@ def p_values(verdict: Verdict, unit: str) -> Figure:
         for (i, j), value in np.ndenumerate(p if len(x) <= 10 else p[:0]):
             colour = "white" if value < 0.004 else "black"
             right.text(j, i, f"{value:.2g}", ha="center", va="center", size=8, color=colour)
-        right.set_yticks(range(len(p)), [*map(label_of_test, verdict.tests)])
+        right.set_yticks(range(len(p)), [short(label_of_test(t)) for t in verdict.tests])
         right.set_xlim(-0.5, len(x) - 0.5)
     else:
         for test, p in zip(verdict.tests, np.moveaxis(verdict.test_p_values, 2, 0), strict=True):
-            right.plot(x, (p <= ALPHA).mean(0), ".-", linewidth=1, label=label_of_test(test))
+            right.plot(x, (p <= ALPHA).mean(0), ".-", linewidth=1, label=short(label_of_test(test)))
         right.plot(x, (verdict.p_values <= ALPHA).mean(0), "o-", color="black", label="all tests")
         right.axhline(ALPHA, color=RED, linestyle="--", linewidth=1)
         right.set(ylabel="share of fields with p ≤ 0.05", ylim=(-0.02, 1.02))
@@ -111,10 +125,13 @@ def corner(
     names: Sequence[str],
     truth: np.ndarray | None,
 ) -> Figure:
-    """A corner plot. Each of `sets` is a label, samples (m, d), a colour and whether to fill."""
-    sets = [entry for entry in sets if np.isfinite(entry[1]).all()]
+    """A corner plot. Each of `sets` is a label, samples (m, d), a colour and whether to fill.
+
+    A set has NaN for a parameter that it lacks.
+    """
+    sets = [entry for entry in sets if np.isfinite(entry[1]).any()]
     d = min(len(names), MAX_CORNER)
-    size = min(max(10.0, 1.15 * d), 2.0 + 1.7 * d)
+    size = min(max(10.0, 1.15 * d), 2.0 + 1.4 * d)
     figure = Figure(figsize=(max(size, 5), size), layout="constrained")
     axes = figure.subplots(d, d, squeeze=False, sharex="col")
     for (i, j), ax in np.ndenumerate(axes):
@@ -135,36 +152,100 @@ def corner(
     return figure
 
 
+def _title(cut: np.ndarray, unit: str) -> str:
+    return style.rung_title(cut[0], unit) if len(set(cut)) == 1 else "each probe's own cut"
+
+
+def _result(finding: Finding) -> tuple[str, np.ndarray, str, bool]:
+    """The quoted posterior, as a set of `corner`."""
+    doubted, title = (
+        bool(finding.doubts[finding.shown]),
+        _title(finding.cut[finding.shown], finding.unit),
+    )
+    label = "NOT trusted" if doubted else "the result"
+    label += f": {'with systematics, ' * bool(finding.marginalised)}{title}"
+    return label, finding.quoted, UNTRUSTED if doubted else QUOTED, True
+
+
+def _plain_cut(finding: Finding) -> np.ndarray:
+    """The default cut (n_probes,) for the simulations as they are."""
+    return finding.marginalised.cut_without if finding.marginalised else finding.cut[finding.shown]
+
+
+@styled
+def quoted_posterior(finding: Finding) -> Figure:
+    """A corner plot of the result, beside what it would be without its allowances."""
+    own, unit, finest, sets = finding.marginalised, finding.unit, finding.verdict.scales[-1], []
+    without = "without systematics, " * bool(own)
+    if own:
+        sets.append(
+            (without + _title(own.cut_without, unit), own.samples_without, AS_THEY_ARE, False)
+        )
+    if finding.alone is not None:
+        sets.append(("without other experiments", finding.alone, ALONE, False))
+    sets.append(_result(finding))
+    if (_plain_cut(finding) != finest).any():
+        label = f"NOT trusted: {without}{style.rung_title(finest, unit)}"
+        sets.append((label, finding.samples[-1], UNTRUSTED, False))
+    if not any(np.isfinite(samples).all() for _, samples, *_ in sets):
+        raise InputError("There is nothing to draw: it is blinded, or a sampler failed.")
+    return corner(sets, finding.names + finding.derived, finding.truth)
+
+
 @styled
 def posteriors_against_scale(finding: Finding) -> Figure:
-    """The posterior at three scale cuts, in pairs of parameters (CAMELS paper, Figure 4)."""
+    """The result, and the posterior at three cuts, in pairs of parameters (CAMELS Figure 4)."""
     if np.isnan(finding.samples).any():
         raise InputError("There is nothing to draw: it is blinded, or a sampler failed.")
     scales, names = finding.verdict.scales, finding.names
     d = min(len(names), MAX_CORNER)
     pairs = [(min(i, max(d - 2, 0)), min(i + 1, d - 1)) for i in range(0, d, 2)]
     figure, axes = panels(len(pairs), 4, 3.6 if d > 2 else 5.2, 3.5)
-    rungs = dict(zip(three_rungs(len(scales))[::-1], (BLUE, ORANGE, GREY), strict=False))
+    limit, sets = _plain_cut(finding).min(), []
+    trusted = int((scales <= limit).sum())
+    is_result = (
+        not (finding.marginalised or finding.assumes_more)
+        and np.ptp(finding.cut[finding.shown].clip(max=1e30)) == 0
+    )
+    # The coarsest, the finest that is trusted, and the finest of all.
+    for j in sorted(
+        {0, max(trusted - 1, 0), len(scales) - 1}
+        if trusted < len(scales)
+        else three_rungs(len(scales))
+    ):
+        title = style.rung_title(scales[j], finding.unit)
+        if j >= trusted:
+            sets.append((f"NOT trusted: {title}", finding.samples[j], UNTRUSTED, False))
+        elif not (is_result and scales[j] == limit):
+            sets.append(
+                (
+                    title,
+                    finding.samples[j],
+                    AS_THEY_ARE if scales[j] == limit else OTHERS[len(sets)],
+                    False,
+                )
+            )
+    sets += [_result(finding)] * bool(np.isfinite(finding.quoted).all())
     for ax, pair in zip(axes, pairs, strict=True):
-        for j, colour in reversed(rungs.items()):
-            draw_marginal(ax, finding.samples[j], pair, colour)
+        for _, samples, colour, filled in sets:
+            draw_marginal(ax, samples, pair, colour, filled)
         label_marginal(ax, names, pair, finding.truth)
-    style.legend_above(figure, {style.rung_title(scales[j], finding.unit): rungs[j] for j in rungs})
+    style.legend_above(figure, {label: colour for label, _, colour, _ in sets}, 2)
     return figure
 
 
-def tightening(
-    samples: np.ndarray,
-    scales: np.ndarray,
-    trusted_scale: float,
-    names: Sequence[str],
-    unit: str,
-    truth: np.ndarray | None,
-) -> Figure:
-    """Each parameter's 68% and 95% intervals at each rung, from samples (n_scales, m, d)."""
+def tightening(finding: Finding) -> Figure:
+    """Each parameter's 68% and 95% intervals at each rung, beside the result's 68%."""
+    samples, scales, unit, truth = (
+        finding.samples,
+        finding.verdict.scales,
+        finding.unit,
+        finding.truth,
+    )
+    names, trusted_scale = finding.names + finding.derived, _plain_cut(finding).min()
     figure, axes = panels(len(names), 3, 3.4, 2.6)
     q = np.quantile(samples, [0.025, 0.16, 0.5, 0.84, 0.975], axis=1)
-    colours = [BLUE if k <= trusted_scale else RED for k in scales]
+    colours = [AS_THEY_ARE if k <= trusted_scale else UNTRUSTED for k in scales]
     for i, (ax, name) in enumerate(zip(axes, names, strict=True)):
         x = style.rung_axis(ax, scales, unit)
         ax.vlines(x, q[0, :, i], q[4, :, i], colours, linewidth=1)
@@ -172,5 +253,9 @@ def tightening(
         ax.plot(x, q[2, :, i], "_", color="white", markersize=5)
         if truth is not None:
             ax.axhline(truth[i], color="black", linewidth=0.8)
-        ax.set_ylabel(short(name))
+        if np.isfinite(result := finding.quoted[:, i]).all():
+            ax.axhspan(
+                *np.quantile(result, [0.16, 0.84]), color=_result(finding)[2], alpha=0.2, lw=0
+            )
+        ax.set_ylabel(symbol(name))
     return figure

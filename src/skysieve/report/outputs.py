@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 
 from skysieve.errors import InputError
-from skysieve.inference.chains import chain_files
+from skysieve.inference.chains import chain_files, safe_names
+from skysieve.inference.constraints import LEVELS, latex_table
 from skysieve.recipes.model import Model
 from skysieve.report import blinding, page
 from skysieve.report.findings import Finding, examine
@@ -17,14 +18,25 @@ from skysieve.store.run_folder import RunFolder
 REPORT, RESULTS = "report.html", "results.json"
 
 
+def _table(finding: Finding, labels: Mapping[str, str]) -> str:
+    rows = [(labels[name], [c.latex for c in each]) for name, each in finding.quotes[0].items()]
+    warning = ", NOT trusted" * bool(finding.doubts[0])
+    return latex_table([f"{level:.0%} limits{warning}" for level in LEVELS], rows)
+
+
 def _files(model: Model, run: RunFolder, findings: Mapping[str, Finding]) -> dict[str, bytes]:
     results = describe(model, run.manifest["counts"], findings)
     results["configuration_hash"] = blinding.configuration_hash(run)
     files = {RESULTS: to_json(results)}
-    files[REPORT] = page.render(model, results, findings, run).encode()
+    html, figures = page.render(model, results, findings, run)
+    files |= {REPORT: html.encode(), **figures}
+    words = safe_names(findings)
+    for name, finding in findings.items():
+        if len(finding.cut) == 1 and finding.quotes:
+            files[f"tables/{words[name]}.tex"] = _table(finding, results["labels"]).encode()
     for name, roots in chain_roots(findings).items():
         for i, root in roots.items():
-            files |= chain_files(root, findings[name].chains[i], model.design.prior)
+            files |= chain_files(root, findings[name].chains[i], model.assumptions.quoted)
     return files
 
 

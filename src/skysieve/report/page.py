@@ -1,5 +1,6 @@
 """The report: one HTML file that needs no network."""
 
+import base64
 import html
 import json
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from skysieve.geometry import Cuts
+from skysieve.inference.chains import safe_names
 from skysieve.recipes.default import BASELINE, MARGINALISED
 from skysieve.recipes.model import Model
 from skysieve.report import observation_figures as figures
@@ -23,7 +24,7 @@ from skysieve.report import (
 )
 from skysieve.report.diagnosis_figure import where_it_is_wrong
 from skysieve.report.findings import Finding
-from skysieve.report.style import BLUE, GREY, RED, data_uri, house_style, rung_title
+from skysieve.report.style import house_style, rung_title, saved
 from skysieve.store.files import plain
 from skysieve.store.run_folder import RunFolder
 from skysieve.summaries.sky_notes import SkyNotes
@@ -39,25 +40,6 @@ def _is_clean(finding: Finding) -> bool:
     if suite and (suite.detected[-1] or (suite.biased is not None and suite.biased[-1])):
         return False
     return bool(finding.verdict.passes.mean() > 0.5)
-
-
-def _corner_sets(finding: Finding, cuts: Cuts) -> list[tuple[str, np.ndarray, str, bool]]:
-    """The result, and the simulations as they are: at their own default cut, and with none."""
-    cut, finest, own = finding.cut[finding.shown], cuts.ladder[-1], finding.marginalised
-
-    def title(cut: np.ndarray) -> str:
-        return rung_title(cut[0], finding.unit) if len(set(cut)) == 1 else "each probe's own cut"
-
-    doubted, sets = bool(finding.doubts[finding.shown]), []
-    label = f"{'with systematics, ' * bool(own)}{title(cut)}: {'not ' * doubted}trusted"
-    without, plain_cut = ("without, ", own.cut_without) if own else ("", cut)
-    if own:
-        sets.append((without + title(plain_cut), own.samples_without, GREY, False))
-    sets.append((label, finding.quoted, RED if doubted else BLUE, True))
-    if (plain_cut != finest).any():
-        label = f"{without}{rung_title(finest, finding.unit)}: not trusted"
-        sets.append((label, finding.samples[-1], RED, False))
-    return [entry for entry in sets if np.isfinite(entry[1]).all()]
 
 
 def _breakdown_figures(finding: Finding, survey: Survey | None) -> dict[str, Figure]:
@@ -88,19 +70,17 @@ def _sky_figures(model: Model, notes: SkyNotes) -> dict[str, Figure]:
     return drawn
 
 
-def _observation_figures(finding: Finding, cuts: Cuts, survey: Survey | None) -> dict[str, Any]:
-    scales, unit, truth = finding.verdict.scales, finding.unit, finding.truth
+def _observation_figures(finding: Finding, survey: Survey | None) -> dict[str, Figure]:
+    scales, unit = finding.verdict.scales, finding.unit
     names, diagnosis = finding.names + finding.derived, finding.diagnosis
     drawn = {"p_values": figures.p_values(finding.verdict, unit)}
     if np.isfinite(finding.pictures[-1]).any():
         drawn["pictures"] = figures.pictures(finding.pictures, scales, unit, finding.channels)
-    if sets := _corner_sets(finding, cuts):
-        drawn["corner"] = figures.corner(sets, names, truth)
+    if np.isfinite(finding.quoted).all() or np.isfinite(finding.samples[-1]).all():
+        drawn["corner"] = figures.quoted_posterior(finding)
     if len(scales) > 1 and np.isfinite(finding.samples).all():
-        own = finding.marginalised
-        limit = (own.cut_without if own else finding.cut[finding.shown]).min()
         drawn["scales"] = figures.posteriors_against_scale(finding)
-        drawn["tightening"] = figures.tightening(finding.samples, scales, limit, names, unit, truth)
+        drawn["tightening"] = figures.tightening(finding)
     if not diagnosis.passes and (diagnosis.causes or diagnosis.anomaly is not None):
         drawn["diagnosis"] = where_it_is_wrong(finding)
     if finding.predictive is not None:
@@ -111,8 +91,7 @@ def _observation_figures(finding: Finding, cuts: Cuts, survey: Survey | None) ->
         drawn["recovery"] = validation_figures.recovery_of_truth(finding.recovery)
     if finding.predictions is not None and np.isfinite(finding.predictions.truth).all(0).any():
         drawn["predictions"] = run_figures.predicted_against_true(finding.predictions, names)
-    drawn |= _breakdown_figures(finding, survey)
-    return {key: data_uri(figure) for key, figure in drawn.items()}
+    return drawn | _breakdown_figures(finding, survey)
 
 
 def _run_figures(model: Model) -> dict[str, Figure]:
@@ -150,44 +129,71 @@ def _suite_figures(findings: Mapping[str, Finding]) -> dict[str, Figure]:
     return drawn
 
 
+def _words(name: str, finding: Finding, results: Mapping[str, Any]) -> dict[str, Any]:
+    warnings, found = words.warning_lines(name, results), results["observations"][name]
+    has_table = len(finding.cut) == 1 and bool(finding.quotes)
+    doubt = [f"NOT to be quoted: {found['doubt']}."] * (has_table and bool(found["doubt"]))
+    return {
+        "name": name,
+        "found": found,
+        "several": len(finding.verdict.p_value) > 1,
+        "passes": _is_clean(finding) and not warnings,
+        "is_map": finding.pictures[0].ndim > 2,
+        "has_truth": finding.truth is not None,
+        "has_table": has_table,
+        "sentence": words.verdict_sentence(name, results),
+        "shown": finding.shown,
+        "causes": words.cause_lines(name, results),
+        "explanation": words.explanation_sentence(name, results),
+        "warnings": doubt + warnings,
+        "constraints": words.constraint_lines(name, results),
+        "limits": words.limit_lines(name, results),
+        "remarks": words.remarks(name, results),
+        "sampling": words.sampling_sentence(name, finding.shown, results),
+        "predictive": finding.predictive and f"{finding.predictive.p_value:.2g}",
+    }
+
+
+def template(name: str) -> jinja2.Template:
+    loader = jinja2.PackageLoader("skysieve.report", ".")
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    return environment.get_template(f"{name}.html.jinja")
+
+
+def embedded(figure: Figure, path: str, files: dict[str, bytes]) -> dict[str, str]:
+    """For the page's `figure` macro. Its PDF joins `files`, at `path`."""
+    content = saved(figure)
+    files[path] = content["pdf"]
+    return {
+        "source": "data:image/png;base64," + base64.b64encode(content["png"]).decode(),
+        "pdf": path,
+    }
+
+
 def render(
     model: Model, results: Mapping[str, Any], findings: Mapping[str, Finding], run: RunFolder
-) -> str:
-    notes = model.sky.result
-    with house_style():
-        observations = [
-            {
-                "name": name,
-                "found": results["observations"][name],
-                "several": len(finding.verdict.p_value) > 1,
-                "passes": _is_clean(finding),
-                "is_map": finding.pictures[0].ndim > 2,
-                "has_truth": finding.truth is not None,
-                "sentence": words.verdict_sentence(name, results),
-                "shown": finding.shown,
-                "causes": words.cause_lines(name, results),
-                "explanation": words.explanation_sentence(name, results),
-                "caution": words.caution(name, results),
-                "constraints": words.constraint_lines(name, results),
-                "remarks": words.remarks(name, results),
-                "sampling": words.sampling_sentence(name, finding.shown, results),
-                "predictive": finding.predictive and f"{finding.predictive.p_value:.2g}",
-                "figures": _observation_figures(
-                    finding, model.design.cuts, notes.survey if notes else None
-                ),
-            }
-            for name, finding in findings.items()
-        ]
+) -> tuple[str, dict[str, bytes]]:
+    """The page, and each of its figures as a PDF, by path."""
+    notes, files, folders = model.sky.result, dict[str, bytes](), safe_names(findings)
+
+    def embed(drawn: Mapping[str, Figure], folder: str) -> dict[str, dict[str, str]]:
+        paths = (f"{folder}/{key.replace(' ', '_')}.pdf" for key in drawn)
+        return {
+            key: embedded(drawn[key], path, files) for key, path in zip(drawn, paths, strict=True)
+        }
+
+    with house_style(model.design.labels):
+        observations = []
+        for name, finding in findings.items():
+            drawn = _observation_figures(finding, notes.survey if notes else None)
+            shown = {"figures": embed(drawn, f"figures/{folders[name]}")}
+            observations.append(_words(name, finding, results) | shown)
         drawn = _run_figures(model) | _suite_figures(findings)
-        drawn |= _sky_figures(model, notes) if notes else {}
-        images = {key: data_uri(figure) for key, figure in drawn.items()}
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("skysieve.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
+        images = embed(drawn | (_sky_figures(model, notes) if notes else {}), "figures")
     stated = {key: value for key, value in run.manifest["configuration"].items() if value != {}}
-    return environment.get_template("report.html.jinja").render(
+    text = template("report").render(
         results=results,
         observations=observations,
         figures=images,
@@ -214,7 +220,9 @@ def render(
         channels=model.design.cuts.channels,
         configuration=json.dumps(plain(stated), indent=2, ensure_ascii=False),
         versions=run.libraries,
+        assumes_more=not model.assumptions.is_only_a_prior,
     )
+    return text, files
 
 
 def with_unblindings(page: str, results: Mapping[str, Any]) -> str:

@@ -7,11 +7,27 @@ from skysieve.checks.breakdown import Breakdown
 from skysieve.errors import InputError
 from skysieve.report.findings import Finding
 from skysieve.report.observation_figures import corner
-from skysieve.report.style import BLUE, GREEN, GREY, ORANGE, legend_above, panels, short, styled
+from skysieve.report.style import (
+    AS_THEY_ARE,
+    OTHERS,
+    QUOTED,
+    SPECTRA,
+    UNTRUSTED,
+    legend_above,
+    panels,
+    short,
+    styled,
+    symbol,
+)
 from skysieve.survey.redshifts import mean_evolution
 from skysieve.survey.survey import Survey
 
-COLOURS = (ORANGE, GREEN, "#8e5fa8", "#8c564b", "#d16ba5", "#b5a722", "#17a2b0", GREY)
+
+def _colour(finding: Finding) -> str:
+    """Of the maps' posterior in a breakdown, which has no systematics or other experiments."""
+    if finding.doubts[finding.shown]:
+        return UNTRUSTED
+    return AS_THEY_ARE if finding.marginalised or finding.assumes_more else QUOTED
 
 
 def _breakdown(finding: Finding, model: str = "maps") -> Breakdown:
@@ -34,7 +50,10 @@ def maps_against_spectra(finding: Finding, probe: int = -1, most: int = 11) -> F
     shown = np.sort(np.argsort(width * ~np.isin(names, finding.derived), kind="stable")[:most])
     maps, spectra = found.samples[:, probe][..., shown]
     label = short(found.probes[probe])
-    sets = [(f"{label}: spectra", spectra, ORANGE, False), (f"{label}: maps", maps, BLUE, True)]
+    sets = [
+        (f"{label}: spectra", spectra, SPECTRA, False),
+        (f"{label}: maps", maps, _colour(finding), True),
+    ]
     truth = None if finding.truth is None else finding.truth[shown]
     return corner(sets, [names[i] for i in shown], truth)
 
@@ -44,8 +63,8 @@ def probes_apart(finding: Finding, model: str = "maps") -> Figure:
     """Each probe alone and all combined, for "maps" or "spectra" (DES paper, Figures 14, B.4)."""
     found = _breakdown(finding, model)
     *alone, joined = zip(found.probes, found.samples[found.models.index(model)], strict=True)
-    sets = [(short(name), x, c, False) for (name, x), c in zip(alone, COLOURS, strict=False)]
-    sets.append((short(joined[0]), joined[1], BLUE, True))
+    sets = [(short(name), x, c, False) for (name, x), c in zip(alone, OTHERS, strict=False)]
+    sets.append((short(joined[0]), joined[1], _colour(finding), True))
     return corner(sets, finding.names + finding.derived, finding.truth)
 
 
@@ -56,7 +75,7 @@ def credible_intervals(finding: Finding) -> Figure:
     figure, axes = panels(len(names), 4, 2.6, 0.9 + 0.35 * len(found.probes))
     low, high = np.quantile(found.samples, [0.16, 0.84], axis=2)
     y = -np.arange(len(found.probes))
-    colours = (BLUE, ORANGE)
+    colours = (_colour(finding), SPECTRA)
     for i, (ax, name) in enumerate(zip(axes, names, strict=True)):
         for m, samples in enumerate(found.samples):
             ax.hlines(y - 0.25 * m, low[m, :, i], high[m, :, i], colours[m], linewidth=2)
@@ -64,7 +83,7 @@ def credible_intervals(finding: Finding) -> Figure:
         if finding.truth is not None:
             ax.axvline(finding.truth[i], color="black", linewidth=0.8)
         ax.set_yticks(y, [short(probe) * (i % 4 == 0) for probe in found.probes], fontsize=8)
-        ax.set(xlabel=short(name), ylim=(y[-1] - 0.7, 0.5))
+        ax.set(xlabel=symbol(name), ylim=(y[-1] - 0.7, 0.5))
         ax.locator_params(axis="x", nbins=4)
     legend_above(figure, dict(zip(found.models, colours, strict=False)))
     return figure
@@ -88,4 +107,15 @@ def alignment_by_bin(finding: Finding, survey: Survey) -> Figure:
     if finding.truth is not None and np.isfinite(finding.truth[columns]).all():
         truth = amplitudes(finding.truth[None])[0]
     names = [f"A_IA in bin {i + 1}" for i in range(len(sources))]
-    return corner([("the posterior", amplitudes(finding.quoted), BLUE, True)], names, truth)
+    return corner(
+        [
+            (
+                "the posterior",
+                amplitudes(finding.quoted),
+                UNTRUSTED if finding.doubts[finding.shown] else QUOTED,
+                True,
+            )
+        ],
+        names,
+        truth,
+    )

@@ -13,7 +13,7 @@ from skysieve.checks.suites import Suite
 from skysieve.checks.trust import has_learned
 from skysieve.checks.validation import Gains
 from skysieve.geometry import Cuts
-from skysieve.inference.chains import safe_names
+from skysieve.inference.chains import label_of, safe_names
 from skysieve.inference.estimator import PosteriorEstimator
 from skysieve.inference.npe_or_nle import NPEorNLE
 from skysieve.parameters.support import cut_sentence
@@ -106,6 +106,17 @@ def chain_roots(findings: Mapping[str, Finding]) -> dict[str, dict[int, str]]:
     }
 
 
+def _quotes(finding: Finding, name: str) -> dict[str, list[str | None]]:
+    """For each result that has a chain, one parameter as a paper would quote it."""
+    each = [finding.quotes.get(row, {}).get(name) for row in range(len(finding.cut))]
+    return {
+        "kind": [found[0].kind if found else None for found in each],
+        "text": [str(found[0]) if found else None for found in each],
+        "text95": [str(found[1]) if found else None for found in each],
+        "latex": [found[0].latex if found else None for found in each],
+    }
+
+
 def _observation(finding: Finding, cuts: Cuts, roots: dict[int, str]) -> Results:
     """One value of each result for one field, and a list for several."""
     verdict, names = finding.verdict, finding.names + finding.derived
@@ -115,8 +126,10 @@ def _observation(finding: Finding, cuts: Cuts, roots: dict[int, str]) -> Results
     trusted = np.isfinite(finding.constraints["mean"][:, 0]) & (np.array(doubts) == "")
     constraints = {
         name: {key: values[pick, i] for key, values in finding.constraints.items()}
+        | {key: values[pick] for key, values in _quotes(finding, name).items()}
         for i, name in enumerate(names)
     }
+    truth = finding.truth
     return {
         "n_fields": finding.n_fields,
         "blind": finding.blind,
@@ -137,6 +150,11 @@ def _observation(finding: Finding, cuts: Cuts, roots: dict[int, str]) -> Results
         "cut": named[pick],
         "cut_name": words[pick],
         "constraints": None if finding.blind else constraints,
+        "truth": None if truth is None else dict(zip(names, truth, strict=True)),
+        "tensions": {
+            name: _pick(one, "sigmas", "error", "p_value", "names")
+            for name, one in finding.tensions.items()
+        },
         "figure_of_merit": None if finding.blind else finding.merit[pick],
         "chains": list(roots.values()),
         "sampling": [
@@ -242,6 +260,9 @@ def describe(model: Model, counts: Mapping[str, Any], findings: Mapping[str, Fin
         "parameters": prior.names,
         "derived": list(prior.derived),
         "plane": model.design.plane,
+        "priors": model.assumptions.describe(),
+        "labels": {name: label_of(name, prior) for name in prior.shown},
+        "external": {name: one.names for name, one in model.assumptions.external.items()},
         "prior_cut": cut_sentence(prior) or None,
         "learned": has_learned(validation),
         **_calibration(model),

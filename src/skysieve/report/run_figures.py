@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from skysieve.checks.coverage import LEVELS, Coverage
 from skysieve.checks.validation import Predictions
 from skysieve.report import style
-from skysieve.report.style import BLUE, GREY, ORANGE, panels, short, styled
+from skysieve.report.style import BLUE, GREY, ORANGE, panels, styled, symbol
 
 
 @styled
@@ -24,7 +24,7 @@ def predicted_against_true(predictions: Predictions, names: Sequence[str]) -> Fi
         ends = [min(truth.min(), np.nanmin(low[i])), max(truth.max(), np.nanmax(high[i]))]
         ax.plot(ends, ends, color="black", linewidth=0.8)
         rmse = np.sqrt(np.nanmean((predictions.mean[:, i] - truth) ** 2))
-        ax.set(xlabel=f"true {short(names[i])}", ylabel="inferred", title=f"RMSE {rmse:.2g}")
+        ax.set(xlabel=f"true {symbol(names[i])}", ylabel="inferred", title=f"RMSE {rmse:.2g}")
     return figure
 
 

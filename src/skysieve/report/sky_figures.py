@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from skysieve.geometry.pixels import Pixels, coordinates
 from skysieve.geometry.sphere import beam
-from skysieve.report.style import GREY, panels, styled
+from skysieve.report.style import GREY, panels, short, styled, symbol
 from skysieve.survey.survey import Survey
 
 SMOOTHING_ARCMIN = 20.0
@@ -48,7 +48,7 @@ def sky_maps(survey: Survey, maps: np.ndarray) -> Figure:
         cmap = "RdBu_r" if is_kappa else "viridis"
         image = ax.imshow(picture, cmap, colours, origin="lower", extent=extent)
         figure.colorbar(image, ax=ax, shrink=0.7)
-        ax.set_title(f"{name}, {title}")
+        ax.set_title(f"{short(name)}, {title}")
         ax.set_axis_off()
     figure.suptitle(
         f"{footprint.area:.0f} deg² at nside {footprint.nside}. Equatorial north is up and east is "
@@ -65,6 +65,6 @@ def source_bias(points: Sequence[Mapping[str, float]], biases: np.ndarray) -> Fi
     x, y = ([point[name] for point in points] for name in ("Omega_m", "sigma_8"))
     for i, ax in enumerate(axes):
         dots = ax.scatter(x, y, 10, biases[:, i], vmin=biases.min(), vmax=biases.max())
-        ax.set(xlabel="Omega_m", ylabel="sigma_8", title=f"source bin {i + 1}")
+        ax.set(xlabel=symbol("Omega_m"), ylabel=symbol("sigma_8"), title=f"source bin {i + 1}")
     figure.colorbar(dots, ax=axes, label="source bias")
     return figure

@@ -1,11 +1,12 @@
 """The colours, layout and axes that all figures share."""
 
-import base64
 import io
-import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any, ParamSpec
 
 import matplotlib as mpl
@@ -14,14 +15,24 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.mathtext import MathTextParser
 
-from skysieve.report.words import printable
+from skysieve.inference.chains import latex, quiet_getdist
+from skysieve.progress import printable
 
 P = ParamSpec("P")
 BLUE, ORANGE, RED, GREEN, GREY = "#1f6fb2", "#d9822b", "#b3261e", "#2e7d4f", "#777777"
+QUOTED, UNTRUSTED, AS_THEY_ARE, ALONE, SPECTRA = BLUE, RED, GREY, "#8e5fa8", ORANGE
+"""A posterior's colour says what it is: the result, not to be quoted, without systematics, without
+other experiments, or from the spectra alone."""
+
+OTHERS = ("#17a2b0", "#8c564b", "#d16ba5", "#b5a722", GREEN, "#444444", "#7fb8e6", "#c9a27e")
+"""For sets that have none of those roles, such as probes."""
+
+_LABELS: ContextVar[Mapping[str, str] | None] = ContextVar("labels", default=None)
 
 SETTINGS: Any = {
-    "text.parse_math": False,  # users' names stay text, whatever dollar signs they hold
+    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
     "font.size": 10,
     "axes.titlesize": 10,
     "axes.spines.top": False,
@@ -31,20 +42,20 @@ SETTINGS: Any = {
 }
 
 
-def _not_from_getdist(record: logging.LogRecord) -> bool:
-    return record.module != "mcsamples"
-
-
 @contextmanager
-def house_style() -> Iterator[None]:
-    """Our settings, whatever the user's, and no warnings about glyphs or GetDist's grids."""
-    with matplotlib.style.context(["default", SETTINGS]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        logging.getLogger().addFilter(_not_from_getdist)
-        try:
+def house_style(labels: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Our settings, whatever the user's, and the LaTeX `labels` that they gave to parameters."""
+    before = _LABELS.set(labels or _LABELS.get())
+    try:
+        with (
+            matplotlib.style.context(["default", SETTINGS]),
+            warnings.catch_warnings(),
+            quiet_getdist(),
+        ):
+            warnings.filterwarnings("ignore", "Glyph .* missing from font")
             yield
-        finally:
-            logging.getLogger().removeFilter(_not_from_getdist)
+    finally:
+        _LABELS.reset(before)
 
 
 def styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
@@ -60,10 +71,10 @@ def panels(count: int, columns: int, width: float, height: float) -> tuple[Figur
     return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
 
 
-def legend_above(figure: Figure, colours: Mapping[str, str]) -> None:
+def legend_above(figure: Figure, colours: Mapping[str, str], columns: int = 3) -> None:
     """One legend for all the panels, from each label's colour."""
     lines = [Line2D([], [], color=colour, linewidth=3) for colour in colours.values()]
-    figure.legend(lines, list(colours), loc="outside upper center", ncols=3, fontsize=8)
+    figure.legend(lines, list(colours), loc="outside upper center", ncols=columns, fontsize=8)
 
 
 def with_unit(label: str, unit: str) -> str:
@@ -80,8 +91,25 @@ def band_axis(ax: Axes, upper_edges: np.ndarray, unit: str, is_entry: bool) -> n
 
 
 def short(name: str, most: int = 28) -> str:
+    """Users' text, which stays text whatever dollar signs it holds."""
     name = printable(name)
-    return name if len(name) <= most else name[: most - 1] + "…"
+    return (name if len(name) <= most else name[: most - 1] + "\N{HORIZONTAL ELLIPSIS}").replace(
+        "$", r"\$"
+    )
+
+
+@lru_cache(256)
+def _can_draw(label: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return "$" not in label and bool(MathTextParser("path").parse(f"${label}$"))
+    return False
+
+
+def symbol(name: str) -> str:
+    """A parameter's label in LaTeX, or its name where matplotlib cannot draw that."""
+    guess = latex(name) if re.fullmatch(r"[A-Za-z]\w{0,27}", name, re.ASCII) else ""
+    label = (_LABELS.get() or {}).get(name, guess)
+    return f"${label}$" if label and _can_draw(label) else short(name)
 
 
 def rung_label(k: float) -> str:
@@ -105,7 +133,10 @@ def rung_colours(n: int) -> np.ndarray:
     return colours
 
 
-def data_uri(figure: Figure) -> str:
-    content = io.BytesIO()
-    figure.savefig(content, format="png", dpi=130, metadata={"Software": None})
-    return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
+def saved(figure: Figure) -> dict[str, bytes]:
+    """As "png" and "pdf". Neither has a date, so a rerun gives the same bytes."""
+    png, pdf = io.BytesIO(), io.BytesIO()
+    figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
+    figure.set_layout_engine("none")  # it is laid out now, and that is half the work
+    figure.savefig(pdf, format="pdf", dpi=200, metadata={"CreationDate": None})
+    return {"png": png.getvalue(), "pdf": pdf.getvalue()}

@@ -6,13 +6,12 @@ from itertools import combinations
 import numpy as np
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
 
 from skysieve.geometry.harmonics import healpix
 from skysieve.geometry.pixels import Pixels
 from skysieve.report import style
 from skysieve.report.observation_figures import MAX_CHANNELS
-from skysieve.report.style import BLUE, GREEN, GREY, ORANGE, RED, panels, short, styled
+from skysieve.report.style import BLUE, GREEN, GREY, ORANGE, RED, panels, short, styled, symbol
 from skysieve.survey.redshifts import Z
 from skysieve.survey.survey import Survey
 
@@ -39,7 +38,7 @@ def parameter_design(theta: np.ndarray, names: Sequence[str]) -> Figure:
     figure, axes = panels(len(pairs), 3, 3.3, 3.0)
     for ax, (a, b) in zip(axes, pairs, strict=True):
         ax.plot(theta[:10000, a], theta[:10000, b], ".", color=BLUE, markersize=2)
-        ax.set(xlabel=short(names[a]), ylabel=short(names[b]))
+        ax.set(xlabel=symbol(names[a]), ylabel=symbol(names[b]))
     return figure
 
 
@@ -77,9 +76,6 @@ def spectra_under_cuts(spectra: np.ndarray, cuts: Sequence[str], channels: Seque
             ax.plot(ell, cl, color=colour, linewidth=1.1, label=label)
         ax.set(xscale="log", yscale="log", title=short(name), xlabel="multipole")
         ax.set_ylim(1e-4 * np.median(raw), 3 * raw.max())
-        for axis in (ax.xaxis, ax.yaxis):
-            axis.set_major_formatter("{x:g}")  # the default is mathtext, which is switched off
-            axis.set_minor_formatter(NullFormatter())
-    axes[0].set_ylabel("C_l")
+    axes[0].set_ylabel(r"$C_\ell$")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
     return figure

@@ -6,7 +6,6 @@ from itertools import combinations
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter
 
 from skysieve.checks.predictive import Predictive
 from skysieve.checks.robustness import MAX_OFFSET, MAX_SHIFT, Robustness
@@ -15,7 +14,7 @@ from skysieve.report import style
 from skysieve.report.contours import draw_marginal, label_marginal
 from skysieve.report.findings import Recovered
 from skysieve.report.observation_figures import MAX_CHANNELS
-from skysieve.report.style import BLUE, GREEN, GREY, RED, panels, short, styled
+from skysieve.report.style import BLUE, GREEN, GREY, RED, panels, short, styled, symbol
 from skysieve.summaries.statistics import Family
 
 MAX_REALISATIONS = 15
@@ -63,7 +62,7 @@ def _shifts_in_plane(ax: Axes, found: Robustness, rung: int) -> None:
     ax.plot(0, 0, "+", color="black", markersize=9)
     for i, shift in enumerate(shifts):
         ax.plot(*shift.offset[:2], "o", color=f"C{i}")
-    ax.set(xlabel=f"shift of {short(found.plane[0])}", ylabel=f"shift of {short(found.plane[1])}")
+    ax.set(xlabel=f"shift of {symbol(found.plane[0])}", ylabel=f"shift of {symbol(found.plane[1])}")
     ax.locator_params(axis="x", nbins=4)
 
 
@@ -124,26 +123,28 @@ def _draw_series(ax: Axes, found: Predictive, rows: np.ndarray, unit: str) -> No
     is_power, is_entry = label.family == Family.POWER, label.family == Family.ENTRIES
     values = np.vstack([found.predicted[:, rows], found.observed[rows]])
     if is_power:
-        values = np.exp(values.clip(-600, 600))
+        values = np.exp(values.clip(-600, 600)) / (1 if found.relative else found.modes[rows])
     elif not (found.relative or is_entry):
         values = np.tanh(values)
     low, median, high, observed = values
     used = found.used[rows]
-    x = style.band_axis(ax, np.array([found.labels[i].band[1] for i in rows]), unit, is_entry)
+    if is_entry:
+        x = style.band_axis(ax, np.array([found.labels[i].band[1] for i in rows]), unit, is_entry)
+    else:
+        x = found.centres[rows]
+        ax.set(xscale="log", xlabel=found.abscissa)
     ax.fill_between(x, low, high, color=BLUE, alpha=0.2, linewidth=0)
     ax.plot(x, median, color=BLUE, linewidth=1)
     ax.plot(x[used], observed[used], "o", color="black", markersize=4)
     ax.plot(x[~used], observed[~used], "o", color=GREY, markerfacecolor="white", markersize=4)
     absolute, relative = label.name, "observed - predicted, in atanh"
     if is_power:
-        absolute, relative = "variance in the band [map unit²]", "observed / predicted"
+        absolute, relative = found.spectrum, "observed / predicted"
     elif is_entry:
         absolute, relative = "value", "(observed - predicted) / σ"
     ax.set_ylabel(relative if found.relative else absolute)
     if is_power and not found.relative:
         ax.set_yscale("log")
-        ax.yaxis.set_major_formatter("{x:g}")  # the default is mathtext, which is switched off
-        ax.yaxis.set_minor_formatter(LogFormatter())
 
 
 @styled

@@ -8,14 +8,12 @@ import numpy as np
 
 from skysieve.checks.goodness import TYPICAL
 from skysieve.checks.ranks import PROBES_AGREE
+from skysieve.inference.constraints import as_statement
+from skysieve.progress import printable
 from skysieve.recipes.quote import OLD_RUN, UNSAFE
 
 Results = Mapping[str, Any]
-
-
-def printable(text: str) -> str:
-    """Users' text without the control characters that a terminal would act on."""
-    return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
+MAX_TENSION = 3.0
 
 
 def label_of_test(name: str) -> str:
@@ -119,7 +117,7 @@ def plus_minus(value: float, error: float) -> str:
 
 
 def constraint_lines(name: str, results: Results) -> list[str]:
-    """Mean and standard deviation at the default cut, where there is one verdict."""
+    """Each parameter at the default cut, or why there are none."""
     found = results["observations"][name]
     hidden = "Blinded: the parameters stay hidden until `skysieve unblind`."
     if isinstance(found["passes"], list):
@@ -139,7 +137,7 @@ def constraint_lines(name: str, results: Results) -> list[str]:
         return [hidden]
     if not found["chains"]:
         return [f"No constraints are given, since {found['doubt']}."]
-    lines = [f"{p} = {plus_minus(c['mean'], c['std'])}" for p, c in found["constraints"].items()]
+    lines = [as_statement(p, c["text"]) for p, c in found["constraints"].items()]
     return lines + [f"NOT to be quoted: {found.get('doubt')}."] * bool(found.get("doubt"))
 
 
@@ -154,18 +152,61 @@ def _marginalised_sentence(found: Results) -> str:
     return text
 
 
-def remarks(name: str, results: Results) -> list[str]:
-    """Where the cut is not the trusted scale, and what the other checks find."""
+def _information(found: Results, results: Results) -> str:
+    """At the finest rung that the result uses in full."""
+    cut = min(0.0 if k == "off" else float(k) for k in found["cut"].values())
+    if (rung := _rung(results, cut)) < 0:
+        return ""
+    bits = (results["systematics"] or results)["coverage"]["information_bits"][rung]
+    where = f"At {results['scale_names'][rung]}".replace("At no cut", "With no cut")
+    return f"{where}, a typical simulation gains {bits:.1f} bits over the prior."
+
+
+def limit_lines(name: str, results: Results) -> list[str]:
+    """What limits one result: its cut, the systematics, the priors and the simulations."""
     found, lines = results["observations"][name], []
-    if isinstance(found["passes"], bool) and found["cut"]:
-        safe = [k or "off" for k in _trusted(found)]
-        if marginalised := found.get("systematics"):
-            safe = list((marginalised["safe_cut"] or found["cut"]).values())
-            lines.append(_marginalised_sentence(found))
-        if list(found["cut"].values()) != safe:
-            lines.append(f"The contaminations limit the posterior to {found['cut_name']}.")
-        if (p := (found["predictive"] or {}).get("p_value")) is not None and p <= 0.01:
-            lines.append(f"The posterior predictive check FAILS (p = {p:.2g}).")
+    if not (isinstance(found["passes"], bool) and found["cut"]):
+        return []
+    safe = [k or "off" for k in _trusted(found)]
+    if marginalised := found["systematics"]:
+        safe = list((marginalised["safe_cut"] or found["cut"]).values())
+        lines.append(_marginalised_sentence(found))
+    elif not found["passes"]:
+        lines.append(f"The verdict limits the posterior to {found['cut_name']}.")
+    if list(found["cut"].values()) != safe:
+        lines.append(f"The contaminations limit the posterior to {found['cut_name']}.")
+    kinds = {p: c["kind"] for p, c in (found["constraints"] or {}).items()}
+    if bounded := [
+        p for p, kind in kinds.items() if kind and kind.endswith(("limit", "unconstrained"))
+    ]:
+        lines.append(f"The prior bounds {', '.join(bounded)}, so that depends on its range.")
+    if (results["more_simulations"] or {}).get("would_help"):
+        lines.append("More simulations would probably tighten it.")
+    return [*lines, *filter(None, [_information(found, results)])]
+
+
+def warning_lines(name: str, results: Results) -> list[str]:
+    """The checks of one observation that fail, apart from its verdict."""
+    found, lines = results["observations"][name], []
+    p = (found["predictive"] or {}).get("p_value")
+    if isinstance(found["passes"], bool) and p is not None and p <= 0.01:
+        lines.append(f"The posterior predictive check FAILS (p = {p:.2g}).")
+    for other, tension in found["tensions"].items():
+        if tension["sigmas"] > MAX_TENSION:
+            lines.append(
+                f"It is in TENSION with the experiment “{other}”: do not trust their combination."
+            )
+    return [*lines, *filter(None, [caution(name, results)])]
+
+
+def remarks(name: str, results: Results) -> list[str]:
+    """What the other checks find."""
+    found = results["observations"][name]
+    lines = [
+        f"Combined with the experiment “{other}”, from which it differs by "
+        f"{one['sigmas']:.1f} ± {max(one['error'], 0.1):.1f} sigma."
+        for other, one in found["tensions"].items()
+    ]
     if isinstance(found["passes"], bool) and found["probes"]:
         own = ", ".join(f"{n} {one['p_value']:.2g}" for n, one in found["probes"].items())
         p = found["tests"][PROBES_AGREE][-1]
@@ -197,7 +238,9 @@ def sampling_sentence(name: str, row: int, results: Results) -> str:
 def systematics_sentence(results: Results) -> str:
     if not (found := results.get("systematics")):
         return OLD_RUN * results.get("predates_systematics", False)
-    names = ", ".join(dict.fromkeys(f"“{one['name']}”" for one in found["amplitudes"]))
+    kinds = {"listed": "the contamination "}
+    each = (f"{kinds.get(one['origin'], '')}“{one['name']}”" for one in found["amplitudes"])
+    names = ", ".join(dict.fromkeys(each))
     rungs, procedure = found["coverage"], found["procedure"]["coverage"]
     text = (
         f"The default posterior marginalises {names}. On held-out simulations that have them, it "
@@ -241,8 +284,8 @@ def danger_lines(results: Results) -> list[str]:
             i = max(rungs, key=c["shift"].__getitem__)
             where = f"at {results['scale_names'][i]}".replace("at no cut", "without a cut,")
             lines.append(
-                f"“{name}” is biased, yet undetected: {where} it shifts the {posterior} "
-                f"by {c['shift'][i]:.2f} ± {c['shift_error'][i]:.2f} sigma, and the "
+                f"The contamination “{name}” would bias a sky undetected: {where} it shifts the "
+                f"{posterior} by {c['shift'][i]:.2f} ± {c['shift_error'][i]:.2f} sigma, and the "
                 f"verdict stops {c['detected'][i]:.0%} of its fields."
             )
     return lines
@@ -355,11 +398,10 @@ def coverage_sentence(results: Results) -> str:
     test = f"on {coverage['n_simulations']} held-out simulations (p = {coverage['p_value']:.2g})"
     if coverage["names"] != results["parameters"]:
         test = f"for {', '.join(coverage['names'])} {test}"
-    gain = f"{coverage['information_bits'][-1]:.1f} bits"
     if coverage["passes"] and learning_sentence(results):
         return "Coverage says nothing here, since the prior itself would pass."
     if coverage["passes"]:
-        text = f"Coverage passes {test}. The finest scale gains {gain} over the prior."
+        text = f"Coverage passes {test}."
         alone = [(name, one["coverage"]) for name, one in results["probes"].items()]
         if failing := [f"{n} (p = {c['p_value']:.2g})" for n, c in alone if not c["passes"]]:
             return f"{text} It FAILS for {', '.join(failing)} alone."
@@ -397,7 +439,11 @@ def terminal_summary(results: Results) -> str:
         lines += ["", verdict_sentence(name, results)]
         why = [f"Why: {line}." for line in cause_lines(name, results)[:1]]
         details = [*why, explanation_sentence(name, results), *constraint_lines(name, results)]
-        details += [*remarks(name, results), caution(name, results)]
+        details += [
+            *limit_lines(name, results),
+            *remarks(name, results),
+            *warning_lines(name, results),
+        ]
         lines += [f"  {line}" for line in details if line]
     if not results["observations"]:
         lines += ["", "No observation was listed. Judge one with `skysieve apply`."]

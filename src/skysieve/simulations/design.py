@@ -109,6 +109,12 @@ class Design:
     """The priors as they were stated, if they were cut."""
     amplitudes: Sequence[dict[str, Any]] | None = None
     """Of the systematics that it marginalises. None in a run from a release that had none."""
+    constants: dict[str, float] = field(default_factory=dict)
+    """Fixed parameters that the simulations do not vary."""
+    order: Sequence[str] = ()
+    """Of the parameters in users' samples, where it is not that of `priors`."""
+    quoted: dict[str, Any] = field(default_factory=dict)
+    """What the quoted posterior assumes beyond `prior`, as `Assumptions.stored` gives it."""
     own: UserParts = field(default_factory=UserParts)
     """The user's code. It is the one entry that is not stored."""
 
@@ -164,7 +170,15 @@ class Design:
     def prior(self) -> Prior:
         marginals = {name: marginal_of(*entry) for name, entry in self.priors.items()}
         boundaries = [Boundary(**entry) for entry in self.boundaries]
-        return Prior(marginals, self.constraints, self.derived, self.labels, boundaries)
+        return Prior(
+            marginals,
+            self.constraints,
+            self.derived,
+            self.labels,
+            boundaries,
+            self.constants,
+            self.order,
+        )
 
     @property
     def stated_prior(self) -> Prior:

@@ -8,10 +8,9 @@ import numpy as np
 from skysieve.config.analysis import Arrays, BoxGeometry, Camels, Config, Observation
 from skysieve.errors import InputError, suggest
 from skysieve.io import camels
-from skysieve.io.arrays import open_array
 from skysieve.io.fields import Fields
 from skysieve.io.headers import header_of
-from skysieve.io.memory import name_of
+from skysieve.io.memory import name_of, open_fields
 from skysieve.io.skies import open_skies
 from skysieve.io.views import merged
 from skysieve.parameters.priors import Marginal
@@ -74,9 +73,12 @@ class ArraySource(StoredSource):
     )
 
     def __init__(self, config: Config, arrays: Arrays, base: Path) -> None:
-        self.state_priors(config)
+        path, fixed = resolve(base, arrays.parameters), list(config.fixed)
+        columns = list(open_table(path, fixed, arrays.columns).values.T) if fixed else []
+        self.state_priors(config, dict(zip(fixed, columns, strict=True)))
         names = [*self.inferred, *self.marginalised]
-        self.table = table = open_table(resolve(base, arrays.parameters), names, arrays.columns)
+        self.table = table = open_table(path, names, arrays.columns)
+        self.other_names = table.other_names
         self.stored = self._open(config, arrays, base)
         self.stored.noise, self.stored.seed = arrays.noise or 0.0, config.seed
         self.check_independence, self.rows = arrays.check_independence, rows_of(self.stored, table)
@@ -97,7 +99,7 @@ class ArraySource(StoredSource):
         """The fields, with any axes (cosmology, realisation) merged."""
         assert config.geometry is not None
         files, sphere = resolve_files(base, arrays.fields), config.geometry.kind == "sphere"
-        array, path = open_skies(files)[0] if sphere else open_array(files), name_of(files)
+        array, path = open_skies(files)[0] if sphere else open_fields(files), name_of(files)
         shape, rows = tuple(getattr(array, "shape", ()) or ()), len(self.table.values)
         pairs = len(shape) > 2 and shape[0] % rows != 0 and shape[0] * shape[1] % rows == 0
         pairs = pairs and (rows == shape[0] * shape[1] or bool(header_of(array).per_file))
@@ -182,8 +184,8 @@ class CamelsSource(StoredSource):
             kind="box", side_mpc_h=camels.SIDE_MPC_H, dimensions=3 if settings.grid else 2
         )
         self.stored = self.lay_out(box, base, fields.array, fields.source)
-        self.state_priors(config)
-        if not self.inferred:
+        self.state_priors(config, table)
+        if not config.priors:
             known = camels.priors(settings.suite, [n for n in table if n not in self.marginalised])
             self.inferred = {name: Marginal(*entry) for name, entry in known.items()}
         names = [*self.inferred, *self.marginalised]
@@ -197,6 +199,7 @@ class CamelsSource(StoredSource):
         values = np.column_stack(list(table.values()))
         columns = [list(table).index(name) for name in names]
         self.theta, self.others = values[:, columns], np.delete(values, columns, 1)[self.ids]
+        self.other_names = [name for name in table if name not in names]
 
     def observation(self, entry: Observation) -> tuple[Fields, np.ndarray, np.ndarray]:
         """Another set's fields, their true inferred parameters (n, d), and their boxes (n,).

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from skysieve.errors import InputError
+from skysieve.io.memory import InMemory
 from skysieve.io.tables import MAX_CATEGORIES, Table, read_names
 from skysieve.simulations.split import MIN_SIMULATIONS
 from skysieve.streams import stream
@@ -142,7 +143,8 @@ def stated_groups(table: Table, groups: str, path: Path, n: int) -> np.ndarray:
     """The group (n,) of each field, from the column `groups` of `table` or else the file `path`."""
     labels = table.column(groups)
     if labels is None:
-        if not (path.is_file() or Path(str(path).rpartition(":")[0]).is_file()):
+        places = path, str(path).rpartition(":")[0]
+        if not (isinstance(path, InMemory) or any(Path(place).is_file() for place in places)):
             raise InputError(
                 f"simulations.groups: {groups!r} is no column of {table.path}, and there is no "
                 f"file {path}. The columns are {', '.join([*table.names, *table.unlisted])}."

@@ -10,12 +10,12 @@ import numpy as np
 from skysieve.config.analysis import Contaminated, Observation
 from skysieve.errors import InputError
 from skysieve.io.fields import Fields
-from skysieve.io.memory import in_memory
+from skysieve.io.memory import InMemory, in_memory
 from skysieve.io.tables import read_numbers
 from skysieve.simulations.copies import DistinctFields, find_originals
 from skysieve.simulations.design import Design
 from skysieve.simulations.field_set import FieldSet
-from skysieve.simulations.sources import Source, open_table, resolve_files
+from skysieve.simulations.sources import Source, open_table, resolve, resolve_files
 from skysieve.simulations.split import consecutive_boxes, named_boxes, rows_of
 
 TWINS = 32
@@ -30,6 +30,8 @@ class Observed:
     truth: np.ndarray | None
     together: bool
     """True for several fields of one universe."""
+    mean: bool = False
+    """True where the fields' mean summaries stand for one field, as in a forecast."""
     posteriors: dict[Any, Any] = field(default_factory=dict, compare=False)
     """Those of the fields together that have been asked for."""
 
@@ -49,11 +51,19 @@ def varies(truth: np.ndarray | None) -> bool:
 
 def _truth(design: Design, fields: Fields, parameters: Any, columns: Any) -> np.ndarray:
     names = design.prior.names
-    if isinstance(parameters, str | Path):
-        table = open_table(Path(parameters), names, columns)
+    given = parameters.values if isinstance(parameters, InMemory) else parameters
+    if columns or isinstance(given, str | Path) or hasattr(given, "keys"):
+        source = given if isinstance(given, str | Path) else InMemory("parameters", given)
+        table = open_table(
+            resolve(Path(), source) if isinstance(source, InMemory) else Path(source),
+            names,
+            columns,
+        )
         truth: np.ndarray = table.values[rows_of(fields, table)]
         return truth
     values = np.atleast_2d(in_memory(parameters))
+    if values.shape[1:] == (len(design.prior.columns),):  # with any constant columns
+        values = values[:, [*map(design.prior.columns.index, names)]]
     fits = values.shape[1:] == (len(names),) and len(values) and len(fields) % len(values) == 0
     if not fits or values.dtype.kind not in "fiu" or np.isinf(values).any():
         raise InputError(
@@ -75,6 +85,7 @@ def observe(
     opened = design.open(fields)
     together = together and len(opened) > 1
     truth = None if parameters is None else _truth(design, opened, parameters, columns)
+    groups = groups.values if isinstance(groups, InMemory) else groups
     if groups is None:
         boxes = consecutive_boxes(len(opened), design.box_size, _known(truth))
     else:

@@ -49,6 +49,7 @@ class Parameter:
     """(n_fields,)."""
     prior: Marginal | None
     """None for a nuisance parameter that is marginalised as it was simulated."""
+    name: str = ""
 
 
 class Simulations:
@@ -143,6 +144,7 @@ class Simulations:
         source, d = self.source, self.theta.shape[1]
         columns = [*source.parameters.T, *source.others.T]
         priors = [*self.design.prior.marginals.values(), *source.marginalised.values()]
+        names = dict(enumerate([*source.inferred, *source.marginalised, *source.other_names]))
 
         def role(i: int) -> Role:
             if i < d:
@@ -150,7 +152,7 @@ class Simulations:
             return Role.PER_FIELD if varies_within(self.groups, columns[i]).any() else Role.SHARED
 
         return [
-            Parameter(role(i), values, priors[i] if i < len(priors) else None)
+            Parameter(role(i), values, priors[i] if i < len(priors) else None, names.get(i, ""))
             for i, values in enumerate(columns)
         ]
 

@@ -1,6 +1,7 @@
 """Simulations that the run makes itself: by the built-in simulator, or by the user's."""
 
 import hashlib
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -33,11 +34,12 @@ class SimulatedSource(Source):
     first: Fields
 
     def draw(self, n: int, config: Config) -> None:
-        self.seed, inferred = config.seed, Prior(self.inferred, config.constraints, config.derived)
+        inferred = Prior(self.inferred, config.constraints, config.derived, fixed=self.constants)
+        self.seed = config.seed
         inferred.check()
         self.cluster = config.cluster
         self.prior, self.ids = inferred.joined(self.marginalised), np.arange(n)
-        # A stream for each name, so that the order of the priors does not change the fields.
+        # A stream for each name, so that neither their order nor a larger n changes a field.
         streams = [stream(self.seed, f"draw {name}") for name in self.prior.names]
         theta = np.empty((0, len(streams)))
         while len(theta) < n:
@@ -45,11 +47,18 @@ class SimulatedSource(Source):
             theta = np.vstack([theta, more[self.prior.allows(more)]])
         self.theta, self.others = theta[:n], np.empty((n, 0))
 
+    @abstractmethod
+    def key(self, n: int) -> Any:
+        """It changes whenever the first n simulations do."""
+
+    def verify(self) -> Any:
+        return self.key(len(self.theta))
+
     def frame(self) -> dict[str, Marginal]:
         return self.inferred
 
     def point(self, i: int) -> dict[str, float]:
-        return dict(zip(self.prior.names, self.theta[i].tolist(), strict=True))
+        return dict(zip(self.prior.names, self.theta[i].tolist(), strict=True), **self.constants)
 
     def simulate(self, i: int, purpose: str = "simulation") -> Any:
         """Simulation i, as an array of one field."""
@@ -84,6 +93,13 @@ class SimulatedSource(Source):
         proof = partial(self.field, 0) if isinstance(self, FunctionSource) else None
         step = int(np.clip(n // 1024, 1, self.first.batch_size))
         with folder.simulations(self.verify()) as path:
+            if (
+                not path.exists()
+                and (earlier := folder.earlier_simulations(n, self.key)) is not None
+            ):
+                with RowWriter(path, (n, *self.first.shape), self._dtype, 1) as writer:
+                    for start in range(writer.done, len(earlier), self.first.batch_size):
+                        writer.append(earlier[start : start + self.first.batch_size])
             each = Pass("simulating", self._rows, self.cluster, path.parent, proof)
             each.fill(RowWriter(path, (n, *self.first.shape), self._dtype, 1), step)
         fields = Fields.observed(open_array(path), self.first.shape, self.first.mask)
@@ -116,9 +132,8 @@ class FunctionSource(SimulatedSource):
                 "simulations would share one seed, and show no cosmic variance or noise. Draw the "
                 f"initial conditions (phases) and the noise from its `rng` argument. {OVERRIDE}"
             )
-        # It counts as changed if its first simulations change, or those at the prior's ends.
-        rows = {*range(min(n, 4)), *self.theta.argmin(0).tolist(), *self.theta.argmax(0).tolist()}
-        self.fingerprint = [hashlib.sha256(self.field(i).data).hexdigest() for i in sorted(rows)]
+        self._digests: dict[int, str] = {}
+        self.verify()
 
     def _is_random(self, i: int) -> bool:
         """Whether another generator changes simulation i. A few counts may be equal by chance."""
@@ -132,8 +147,13 @@ class FunctionSource(SimulatedSource):
             refuse_shared_phases(fields, self.ids, self.theta, self.kind, remedy)
         return fields
 
-    def verify(self) -> Any:
-        return [self.seed, self.fingerprint, self.prior.names, self.theta]
+    def key(self, n: int) -> Any:
+        """The simulator counts as changed if its first fields do, or those at the prior's ends."""
+        theta = self.theta[:n]
+        rows = sorted({*range(min(n, 4)), *theta.argmin(0).tolist(), *theta.argmax(0).tolist()})
+        for i in (i for i in rows if i not in self._digests):
+            self._digests[i] = hashlib.sha256(self.field(i).data).hexdigest()
+        return [self.seed, [self._digests[i] for i in rows], self.prior.names, theta]
 
 
 class LognormalSource(SimulatedSource):
@@ -145,9 +165,10 @@ class LognormalSource(SimulatedSource):
         geometry = BoxGeometry(kind="box", side_mpc_h=box.side)
         self.first = self.lay_out(geometry, Path(), np.zeros((1, *box.shape), "<f4"), "lognormal")
         self.simulator = lognormal.Lognormal(box, settings.depth_mpc_h)
-        self.fiducial = {**lognormal.FIDUCIAL, "baryons": settings.baryons}
+        self.state_priors(config)
+        self.fiducial = {**lognormal.FIDUCIAL, "baryons": settings.baryons, **self.constants}
         self._check_point(self.fiducial)
-        stated = {n: e.marginal() for n, e in (config.priors | config.marginalised).items()}
+        stated = self.inferred | self.marginalised
         for name, marginal in stated.items():
             self._check_point({name: self.fiducial.get(name, 0.0)})
             lognormal.check_limits(name, *marginal.quantile(np.array([1e-9, 1 - 1e-9])))
@@ -155,7 +176,8 @@ class LognormalSource(SimulatedSource):
             "Omega_m": Marginal("uniform", 0.1, 0.5),
             "sigma_8": Marginal("uniform", 0.6, 1.0),
         } | stated
-        names = list(config.priors) or [name for name in varied if name not in stated]
+        varied = {name: m for name, m in varied.items() if name not in self.constants}
+        names = list(self.inferred) or [name for name in varied if name not in stated]
         if not names:
             raise InputError("Every parameter is marginalised. List one under [priors].")
         self.inferred = {name: varied[name] for name in names}
@@ -172,8 +194,9 @@ class LognormalSource(SimulatedSource):
     def point(self, i: int) -> dict[str, float]:
         return self.fiducial | super().point(i)
 
-    def verify(self) -> Any:
-        return [self.seed, self.settings.model_dump(), self.prior.names, self.theta]
+    def key(self, n: int) -> Any:
+        settings = self.settings.model_dump() | {"n": n, **self.constants}
+        return [self.seed, settings, self.prior.names, self.theta[:n]]
 
     def mock(self, changes: Mapping[str, float], seed: int, n: int = 1) -> Iterator[np.ndarray]:
         """n maps (pixels, pixels) at the fiducial point with `changes`, none used in training."""

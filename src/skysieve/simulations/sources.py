@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,10 +16,11 @@ from skysieve.config.analysis import (
     SphereGeometry,
     VectorGeometry,
 )
-from skysieve.errors import InputError
+from skysieve.errors import InputError, suggest
 from skysieve.io.fields import Fields, is_packed, read_mask
+from skysieve.io.memory import InMemory
 from skysieve.io.sizes import check_box_side, check_pixel_size
-from skysieve.io.tables import Table, read_labels, read_numbers, read_table
+from skysieve.io.tables import Table, from_columns, read_labels, read_numbers, read_table
 from skysieve.io.views import unpacked
 from skysieve.parameters.priors import Marginal
 from skysieve.parameters.weights import in_thin_tail, own_marginal
@@ -44,6 +45,10 @@ class Source(ABC):
     others: np.ndarray
     """(n_fields, n_others) parameters that are known, but have no stated prior."""
 
+    other_names: Sequence[str] = ()
+    """Of `others`. One that is empty or missing has no name."""
+    constants: Mapping[str, float] = {}
+    """Fixed parameters that the simulations do not vary. Those that they vary are `inferred`."""
     redrawn: Sequence[str] = ()
     """Parameters that differ between a simulation's fields. `theta` has the first field's."""
     redrawn_from_prior = False
@@ -90,8 +95,21 @@ class Source(ABC):
         """The first few fields, or fewer if they are large."""
         return np.stack([self.field(i) for i in range(np.clip(2**20 // self.field(0).size, 1, 8))])
 
-    def state_priors(self, config: Config) -> None:
-        self.inferred = {name: entry.marginal() for name, entry in config.priors.items()}
+    def state_priors(self, config: Config, table: Mapping[str, np.ndarray] | None = None) -> None:
+        """A fixed parameter that varies in the `table` is inferred, over its simulated range."""
+        self.constants, marginals = dict(config.fixed), dict(config.marginals)
+        for name, value in config.fixed.items() if table is not None else ():
+            assert table is not None
+            if name not in table:
+                raise InputError(f"There is no parameter {name!r} to fix. {suggest(name, table)}")
+            if not np.allclose(table[name], table[name][0], 1e-7, 0):
+                marginals[name] = own_marginal(table[name])
+                del self.constants[name]
+            elif not np.isclose(table[name][0], value, 1e-6, 0):
+                raise InputError(
+                    f"{name} is fixed at {value:g}, but is {table[name][0]:g} in every simulation."
+                )
+        self.inferred = {name: marginals[name] for name in config.priors if name in marginals}
         self.marginalised = {name: entry.marginal() for name, entry in config.marginalised.items()}
 
     def lay_out_sphere(self, config: Config, base: Path, stored: Any, source: str) -> Fields:
@@ -168,6 +186,9 @@ class Source(ABC):
 
 
 def resolve(base: Path, location: str) -> Path:
+    """An object in memory is passed on. The readers of arrays take it for a file."""
+    if isinstance(location, InMemory):
+        return cast(Path, location)
     if any(letter < " " for letter in location):  # TOML reads "data\new.npy" with a line break
         raise InputError(f"The path {location!r} has a \\ in double quotes. Write it with /.")
     return base / Path(location).expanduser()
@@ -179,4 +200,6 @@ def resolve_files(base: Path, files: str | Sequence[str]) -> Path | list[Path]:
 
 
 def open_table(path: Path, names: Sequence[str], columns: Sequence[str] | None) -> Table:
-    return read_table(path, names) if columns is None else read_labels(path, names, columns)
+    if columns is not None:
+        return read_labels(path, names, columns)
+    return from_columns(path, names) if isinstance(path, InMemory) else read_table(path, names)

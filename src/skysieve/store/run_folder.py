@@ -2,12 +2,14 @@
 
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from skysieve import __version__
 from skysieve.errors import InputError
@@ -73,6 +75,26 @@ class RunFolder(OutputFolder):
         yield stage / "fields.npy"
         if unfinished:
             self.finish(stage, 1)
+
+    def _intact(self, name: str) -> Path | None:
+        """The folder of a stage of the committed model, if it is still as it was written."""
+        stage = self.path / "stages" / self.manifest.get("stages", {}).get(name, name)
+        record = _record(stage)
+        return stage if record and not _altered(stage, record) else None
+
+    def earlier_simulations(self, most: int, key: Callable[[int], Any]) -> np.ndarray | None:
+        """The fields that the run has, if they are the first n < `most`, whose key is `key(n)`."""
+        if (stage := self._intact("simulations")) is None or not (stage / "fields.npy").exists():
+            return None
+        fields = np.load(stage / "fields.npy", mmap_mode="r")
+        is_same = len(fields) < most and stage.name == f"simulations-{key_of([key(len(fields))])}"
+        return fields if is_same else None
+
+    def earlier(self, name: str, version: int) -> StageFiles | None:
+        """The files of the committed model's stage `name`, if they are of that `version`."""
+        is_current = self.manifest.get("records", {}).get(name, {}).get("version") == version
+        stage = self._intact(name) if is_current else None
+        return StageFiles(stage) if stage else None
 
     def kept(self, name: str, *depends_on: Any) -> Path:
         """A folder for what is too costly to delete when it is outdated."""

@@ -1,6 +1,7 @@
 """The files of one stage."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +20,8 @@ class StageFiles:
     """Reads and writes a stage's results by name. Nothing is pickled."""
 
     path: Path
+    earlier: Callable[[], "StageFiles | None"] = field(default=lambda: None, kw_only=True)
+    """Gives the files that this stage has in the run's last model, from which a fit may copy."""
 
     def _file(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"

@@ -205,28 +205,31 @@ class Networks(Stage):
         each = self._measure(data, members, self.cuts).swapaxes(0, 1)
         return {k: self.scaling[k](own) for k, own in zip(members, each, strict=True)}
 
-    def _gain(self, simulations: Simulations) -> tuple[float, float]:
-        """The share by which the first member lowers the errors on its fold, and its error.
-
-        It is that in the parameters or, if larger, in their products that tell modes apart.
-        """
+    def trial_estimates(self, simulations: Simulations) -> tuple[np.ndarray, ...]:
+        """Uncut summaries of the first fold, without that member's features and with. Then rows."""
         linear, groups, rng = self.linear, simulations.groups, stream(self.design.seed, "trial")
         rows = thin(linear.fitting_rows(simulations), groups, TRIAL_FIELDS, rng)
         data, held = FieldSet(simulations.fields, rows, True), simulations.fold[rows] == 0
         features = self._measure(data, [0], self.cuts[-1:])[:, 0, 0]
         node = len(linear.allowed) - 1
         x = np.hstack([linear.inputs_of(data, [0])(node, 0)[0], Scaling.fit(features)(features)])
-        truth = targets(self.design.frame.standardise(simulations.theta[rows[held]]))
-        before = linear(data)[held, node] - truth
-        after = linear.regress(simulations, rows[~held], x[~held], node)[0](x[held]) - truth
-        found, weights = [], simulations.flat_weights[rows[held]]
+        after = linear.regress(simulations, rows[~held], x[~held], node)[0](x[held])
+        return linear(data)[held, node], after, rows[held]
+
+    def _gain(self, simulations: Simulations) -> tuple[float, float]:
+        """The share by which the first member lowers the errors on its fold, and its error.
+
+        It is that in the parameters or, if larger, in their products that tell modes apart.
+        """
+        *estimates, rows = self.trial_estimates(simulations)
+        linear, truth = self.linear, targets(self.design.frame.standardise(simulations.theta[rows]))
+        before, after = (t - truth for t in estimates)
+        found, weights, groups = [], simulations.flat_weights[rows], simulations.groups[rows]
         modal = modal_columns(truth + after, truth[:, : linear.d])
         for part in filter(len, [np.arange(linear.d), modal]):
             old, new = before[:, part], after[:, part]
             for errors in (new, (old + new) / 2):
-                found.append(
-                    mean_and_error(-excess_error(errors, old), weights, groups[rows[held]])
-                )
+                found.append(mean_and_error(-excess_error(errors, old), weights, groups))
         gain, error = max(found)
         return float(gain), float(error)
 

@@ -16,10 +16,16 @@ from skysieve.simulations.design import Design
 from skysieve.simulations.field_set import FieldSet
 from skysieve.simulations.simulations import Simulations
 from skysieve.stage import Job, Notes, Stage
+from skysieve.store.files import key_of
 from skysieve.store.stage_files import StageFiles
 from skysieve.streams import stream
 from skysieve.summaries.flat_statistics import FlatStatistics
-from skysieve.summaries.measuring import cache_statistics
+from skysieve.summaries.measuring import (
+    cache_statistics,
+    extend_statistics,
+    field_marks,
+    places_among,
+)
 from skysieve.summaries.own import WithOwnStatistics, check_same_part, statistics_fingerprint
 from skysieve.summaries.preprocessing import Standardiser
 from skysieve.summaries.sphere_statistics import SphereStatistics
@@ -82,11 +88,15 @@ class Statistics(Stage):
             for s in self.labels
         ]
 
+    @property
+    def _definition(self) -> list[Any]:
+        design, own = self.design, statistics_fingerprint(self.design.own).astype("f4")
+        return [design.geometry, design.cuts.ladder, own, self._columns]
+
     def settings(self, job: Job) -> list[Any]:
         """Not the parameters or their prior."""
-        design, own = self.design, statistics_fingerprint(self.design.own).astype("f4")
-        layout = [design.geometry, design.cuts.ladder, own, self._columns]
-        return [job.simulations.digest, job.simulations.split.training, layout, design.seed]
+        training = job.simulations.split.training
+        return [job.simulations.digest, training, self._definition, self.design.seed]
 
     def thinned(self, rows: np.ndarray) -> np.ndarray:
         """`rows`, or as many of them as a closed-form fit can take."""
@@ -101,9 +111,21 @@ class Statistics(Stage):
 
     def fit(self, job: Job, files: StageFiles) -> Notes:
         fields, training = job.simulations.fields, job.simulations.split.training
-        rng = stream(self.design.seed, "preprocessing")
-        self.fixed.fit(fields, rng.permutation(training)[: self.fixed.fitting_fields], rng)
-        cache_statistics(files.table("statistics"), self.fixed, fields, job.config.cluster)
+        rng, table = stream(self.design.seed, "preprocessing"), files.table("statistics")
+        marks = field_marks(fields, key_of([self._definition, self.design.seed]))
+        earlier = files.earlier()
+        if (
+            earlier
+            and (places := places_among(marks, earlier.read("marks", np.ndarray))) is not None
+        ):
+            # The preprocessing stays too, since the statistics that are kept depend on it.
+            earlier.read_weights("scaling", self.scaling)
+            kept = earlier.read_table("statistics")
+            extend_statistics(table, kept, places, self.fixed, fields, job.config.cluster)
+        else:
+            self.fixed.fit(fields, rng.permutation(training)[: self.fixed.fitting_fields], rng)
+            cache_statistics(table, self.fixed, fields, job.config.cluster)
+        files.write("marks", marks)
         values = files.read_table("statistics")[self.thinned(training)]
         self.standardiser.fit(values, float(self.fixed.preprocessing.eps))
         files.write_weights("scaling", self.scaling)

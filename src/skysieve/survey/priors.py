@@ -109,7 +109,7 @@ class Parameters:
         absent += () if sources else (*ASTROPHYSICS[:3], "additive_shear")
         absent += () if lenses else ("b_2",)
         self = cls(fiducial, {}, [name for name in names if name.startswith(absent)])
-        stated = {n: entry.marginal() for n, entry in (config.priors | config.marginalised).items()}
+        stated = config.marginals | {n: e.marginal() for n, e in config.marginalised.items()}
         self.check(settings.fiducial)
         self.check_names([*stated, *settings.fixed])
         if both := stated.keys() & settings.fixed:

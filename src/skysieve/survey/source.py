@@ -118,7 +118,13 @@ class SurveySource(Source):
         self.confined |= {"b_2": lenses.tolist(), "additive_shear": lensing.tolist()}
         unseen = [name for name, channels in self.confined.items() if not on[channels].any()]
         usual = [n for n in marginals if n.startswith(INFERRED) and n not in unseen]
-        names = list(config.priors) or [n for n in usual if n not in config.marginalised]
+        if unvaried := config.fixed.keys() - marginals.keys():
+            raise InputError(
+                f"The mocks do not vary {min(unvaried)!r}. To simulate it at one value, use "
+                "`fixed` under [simulations]."
+            )
+        names = list(config.marginals) or [n for n in usual if n not in config.marginalised]
+        names += [name for name in config.fixed if name not in names]
         self.constraints = self.model.parameters.prior(config).constraints
         for name in (
             n
@@ -160,6 +166,7 @@ class SurveySource(Source):
             self._values[name] = marginals[name].quantile(levels.clip(1e-12, 1 - 1e-12))
         self.theta = self.parameters[::count]
         self.others = np.reshape([self._values[n] for n in self._nuisances], (-1, len(self.ids))).T
+        self.other_names = self._nuisances
 
     @property
     def box_size(self) -> int:

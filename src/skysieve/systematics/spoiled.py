@@ -158,9 +158,7 @@ class SpoiledSimulations(Simulations):
     @cached_property
     def parameters(self) -> list[Parameter]:
         d, priors = self.clean.theta.shape[1], [*self.design.prior.marginals.values()]
-        clean = [
-            Parameter(p.role, p.values[self.originals], p.prior) for p in self.clean.parameters
-        ]
+        clean = [replace(p, values=p.values[self.originals]) for p in self.clean.parameters]
         pairs = zip(self.theta.T[d:], priors[d:], strict=True)
         amplitudes = [Parameter(Role.INFERRED, v, prior) for v, prior in pairs]
         shapes = [Parameter(Role.PER_FIELD, shape[self.boxes], None) for shape in self._shapes]
