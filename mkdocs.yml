@@ -58,6 +58,10 @@ nav:
       - Systematics: systematics.md
       - Validation: validation.md
       - Python: python.md
+      - From a posterior to a paper: paper.md
+  - Real skies:
+      - Planck's CMB: planck.md
+      - DES Y3's lensing: des-y3.md
   - CAMELS and DES:
       - CAMELS: camels.md
       - DES and the sphere: sphere.md

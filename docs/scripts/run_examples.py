@@ -4,12 +4,10 @@ A block with a title is saved as that file, `sh` and `python` blocks are run, an
 `text` block must have been printed by the block before it, but for its numbers. Commands go through
 the command line's entry point in this process, which saves importing torch for each.
 
-FOLDER must be new. It keeps the reports, and the notebook's figures.
+FOLDER must be new. It keeps the reports, and the notebook with its outputs.
 """
 
-import ast
 import io
-import json
 import re
 import sys
 import tempfile
@@ -18,13 +16,15 @@ from contextlib import chdir, redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
-from matplotlib.figure import Figure
+import nbformat
+from nbclient import NotebookClient
 from pages import DOCS, Block, blocks
 
 from skysieve.cli import main as command_line
 
 FOLDERS = {
-    "first": ["first-analysis.md", "python.md", "tutorial.ipynb"],
+    "first": ["first-analysis.md", "python.md", "paper.md"],
+    "notebook": ["tutorial.ipynb"],
     "own": ["own-maps.md"],
 }
 """The pages of one folder share its run, and go in this order."""
@@ -69,30 +69,23 @@ def run_page(page: Path) -> None:
 
 
 def run_notebook(path: Path) -> None:
-    """As Jupyter does, it shows the value of each cell's last line."""
-    names = {}
-    for number, cell in enumerate(json.loads(path.read_text(encoding="utf-8"))["cells"]):
-        if cell["cell_type"] != "code":
-            continue
-        where = f"{path.name}, cell {number}"
-        tree = ast.parse("".join(cell["source"]).replace("%matplotlib inline", ""), where)
-        last = tree.body.pop().value if isinstance(tree.body[-1], ast.Expr) else None
-        exec(compile(tree, where, "exec"), names)
-        value = last and eval(compile(ast.Expression(last), where, "eval"), names)
-        if isinstance(value, Figure):
-            value.savefig(f"{path.stem}-{number}.png")
-        elif value is not None:
-            print(repr(value))
+    """In a Jupyter kernel of this Python. The copy with its outputs is kept."""
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, timeout=600, kernel_name="python3").execute()
+    nbformat.write(notebook, path.name)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    if not any("image/png" in output.get("data", {}) for output in outputs):
+        sys.exit(f"{path.name} showed no figure.")
 
 
 def run_all(root: Path) -> None:
     for folder, pages in FOLDERS.items():
         (root / folder).mkdir(parents=True)
         for page in pages:
-            start = time.process_time()
+            start = time.monotonic()
             with chdir(root / folder):
                 (run_page if page.endswith(".md") else run_notebook)(DOCS / page)
-            print(f"== {page}: {time.process_time() - start:.0f} s of CPU time", flush=True)
+            print(f"== {page}: {time.monotonic() - start:.0f} s", flush=True)
 
 
 if __name__ == "__main__":
