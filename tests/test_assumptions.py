@@ -1,6 +1,7 @@
 """Fixed values, other experiments, tension and Bayes factors, where the answers are exact."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,13 @@ from scipy import stats
 from toys import NOISE
 
 import skysieve
+from skysieve.config.priors import Changes
+from skysieve.config.reading import parse
+from skysieve.inference.assumptions import Assumptions, Simulated
+from skysieve.inference.constraints import constraints_of
+from skysieve.inference.external import open_external
 from skysieve.io.chains import read_chain
+from skysieve.parameters.priors import Boundary, Marginal, Prior
 
 SIGMA, INF = NOISE / 2, np.inf
 SKY = np.array([0.3, -0.1, 0.1, -0.4, 0.4, -0.2, 0.0, -0.5])  # a = 0.2 and b = -0.3
@@ -119,6 +126,7 @@ def test_the_likelihood_is_zero_beyond_the_simulations(vector_run):
         ({"priors": {"c": {"fixed": 0}}}, "'c' is not an inferred"),
         ({"external": {"x": gaussian([0, 0], 1, "ac")}}, "no parameter 'c'"),
         ({"external": {"x": gaussian([0, 0], 0)}}, "positive definite"),
+        ({"external": {"x": gaussian([67.4], 0.5, "a")}}, "Check its units"),
         ({"external": {"x": gaussian([0], 1)}}, "give 2 means"),
         ({"external": {"x": {"chain": "no/such"}}}, "There is no chain"),
         (
@@ -151,3 +159,42 @@ def test_both_kinds_of_chain_are_read_without_their_burn_in_or_any_code(tmp_path
         assert [*columns] == ["step", "S8"] and weights.tolist() == [2] * 140
         assert columns["step"].tolist() == [*range(30, 100)] * 2
     assert not (tmp_path / "sprung").exists()
+
+
+def test_nested_samples_lose_no_burn_in(tmp_path, rng):
+    x = rng.standard_normal((2000, 2))
+    chi2 = (x**2).sum(1)
+    rows = np.column_stack([np.ones(2000), chi2, x])[np.argsort(-chi2)]
+    np.savetxt(tmp_path / "nested.txt", rows, header="weight minuslogpost a b")
+    assert len(read_chain(tmp_path / "nested", None)[1]) == 2000
+
+
+def test_a_chain_may_wrap_round_a_periodic_parameter(rng):
+    prior = Prior({"phi": Marginal("periodic", 0, 2 * np.pi)})
+    chain = MCSamples(samples=rng.normal(0.1, 0.2, (8000, 1)) % (2 * np.pi), names=["phi"])
+    entry = parse(Changes, {"external": {"x": {"chain": chain}}}, "").external["x"]
+    other = open_external("x", entry, Path(), prior, [])
+    log_p = other.log_density(other.points({"phi": np.array([0.1, 2 * np.pi - 0.1])}, prior))
+    assert log_p == pytest.approx(stats.norm.logpdf([0, 0.2], 0, 0.2), abs=0.05)
+
+
+def test_a_value_is_fixed_only_among_the_simulations(rng):
+    theta = np.vstack(
+        [rng.uniform([-1, 0], [1, 1], (3000, 2)), rng.uniform([-0.1, -1], [0.1, 0], (300, 2))]
+    )
+    stated = Prior({"a": Marginal("uniform", -1, 1), "w": Marginal("uniform", 0, 1)})
+
+    def fixed_at(w, prior):
+        changes = parse(Changes, {"priors": {"w": {"fixed": w}}}, "")
+        return Assumptions(prior).changed(changes, None, Simulated(theta, {}), Path()).quoted
+
+    with pytest.raises(skysieve.InputError, match="beyond the simulations"):
+        fixed_at(-0.9, stated)
+    cut = stated.changed(boundaries=[Boundary(["w"], [-1.0], 0.0, 1.0)])
+    assert not fixed_at(0.0, cut).boundaries  # it would else be past the simulations
+
+
+def test_a_bounded_derived_parameter_is_a_limit(rng):
+    prior = Prior({"a": Marginal("normal", 0, 1)}, derived={"s": "2 * a"})
+    table = prior.with_derived(np.abs(rng.standard_normal((5000, 1))))
+    assert constraints_of(table, prior)["s"][1].kind == "upper limit"

@@ -74,7 +74,11 @@ def test_nothing_printed_or_written_shows_what_unblinding_reveals(original, fold
     for name, constraints in after["sky"]["constraints"].items():
         line = re.search(f"{name} = .*", printed).group()
         assert line not in shown
-        assert not any(f"{value:.12f}"[:9] in shown for value in constraints.values())
+        for value in constraints.values():
+            assert (
+                value == "interval"
+                or (f"{value:.12f}"[:9] if isinstance(value, float) else value) not in shown
+            )
     (record,) = results["unblindings"]
     assert record["configuration_hash"] == results["configuration_hash"]
     assert record["checks"]["coverage_passes"] == results["coverage"]["passes"]
@@ -89,10 +93,9 @@ def test_nothing_printed_or_written_shows_what_unblinding_reveals(original, fold
 
 
 def test_a_blind_section_has_no_figure_of_the_parameters(folder):
-    sections = (folder / "run/report.html").read_text().split("<h2>")
-    sky, _, mock = (re.findall('alt="(.*?)"', s) for s in sections[1:4])
-    assert sky == ["P-value against scale", "The posterior predictive check"]
-    assert "The posterior" in mock
+    sky, mock = ({path.stem for path in folder.glob(f"run/figures/{n}/*")} for n in ("sky", "mock"))
+    assert sky == {"p_values", "predictive"} and "corner" in mock
+    assert (folder / "run/report.html").read_text().count('alt="The posterior"') == 1
 
 
 @including("page")
@@ -126,6 +129,7 @@ def test_python_keeps_the_secret_under_any_name(folder):
         figures.posteriors_against_scale(finding)
     assert analysis.apply(sky, folder / "out")["observations"]["observation"]["constraints"] is None
     assert {p.name for p in (folder / "out").glob("[!.]*")} == {
+        "figures",
         "report.html",
         "results.json",
         "skysieve.json",

@@ -1,5 +1,6 @@
 import errno
 import json
+import re
 import subprocess
 import sys
 import tomllib
@@ -144,8 +145,9 @@ def test_a_small_demo_and_its_mocks(command, tmp_path, monkeypatch):
     monkeypatch.setattr(examples, "template", lambda name: text)
     status, printed, _ = command("demo", "--out", "demo")
     assert status == 0
-    assert "Omega_m = " in printed
-    assert "S_8 = " in printed
+    assert all(
+        re.search(rf"  {name} ([=<>]|is unconstrained)", printed) for name in ("Omega_m", "S_8")
+    )
     assert "keeps every contamination's shift" in printed
     results = json.loads((tmp_path / "demo/results.json").read_text())
     assert list(results["observations"]) == ["faithful", "baryons"]

@@ -36,6 +36,6 @@ def test_constant_and_dependent_columns_are_drawn_in_silence(rng, capfd, caplog)
         np.column_stack([a, 2 * a, np.sin(a) ** 2 + np.cos(a) ** 2]),
         ["$\\bad$", "twice", "constant"],
     )
-    assert axes[2, 0].get_xlabel() == "$\\bad$"
+    assert axes[2, 0].get_xlabel() == r"\$\bad\$"
     assert axes[1, 0].collections and not axes[2, 0].collections
     assert capfd.readouterr() == ("", "") and not caplog.records

@@ -121,7 +121,7 @@ def test_another_prior_needs_no_training(crowded):
     assert_close(cut.sample(5000, seed=0)[0], exact(x, low=0.0))
     for change, message in [
         ({"a": {"uniform": [2, 3]}}, "lies beyond the simulations"),
-        ({"c": {"uniform": [-1, 1]}}, "not an inferred parameter"),
+        ({"c": {"uniform": [-1, 1]}}, "not an inferred or derived parameter"),
         ({"a": (0, 1)}, "must be a table"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -76,7 +76,7 @@ def test_nan_where_the_sky_is_observed_is_refused(analysis, rng):
 def test_power_above_a_cut_hardly_moves_the_posterior(analysis, rng):
     x = whole_skies(rng.uniform(-1, 1, (100, 2)), rng)
     a, b = (
-        analysis.posterior(observe(f), 8 * FUNDAMENTAL).sample(200, seed=0)
+        analysis.posterior(observe(f), 8 * FUNDAMENTAL).sample(2000, seed=0)
         for f in (x, filtered(x, np.where(Q > 8, 1.2**0.5, 1)))
     )
     shift = np.sqrt((((b - a).mean(1) / a.std(1)) ** 2).mean(0)).max()

@@ -85,7 +85,11 @@ def test_a_runs_check_and_figure_are_in_the_fields_units(box_run, vector_run, rn
     gas = [s for s in found.labels if s.channels == (0,)]
     exact = fft_variances(x[None], 2 * np.pi / 24, gas)[0]
     _, dots, _ = figures.predicted_spectra(found).axes[0].lines
-    np.testing.assert_allclose(dots.get_ydata(), exact, rtol=1e-4)
+    k = np.hypot(*np.meshgrid(*[np.fft.fftfreq(24, 1 / 24)] * 2)) + 1e-6
+    modes = [k[(k >= max(s.band[0], 0.5)) & (k < s.band[1])] for s in gas]
+    area = (2 * np.pi) ** 2
+    np.testing.assert_allclose(dots.get_ydata(), exact * area / [*map(len, modes)], rtol=1e-4)
+    np.testing.assert_allclose(dots.get_xdata(), [*map(np.mean, modes)], rtol=1e-4)
     for ax in figures.predicted_spectra(found.blinded()).axes:
         assert np.abs(ax.get_ylim()).max() < 10
 

@@ -198,16 +198,18 @@ def test_raising_n_keeps_the_fields_and_their_statistics(tmp_path):
         measured.append(field[0, 0])
         return field[0, :1] ** 2
 
-    def grow(n, out):
+    def grow(n, out, **priors):
         del simulated[:], measured[:]
         config = {"simulations": {"kind": "function", "n": n}, "geometry": {"kind": "vector"}}
-        config |= QUICK | {"priors": {"a": FLAT, "b": {"fixed": 0.5}}}
+        config |= QUICK | {"priors": {"a": FLAT, "b": {"fixed": 0.5}} | priors}
         skysieve.run(config, out, simulator=simulator, statistics=statistics)
         return np.load(next(out.glob("stages/simulations-*/fields.npy")))
 
     first, more = grow(300, tmp_path / "run"), grow(350, tmp_path / "run")
     assert len({*simulated}) < 70 and len({*measured} & {*first[:, 0, 0]}) < 10
     np.testing.assert_array_equal(more, grow(350, tmp_path / "fresh"))
+    with pytest.raises(skysieve.InputError, match="vary a, which would be lost"):
+        grow(350, tmp_path / "run", a={"fixed": 0}, b=FLAT)
 
 
 def test_added_fields_alone_are_measured(tmp_path, rng, monkeypatch):

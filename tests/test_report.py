@@ -76,6 +76,10 @@ def test_the_page_in_a_browser(box_run):
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
         assert len(widths) == page.locator("figcaption").count() >= 15
         assert min(widths) > 400
+        assert page.locator(".constraints").first.bounding_box()["y"] < 400
+        assert not page.locator("details[open]").count()
+        for fold in page.locator("summary").all():
+            fold.click()
         assert "torch" in page.locator(".note").last.inner_text()
         page.set_viewport_size({"width": 400, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 400

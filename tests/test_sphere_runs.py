@@ -100,7 +100,15 @@ def test_each_bins_alignment_and_each_probes_interval_are_drawn_where_they_are(t
     theta[..., 0] += np.arange(6).reshape(2, 3, 1)
     breakdown = Breakdown(["maps", "spectra"], ["a", "b", "a + b"], theta)
     finding = SimpleNamespace(
-        names=names, derived=[], quoted=theta[0, 0], truth=None, breakdown=breakdown
+        names=names,
+        derived=[],
+        quoted=theta[0, 0],
+        truth=None,
+        breakdown=breakdown,
+        doubts=[""],
+        shown=0,
+        marginalised=None,
+        assumes_more=False,
     )
     dots = [line.get_xdata() for line in figures.credible_intervals(finding).axes[0].lines]
     np.testing.assert_allclose(np.ravel(dots), 0.5 + np.arange(6), atol=0.01)

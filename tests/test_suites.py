@@ -109,7 +109,7 @@ def test_the_figures_as_functions(box_run, rng):
     }
     loud = found["loud"]
     maps = axes_of(figures.maps_side_by_side(found))
-    assert [ax.get_title() for ax in maps[:2]] == ["$\\bad$, channel 0", "loud, channel 0"]
+    assert [ax.get_title() for ax in maps[:2]] == [r"\$\bad\$, channel 0", "loud, channel 0"]
     np.testing.assert_array_equal(maps[3].images[0].get_array(), loud.first_map[1])
     assert maps[2].images[0].get_clim() == maps[3].images[0].get_clim()
 

@@ -220,7 +220,7 @@ def test_a_systematic_is_named_and_measured(on_maps, skies):
 def test_a_mistake_is_named_and_gets_no_posterior(on_maps, skies, name, amount):
     x = skies[1][1] * amount if name == "gain" else skies[1][1] + amount
     best = on_maps.explain(x).systematics[0]
-    assert best.name == name and best.amplitude == pytest.approx(amount, rel=0.3)
+    assert best.name == name and abs(best.amplitude - amount) < 2 * best.error < 0.6 * abs(amount)
     with pytest.raises(InputError, match="do not explain the misfit"):
         on_maps.posterior(x)
 

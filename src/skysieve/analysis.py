@@ -419,9 +419,10 @@ class Analysis:
         both = [combine(likelihood, one, cut, seed) for one in (nested, free)]
         reasons = quote.doubts(cut, scale is None, other_prior=True)
         trusted = all([_trusted(one, reasons)[0] for one in both])  # noqa: C419
+        unstated = dict.fromkeys(fixed, "as it was simulated, or as [marginalised] states")
         found = log_bayes_factor(both[0], both[1], stream(seed, "Bayes factor"))
         return BayesFactor(
-            *found, {n: float(x) for n, x in fixed.items()}, free.describe(), trusted
+            *found, {n: float(x) for n, x in fixed.items()}, unstated | free.describe(), trusted
         )
 
     def predictive(

@@ -10,16 +10,29 @@ from torch import nn
 from skysieve.analysis import Analysis
 from skysieve.config.reading import open_config
 from skysieve.devices import choose
+from skysieve.errors import InputError
 from skysieve.recipes.default import Recipe
 from skysieve.recipes.job import open_job, open_model
 from skysieve.report import blinding
 from skysieve.report.outputs import REPORT, RESULTS, publish, reveal
-from skysieve.simulations.design import Measure, Simulator, UserParts
+from skysieve.simulations.design import Design, Measure, Simulator, UserParts
 from skysieve.stage import fit_stages, refuse_edited
 from skysieve.store.files import key_of
 from skysieve.store.run_folder import RunFolder, open_finished
 from skysieve.systematics.operators import Systematic
 from skysieve.training.team import joined
+
+
+def _refuse_to_lose_simulations(folder: RunFolder, design: Design) -> None:
+    """A simulator is given a fixed value, so fixing a parameter would replace all its fields."""
+    inferred = folder.manifest.get("design", {}).get("priors", {})
+    names = design.constants.keys() & inferred
+    if names and "simulations" in folder.manifest.get("stages", {}):
+        raise InputError(
+            f"{folder.path} has simulations that vary {min(names)}, which would be lost. To fix it "
+            f"in the posterior, keep its prior, and give `priors` to Analysis.posterior. To "
+            "simulate it at one value, choose another folder."
+        )
 
 
 def run(
@@ -60,6 +73,7 @@ def run(
     own = UserParts(statistics, network, recipe, simulator, systematics)
     team = joined(settings.training.device)
     job, model = open_job(settings, base, own, team)
+    _refuse_to_lose_simulations(folder, model.design)
     # All processes have looked at the folder, and agree, before the first changes it.
     team.decide(f"{folder.path.resolve()} ({key_of(settings.model_dump())})", lambda: True)
     with folder.locked() if team.leads else nullcontext():

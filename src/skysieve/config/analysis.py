@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from skysieve.config.cluster import Cluster
 from skysieve.config.priors import MAX_PARAMETERS, Experiment, PriorEntry
@@ -17,7 +17,11 @@ MAX_CONTAMINATIONS = 32
 MAX_MOCKS, MAX_WIDTH = 1000, 10
 DES_PAPER = "des-paper"
 
-Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f#!]*$")]
+Label = Annotated[
+    str,
+    Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f#!]*$"),
+    AfterValidator(lambda label: label.strip().strip("$") or label),
+]
 
 
 def _scale(k: Any) -> Any:

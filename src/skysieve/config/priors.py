@@ -71,8 +71,8 @@ class Experiment(Section):
     covariance: list[list[Finite]] | None = None
     """Likewise, as a list of rows."""
     burn_in: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """The share to drop from the start of each file of a chain. By default it is 0.3 if the weights
-    are whole numbers, as a Markov chain's are, and else 0."""
+    """The share to drop from the start of each file of a chain. By default it is 0.3 for a Markov
+    chain, and 0 for samples that have fractional weights or are in order of likelihood."""
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:

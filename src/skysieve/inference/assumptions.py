@@ -18,11 +18,16 @@ from skysieve.parameters.support import (
     cut_to_simulations,
     reach_of,
     refuse_uncovered,
+    simulated_region,
 )
 from skysieve.simulations.design import Design
+from skysieve.streams import stream
 
 MIN_OVERLAP = 1e-4
-"""The least share of the prior that a prior on a derived parameter may keep."""
+"""The least share of the prior that one on a derived parameter may keep, and the least share of
+another experiment that must lie inside it."""
+
+MIN_COVERED = 0.8
 
 
 @dataclass(frozen=True)
@@ -58,10 +63,14 @@ class Assumptions:
         return self.prior.fixing(inferred) if inferred else self.prior
 
     def describe(self) -> dict[str, str]:
-        """The prior that is really used, in words, by parameter or constraint."""
+        """All of it in words, as it is really used: by parameter, constraint or experiment."""
         words = self.prior.describe() | {name: str(m) for name, m in self.nuisances.items()}
         words |= {name: f"fixed at {value:g}" for name, value in self.fixed.items()}
         words |= {name: f"times a factor that is {m}" for name, m in self.derived.items()}
+        for name, other in self.external.items():
+            words[f"experiment {name}"] = (
+                f"combined in {', '.join(other.names)}, with its own prior left in"
+            )
         cut = {"cut": cut_sentence(self.prior)} if self.prior.boundaries else {}
         return words | {f"constraint {n}": text for n, text in self.prior.constraints.items()} | cut
 
@@ -124,7 +133,45 @@ class Assumptions:
             raise InputError(
                 f"The prior on {', '.join(derived)} lies outside that of the parameters."
             )
+        new._refuse_extrapolation(simulated)
+        for name in changes.external:
+            new._refuse_disjoint(name, simulated)
         return new
+
+    def _refuse_extrapolation(self, simulated: Simulated) -> None:
+        """The prior is known to lie among the simulations, but a value may be fixed outside it."""
+        prior, quoted = self.prior, self.quoted
+        supports = {name: prior.marginals[name].support for name in self.fixed.keys() & prior.names}
+        outside = [
+            name for name, (low, high) in supports.items() if not low <= self.fixed[name] <= high
+        ]
+        if outside and quoted.names:
+            region = simulated_region(prior.names, simulated.theta)
+            if region.contains(quoted.table(quoted.reference, prior.names)).mean() < MIN_COVERED:
+                raise InputError(
+                    f"With {', '.join(outside)} fixed there, the other parameters' priors reach "
+                    "beyond the simulations. Narrow them."
+                )
+
+    def _refuse_disjoint(self, name: str, simulated: Simulated) -> None:
+        """Most often the units differ. The posterior would pile up on the prior's edge."""
+        other, ours = (
+            self.external[name],
+            self.prior.values(self.prior.reference) | dict(simulated.nuisances),
+        )
+        draws = other.density.draw(round(10 / MIN_OVERLAP), stream(0, "overlap"))
+        for parameter, x in zip(other.names, draws.T, strict=True):
+            low, high, marginal = (
+                ours[parameter].min(),
+                ours[parameter].max(),
+                self.prior.marginals.get(parameter),
+            )
+            is_bounded = low < high and not (marginal and marginal.kind == "periodic")
+            if is_bounded and np.mean((low <= x) & (x <= high)) < MIN_OVERLAP:
+                raise InputError(
+                    f"external.{name} has {parameter} = {x.mean():.4g} ± {x.std():.2g}, and this "
+                    f"run allows only {low:.4g} to {high:.4g}. Check its units."
+                )
 
     def _check(self, name: str, entry: PriorEntry, simulated: Simulated) -> None:
         prior = self.prior

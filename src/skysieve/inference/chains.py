@@ -13,6 +13,7 @@ from typing import Any
 import getdist
 import numpy as np
 
+from skysieve.inference.fitted import hard_limits
 from skysieve.parameters.priors import Prior
 
 getdist.chains.print_load_details = False  # or each set of samples prints a line about burn-in
@@ -99,12 +100,15 @@ def quiet_getdist() -> Iterator[None]:
 def to_getdist(chain: Chain, prior: Prior) -> getdist.MCSamples:
     """The samples with their labels and the prior's limits. Derived parameters are marked so."""
     columns = dict(zip(prior.shown, chain.samples.T, strict=True))
+    ranges = {name: _range(prior, i, columns[name]) for i, name in enumerate(prior.names)}
+    # A prior or a constraint may bound a derived parameter too, as its samples then show.
+    ranges |= {n: hard_limits(columns[n]).tolist() for n in prior.derived if np.ptp(columns[n]) > 0}
     return getdist.MCSamples(
         samples=chain.samples,
         loglikes=-chain.log_posterior,
         names=[word_for(name) + "*" * (name in prior.derived) for name in columns],
         labels=[label_of(name, prior) for name in columns],
-        ranges={word_for(n): _range(prior, i, columns[n]) for i, n in enumerate(prior.names)},
+        ranges={word_for(name): limits for name, limits in ranges.items()},
         sampler="uncorrelated",
     )
 

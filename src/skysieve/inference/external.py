@@ -14,6 +14,7 @@ from getdist import MCSamples
 
 from skysieve.config.priors import Experiment
 from skysieve.errors import InputError, suggest
+from skysieve.inference.constraints import unwrapped
 from skysieve.inference.fitted import FittedDensity, hard_limits
 from skysieve.inference.mixture import Mixture
 from skysieve.io.chains import read_chain
@@ -142,6 +143,9 @@ def _of_chain(entry: Experiment, base: Path, prior: Prior, ours: Sequence[str]) 
         raise InputError(
             f"Of {', '.join(names)}, one is constant in the chain, or follows the rest."
         )
+    for i, marginal in enumerate(map(prior.marginals.get, names)):
+        if marginal and marginal.kind == "periodic":
+            x[:, i] = unwrapped(x[:, i] % (marginal.b - marginal.a), *marginal.support)
     limits = np.column_stack([hard_limits(column) for column in x.T])
     ends = np.array([x.min(0), x.max(0)]) + np.outer([-1, 1], np.ptp(x, axis=0)) * np.where(
         np.isfinite(limits), 1 / len(x), 1

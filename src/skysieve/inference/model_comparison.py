@@ -16,7 +16,7 @@ from skysieve.inference.mixture import Mixture
 from skysieve.inference.sampled import LikelihoodPosterior
 
 DRAWS, TAIL_DRAWS, BATCHES = 10000, 40000, 5
-SCOPE = "It holds for this run's summaries, at this cut and under this prior: "
+SCOPE = "It holds for this run's summaries, at this cut, and given: "
 EXTRAPOLATED = 4.0
 """Beyond this many sigmas, a tension rests on tails that no sample has reached."""
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from getdist.chains import chainFiles
+from scipy.stats import rankdata
 
 from skysieve.errors import InputError
 from skysieve.io.cells import read_text
@@ -41,10 +42,16 @@ def _names(root: Path, file: Path) -> list[str]:
     return header[2:]
 
 
+def _is_markov(rows: np.ndarray) -> bool:
+    """Its weights are whole, and it is not in order of likelihood, as nested samples may be."""
+    order, ranks = np.arange(len(rows)) - (len(rows) - 1) / 2, rankdata(rows[:, 1])
+    return not (rows[:, 0] % 1).any() and abs(order @ ranks) < 0.7 * (order @ order)
+
+
 def read_chain(root: Path, burn_in: float | None) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Its columns by name, and their weights, less the share `burn_in` of each file.
 
-    By default that is `BURN_IN` for a Markov chain, which is known by its whole weights.
+    By default that is `BURN_IN` for a Markov chain, and 0 for any other.
     """
     files, parts = _files(root), []
     names = _names(root, files[0])
@@ -58,7 +65,7 @@ def read_chain(root: Path, burn_in: float | None) -> tuple[dict[str, np.ndarray]
                 f"{file} has {rows.shape[1]} columns, but a weight, a log posterior and its "
                 f"{len(names)} parameters make {2 + len(names)}."
             )
-        share = BURN_IN * (not (rows[:, 0] % 1).any()) if burn_in is None else burn_in
+        share = BURN_IN * _is_markov(rows) if burn_in is None else burn_in
         parts.append(rows[round(share * len(rows)) :])
     weights, _, *columns = np.vstack(parts).T
     return dict(zip(names, columns, strict=True)), weights

@@ -215,7 +215,9 @@ class Prior:
     def fixing(self, values: Mapping[str, float]) -> "Prior":
         """The prior of the other parameters, given that these have their `values`."""
         free = {name: m for name, m in self.marginals.items() if name not in values}
-        return self.changed(marginals=free, fixed=self.fixed | dict(values), order=self.columns)
+        boundaries = [b for b in self.boundaries if free.keys() & b.names]
+        fixed = self.fixed | dict(values)
+        return self.changed(marginals=free, boundaries=boundaries, fixed=fixed, order=self.columns)
 
     def without(self, names: Collection[str]) -> "Prior":
         """The prior of the other parameters, with what is derived from them alone."""

@@ -20,8 +20,9 @@ REPORT, RESULTS = "report.html", "results.json"
 
 def _table(finding: Finding, labels: Mapping[str, str]) -> str:
     rows = [(labels[name], [c.latex for c in each]) for name, each in finding.quotes[0].items()]
-    warning = ", NOT trusted" * bool(finding.doubts[0])
-    return latex_table([f"{level:.0%} limits{warning}" for level in LEVELS], rows)
+    note = "".join(f", with {name}" for name in finding.tensions)
+    note += ", NOT trusted" * bool(finding.doubts[0])
+    return latex_table([f"{level:.0%} limits{note}" for level in LEVELS], rows)
 
 
 def _files(model: Model, run: RunFolder, findings: Mapping[str, Finding]) -> dict[str, bytes]:

@@ -4,12 +4,14 @@ import base64
 import html
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
+from skysieve.errors import InputError
 from skysieve.inference.chains import safe_names
 from skysieve.recipes.default import BASELINE, MARGINALISED
 from skysieve.recipes.model import Model
@@ -76,7 +78,7 @@ def _observation_figures(finding: Finding, survey: Survey | None) -> dict[str, F
     drawn = {"p_values": figures.p_values(finding.verdict, unit)}
     if np.isfinite(finding.pictures[-1]).any():
         drawn["pictures"] = figures.pictures(finding.pictures, scales, unit, finding.channels)
-    if np.isfinite(finding.quoted).all() or np.isfinite(finding.samples[-1]).all():
+    with suppress(InputError):  # there may be no posterior to draw
         drawn["corner"] = figures.quoted_posterior(finding)
     if len(scales) > 1 and np.isfinite(finding.samples).all():
         drawn["scales"] = figures.posteriors_against_scale(finding)

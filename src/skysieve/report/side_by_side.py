@@ -20,11 +20,12 @@ from skysieve.progress import text_table
 from skysieve.report.observation_figures import corner
 from skysieve.report.outputs import REPORT, RESULTS
 from skysieve.report.page import embedded, template
-from skysieve.report.style import OTHERS, QUOTED, SPECTRA, house_style, short
+from skysieve.report.style import ALONE, OTHERS, QUOTED, UNTRUSTED, house_style, short
 from skysieve.store.files import key_of, read_json
 from skysieve.store.folder import OutputFolder
 
-COLOURS = (QUOTED, SPECTRA, *OTHERS)
+COLOURS = (QUOTED, *OTHERS[1:], ALONE, OTHERS[0])
+DOUBTED = "NOT trusted"
 
 
 def _corner(
@@ -41,7 +42,9 @@ def _corner(
     for (title, own), colour in zip(columns.items(), COLOURS, strict=False):
         absent = np.nan * next(iter(own.values()))
         samples = np.column_stack([own.get(name, absent) for name in names])
-        sets.append((" " + short(title, 40), samples, colour, len(sets) < 3))
+        is_doubted = title.startswith(DOUBTED)
+        look = (UNTRUSTED, False) if is_doubted else (colour, len(sets) < 3)
+        sets.append((" " + short(title, 40), samples, *look))
     with house_style(labels):
         return corner(
             sets, names, np.array([truth.get(name, np.nan) for name in names]) if truth else None
@@ -72,7 +75,7 @@ def corner_plot(
             posterior.sample(DRAWS, 0, derived=True)[0],
             posterior.prior.labels | labels,
         )
-        title = title if posterior.trusted[0] else f"NOT trusted: {title}"
+        title = title if posterior.trusted[0] else f"{DOUBTED}: {title}"
         columns[title] = dict(zip(posterior.prior.shown, samples.T, strict=True))
     known = _varying(columns)
     for name in (name for name in names or () if name not in known):
@@ -95,7 +98,7 @@ class _Published:
     def status(self) -> str:
         if not self.columns:
             return "blinded" if self.found["blind"] else "no constraints"
-        return f"NOT trusted: {self.found['doubt']}" if self.found.get("doubt") else "trusted"
+        return f"{DOUBTED}: {self.found['doubt']}" if self.found.get("doubt") else "trusted"
 
 
 def _published(folder: Path, results: Mapping[str, Any], name: str) -> _Published:
@@ -157,6 +160,8 @@ def compare(runs: Sequence[str | Path], out: str | Path) -> str:
     rows = [["", *titles], *([n, *(str(one.quotes.get(n, "")) for one in each)] for n in names)]
     rows.append(["cut", *(one.found["cut_name"] or "none" for one in each)])
     rows.append(["verdict's p", *(f"{one.found['p_value']:.2g}" for one in each)])
+    if any(one.found.get("tensions") for one in each):
+        rows.append(["combined with", *(", ".join(one.found.get("tensions", ())) for one in each)])
     rows.append(["status", *(one.status for one in each)])
     marked = [
         t if one.status == "trusted" else f"{one.status.partition(':')[0]}: {t}"
@@ -165,7 +170,7 @@ def compare(runs: Sequence[str | Path], out: str | Path) -> str:
     cells = [
         (labels[n], [one.quotes[n].latex if n in one.quotes else "" for one in each]) for n in names
     ]
-    files, image = {"table.tex": latex_table(marked, cells).encode()}, None
+    files, image = {"table.tex": latex_table([f"{t}, 68%" for t in marked], cells).encode()}, None
     if columns := {t: one.columns for t, one in zip(marked, each, strict=True) if one.columns}:
         with house_style():
             image = embedded(_corner(columns, _varying(columns), labels), "corner.pdf", files)

@@ -185,9 +185,12 @@ class CamelsSource(StoredSource):
         )
         self.stored = self.lay_out(box, base, fields.array, fields.source)
         self.state_priors(config, table)
-        if not config.priors:
-            known = camels.priors(settings.suite, [n for n in table if n not in self.marginalised])
-            self.inferred = {name: Marginal(*entry) for name, entry in known.items()}
+        if not config.marginals:
+            others = [n for n in table if n not in {*self.marginalised, *self.constants}]
+            known = camels.priors(settings.suite, others)
+            self.inferred = {
+                name: Marginal(*entry) for name, entry in known.items()
+            } | self.inferred
         names = [*self.inferred, *self.marginalised]
         for name in names:
             if name not in table:
