@@ -16,13 +16,13 @@ from skysieve.inference.mixture import Mixture
 from skysieve.inference.sampled import LikelihoodPosterior
 
 DRAWS, TAIL_DRAWS, BATCHES = 10000, 40000, 5
-SCOPE = "It holds for this run's summaries, at this cut, and given: "
+SCOPE = "It holds for this run's summaries, at this cut, and given:"
 EXTRAPOLATED = 4.0
 """Beyond this many sigmas, a tension rests on tails that no sample has reached."""
 
 
 def _in_words(prior: dict[str, str]) -> str:
-    return "; ".join(f"{name}: {words}" for name, words in prior.items())
+    return "".join(f"\n  {name}: {words}" for name, words in prior.items())
 
 
 @dataclass(frozen=True, repr=False)
