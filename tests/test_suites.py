@@ -114,8 +114,8 @@ def test_the_figures_as_functions(box_run, rng):
     assert maps[2].images[0].get_clim() == maps[3].images[0].get_clim()
 
     (plane,) = axes_of(figures.posteriors_against_scale(loud))
-    inner = plane.collections[-1].get_paths()[0]  # the 68% region at the finest cut
-    assert inner.contains_points(loud.samples[-1]).mean() == pytest.approx(0.68, abs=0.08)
+    inner = plane.collections[-1].get_paths()[0]  # the result's 68% region
+    assert inner.contains_points(loud.quoted).mean() == pytest.approx(0.68, abs=0.08)
 
     finest = axes_of(figures.evidence_distributions(found))[-1]
     x, height = finest.patches[-1].get_xy().T

@@ -82,11 +82,10 @@ def test_the_band_channel_and_direction_are_named(box_run, maps, rng, factor, wo
     """The fault fills one of the statistics' bands. One that spills over is diluted."""
     band = np.where((Q >= 8) & (Q < 10.9), factor**0.5, 1)
     faulty = in_shear(lambda x, rng: filtered(x, band))(maps[:12], rng)
-    failing = faulty[~box_run.check(faulty).passes]
-    found = [cause for x in failing for cause in box_run.explain(x).causes[:1]]
+    found = [box_run.explain(x).causes[0] for x in faulty[~box_run.check(faulty).passes]]
     assert {cause.channels for cause in found} == {(1,)}
     right = [c for c in found if c.fraction and word in c.text and c.band[0] < 10 < c.band[1]]
-    assert len(right) >= len(failing) - 2 >= 7
+    assert len(right) >= len(found) - 2 >= 7
     assert np.median([1 + cause.fraction for cause in right]) == pytest.approx(factor, rel=0.3)
 
 

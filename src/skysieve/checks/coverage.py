@@ -8,14 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from scipy.special import digamma, gammaln
 
+from skysieve.inference.neighbours import neighbour_log_density
 from skysieve.inference.recalibration import LEVELS, Recalibration, mid_ranks
 from skysieve.simulations.grouped import group_totals, mean_and_error
 
 FALSE_ALARM, MAX_FAILED = 0.01, 0.02
-NEIGHBOURS = 12
 
 
 def tarp_fractions(samples: np.ndarray, truth: np.ndarray, references: np.ndarray) -> np.ndarray:
@@ -35,24 +33,6 @@ def hpd_fractions(log_q_samples: np.ndarray, log_q_truth: np.ndarray) -> np.ndar
     """The share of samples (n, m) whose density is above the truth's (n,)."""
     fractions: np.ndarray = (log_q_samples > log_q_truth[:, None]).mean(1)
     return fractions
-
-
-def neighbour_log_density(points: np.ndarray) -> np.ndarray:
-    """The log density (n, m) at each of `points` (n, m, d), from its neighbours among the rest.
-
-    With the truth as one of the points, all are treated alike, so its rank is exactly uniform
-    for a calibrated posterior however rough the estimate is.
-    """
-    _, m, d = points.shape
-    centred = points - points.mean(1, keepdims=True)
-    covariance = centred.swapaxes(1, 2) @ centred / m
-    root = np.linalg.cholesky(covariance + 1e-12 * np.eye(d) * covariance + 1e-300 * np.eye(d))
-    white = torch.from_numpy(np.linalg.solve(root, centred.swapaxes(1, 2))).mT
-    radii = [torch.cdist(w, w).kthvalue(NEIGHBOURS + 1).values for w in white.split(32)]
-    log_ball = d / 2 * np.log(np.pi) - gammaln(d / 2 + 1) + np.linalg.slogdet(root)[1][:, None]
-    log_radius = torch.cat(radii).clamp(min=1e-12).log().numpy()
-    log_q: np.ndarray = digamma(NEIGHBOURS) - digamma(m) - log_ball - d * log_radius
-    return log_q
 
 
 def coverage_curve(

@@ -120,7 +120,12 @@ class Vocabulary:
 
 
 def _cause(
-    tests: GoodnessOfFit, scan: Scan, z: np.ndarray, draws: np.ndarray, vocabulary: Vocabulary
+    tests: GoodnessOfFit,
+    scan: Scan,
+    z: np.ndarray,
+    draws: np.ndarray,
+    vocabulary: Vocabulary,
+    alpha: float,
 ) -> Cause | None:
     """The run of bands, and its offset, that best explain a series while the parameters float."""
     columns, n = tests.columns[scan.columns], len(scan.columns)
@@ -139,9 +144,8 @@ def _cause(
     filters = cores / errors @ precision
     information = (filters * cores / errors).sum(1)
     sizes, sigmas = filters @ r / information, filters @ r / np.sqrt(information)
-    if abs(sigmas[best := np.abs(sigmas).argmax()]) < stats.norm.isf(
-        ALPHA / 2 / max(n / 2, 4)
-    ):  # bands are correlated
+    best, trials = np.abs(sigmas).argmax(), max(n / 2, 4)  # bands are correlated
+    if abs(sigmas[best]) < stats.norm.isf(alpha / 2 / trials):
         return None
     offsets = errors * (r - floating @ precision @ (r - sizes[best] * cores[best] / errors))
     labels = [vocabulary.labels[i] for i in columns.tolist()]
@@ -174,15 +178,25 @@ def causes(
     """Each family's clearest departures, for one observation's z (1, p) and u (1, d).
 
     Only those count that would stand out among all the series, and then among a series' bands.
-    A fault drags u with it, so sizes are measured from `draws` (m, d) of the parameters that the
-    trusted scales allow. Families come in their own order, with the easiest to act on first.
+    A fault drags u with it, which can hide it. So sizes are measured from `draws` (m, d) of the
+    parameters that the trusted scales allow, and a family that shows nothing at u is tried there.
+    Families come in their own order, with the easiest to act on first.
     """
-    r, found = tests.residuals(z, u), []
-    minus_log_p = np.array([scan.minus_log_p(r, u)[0] for scan in tests.scans])
-    for members in map(np.flatnonzero, tests.families):
+
+    def surprise_at(point: np.ndarray) -> np.ndarray:
+        r = tests.residuals(z, point)
+        return np.array([scan.minus_log_p(r, point)[0] for scan in tests.scans])
+
+    def strongest(members: np.ndarray, minus_log_p: np.ndarray) -> list[Scan]:
         clear = members[minus_log_p[members] > math.log(len(tests.scans) / ALPHA)]
-        strongest = clear[np.argsort(-minus_log_p[clear])][:PER_FAMILY]
-        candidates = [_cause(tests, tests.scans[i], z, draws, vocabulary) for i in strongest]
+        return [tests.scans[i] for i in clear[np.argsort(-minus_log_p[clear])][:PER_FAMILY]]
+
+    dragged, trusted, found = surprise_at(u), surprise_at(draws.mean(0, keepdims=True)), []
+    for members in map(np.flatnonzero, tests.families):
+        scans, alpha = strongest(members, dragged), ALPHA
+        if not scans:  # the trusted parameters' own error adds surprise, so the bar is higher
+            scans, alpha = strongest(members, trusted), ALPHA / len(tests.scans)
+        candidates = [_cause(tests, scan, z, draws, vocabulary, alpha) for scan in scans]
         found += sorted(filter(None, candidates), key=lambda cause: cause.statistic != "power")
     return found
 

@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 from scipy.special import softmax
 
+from skysieve.inference.neighbours import neighbour_log_density
 from skysieve.inference.posterior import Posterior
 from skysieve.simulations.grouped import group_totals
 
@@ -47,8 +48,8 @@ class _Ranked:
     """(n, m) the log likelihood of the draws."""
     below: np.ndarray
     """(n, m, k) where a draw's parameter is below the truth."""
-    likelier: np.ndarray | None
-    """(n, m) where a draw is likelier than the truth, if all of the truth is known."""
+    likelier: np.ndarray
+    """(n, m) where a draw is likelier than the truth."""
 
     def levels(self, log_power: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The credible levels that just hold the truth, with the likelihood raised to a power.
@@ -58,8 +59,6 @@ class _Ranked:
         """
         w = softmax(np.expm1(log_power)[:, None] * self.log_l, 1)
         central = np.abs(2 * mid_ranks(np.einsum("nm,nmk->nk", w, self.below), DRAWS) - 1)
-        if self.likelier is None:
-            return central, central.mean(1)
         return central, (central.mean(1) + (w * self.likelier).sum(1)) / 2
 
 
@@ -70,9 +69,11 @@ def _rank(
     u, k = posterior.draw(DRAWS, rng), truth.shape[1]
     sampled, is_whole = np.isfinite(u).all((1, 2)), k == u.shape[2]
     u = np.where(sampled[:, None, None], u, posterior.prior.draw(1, rng))
-    points = np.hstack([u, truth[:, None]]) if is_whole else u
-    log_l = posterior.relative_likelihood(points)[sampled]
-    likelier = log_l[:, :DRAWS] > log_l[:, DRAWS:] if is_whole else None
+    points = np.hstack([u[..., :k], truth[:, None]])
+    log_l = posterior.relative_likelihood(points if is_whole else u)[sampled]
+    # Each parameter's own interval is blind to a degeneracy's thin direction.
+    height = log_l if is_whole else neighbour_log_density(points)[sampled]
+    likelier = height[:, :DRAWS] > height[:, DRAWS:]
     return _Ranked(log_l[:, :DRAWS], (u[..., :k] < truth[:, None])[sampled], likelier), sampled
 
 
