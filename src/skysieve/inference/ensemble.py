@@ -15,20 +15,38 @@ from skysieve.inference.density import LOG_ROOT_TAU, Batch, Conditional, Density
 from skysieve.training.loop import Schedule, weight_decay
 from skysieve.training.members import MLPs, soft_clip
 
-EMBEDDING = 8
+EMBEDDING, SHRINKAGE = 8, 1e-3
 INTERVAL = 200
 """The steps that weights are averaged over. With fewer, a posterior's width follows the seed."""
 
 
-def _least_squares(x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+def _least_squares(x: Tensor, y: Tensor, weights: Tensor, shrinkage: float = 1e-6) -> Tensor:
     """Coefficients (D, F) for features x (F, n), with weights (D, n) for each row of y (D, n)."""
     rows = []
     for values, w in zip(y.double(), weights.double(), strict=True):
         weighted = x.double() * w
         gram = weighted @ x.double().T
-        ridge = (1e-6 * gram.diagonal() + 1e-4 * w.mean() + 1e-12).diag()
+        ridge = (shrinkage * gram.diagonal() + 1e-4 * w.mean() + 1e-12).diag()
         rows.append(torch.linalg.solve(gram + ridge, weighted @ values))
     return torch.stack(rows).float()
+
+
+def _decorrelation(r: Tensor, kept: Tensor, code: Tensor) -> Tensor:
+    """Regress each row of residuals r (D, n) on those before it, linearly in the `code` (K, n).
+
+    Degeneracies turn and narrow with the cut. Returns the coefficients (D + D (D - 1) / 2, K) of
+    the log of the scatter that is left, and then of the slopes.
+    """
+    widths, slopes = [code.new_zeros(1, len(code))], []
+    for i in range(1, len(r)):
+        terms, own = (r[:i, None] * code).flatten(0, 1), kept[i, None]
+        slopes.append(_least_squares(terms, r[i, None], own, SHRINKAGE).view(i, -1))
+        left, count = (r[i] - slopes[-1].flatten() @ terms).abs() * own, own.sum().clamp(min=1)
+        width = _least_squares(code, (left + 0.5 * left.sum() / count + 1e-6).log(), own, SHRINKAGE)
+        rms = ((left / (width @ code).exp()).square().sum() / count).sqrt()
+        width[:, -1] += rms.clamp(min=1e-3).log()
+        widths.append(width)
+    return torch.cat([*widths, *slopes])
 
 
 class Ensemble(Density):
@@ -44,6 +62,7 @@ class Ensemble(Density):
     spread: Tensor
     slope: Tensor
     log_scale: Tensor
+    correlation: Tensor
     limits: Tensor
     mixed: Tensor
     earlier: Tensor
@@ -80,6 +99,7 @@ class Ensemble(Density):
             "spread": (d + context, 1),
             "slope": (members, d, (given + 1) * (codes + 1)),
             "log_scale": (members, d, codes + 1),
+            "correlation": (members, d + len(self.below), codes + 1),
             "limits": (members, 2, d, 1),
             "mixed": (),
         }
@@ -138,18 +158,11 @@ class Ensemble(Density):
                 log_scale += _least_squares(code, (r + 0.5 * typical + 1e-6).log(), kept)
                 scale = (log_scale @ code).clamp(-9, 3).exp()
         r = (x - slope @ terms) / scale * kept
-        covariance = (r @ r.T / (count @ count.T).sqrt()).double()
-        rms = covariance.diagonal().sqrt().clamp(min=1e-3)
-        log_scale[:, -1] += rms.log()
+        rms = (r.square().sum(1, keepdim=True) / count).sqrt().clamp(min=1e-3)
+        log_scale[:, -1:] += rms.log()
         for limit, sign in zip(self.limits[k], (1, -1), strict=True):
             limit[:, 0] = sign * (sign * log_scale @ code).where(kept > 0, 3.0).amin(1)
-        correlation = (covariance / rms / rms[:, None]).fill_diagonal_(1 + 1e-5)
-        # Absent values can leave it indefinite. The network then finds the correlations itself.
-        root, failed = torch.linalg.cholesky_ex(correlation)
-        if not failed:
-            whitening = root.inverse() * root.diagonal()[:, None]
-            start = torch.cat([root.diagonal().log(), -whitening[self.below, self.left]])
-            self.trunk.biases[-1].view(self.members, -1)[k, -len(start) :] = start
+        self.correlation[k] = _decorrelation(r / rms, kept, code)
 
     def _bend(self) -> tuple[Tensor, Tensor]:
         """The strength and the offset of the sinh, each (members, D, 1, 1)."""
@@ -175,7 +188,8 @@ class Ensemble(Density):
         (terms, code), context = self._linear_terms(context), context.expand(self.members, -1, -1)
         learned, out = self.trunk(context).tensor_split([EMBEDDING], 1)
         features = torch.cat([context, learned, torch.ones_like(context[:, :1])], 1)
-        shift, outer, inner, slopes = out.tensor_split([self.d, 2 * self.d, 3 * self.d], 1)
+        shift, outer, correlation = out.tensor_split([self.d, 2 * self.d], 1)
+        inner, slopes = (correlation + self.correlation @ code).tensor_split([self.d], 1)
         log_scale = (self.log_scale @ code).clamp(self.limits[:, 0], self.limits[:, 1])
         mean = self.slope @ terms + log_scale.exp() * shift
         outer = log_scale + soft_clip(outer, 12) + widen

@@ -54,7 +54,7 @@ class NLE(PosteriorEstimator):
     """
 
     route = "likelihood"
-    members, pooling, version = FOLDS, Likelihood, 2
+    members, pooling, version = FOLDS, Likelihood, 3
     has_learning_curve = True
     takes_other_priors = True
     layout: LikelihoodLayout

@@ -57,7 +57,7 @@ class NPEorNLE(PosteriorEstimator):
     that this stage fits. A two-point baseline takes the route of the estimator that it `follows`.
     """
 
-    version = 2
+    version = 3
     likelihood_kind = NLE
     proposal_examples = EXAMPLES
     is_recalibrated = is_cross_fitted = takes_other_priors = True

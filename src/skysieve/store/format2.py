@@ -70,6 +70,7 @@ def _ensemble(tensors: Tensors, prefix: str, doubt: Tensor) -> Tensors:
         "slope": old["slope"] * kept,
         "log_scale": old["log_scale"],
         "limits": old["limits"] + wider,
+        "correlation": torch.zeros(d * (d + 1) // 2, old["log_scale"].shape[1]),
     }
     new = {key: x.expand(members, *x.shape) for key, x in new.items()}
     new["warp"] = old["warp"].view(2, members, d).transpose(0, 1).flatten()
