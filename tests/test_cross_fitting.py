@@ -1,6 +1,7 @@
 """Cross-fitting and the recalibration: what each member sees, and what the checks then say."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -69,6 +70,29 @@ def test_a_gross_error_is_mended_and_reported_as_it_was(rng):
     assert power[0] ** 0.5 == pytest.approx(0.5, rel=0.06)
     half = 2 * stats.norm.cdf(0.5 * stats.norm.ppf(0.75)) - 1
     assert found.raw_coverage[10] == pytest.approx(half, abs=0.03)
+
+
+@pytest.mark.parametrize(("thin", "low", "high"), [(0.1, 0.9, 1.1), (0.25, 1.2, 3)])
+def test_a_degeneracy_drawn_too_thick_counts_where_an_amplitude_is_marginalised(
+    thin, low, high, rng
+):
+    """Errors are 1 along a = b and 0.1 across it, so each one's own interval is all but right."""
+    axes, n = np.array([[1, 1, 0], [1, -1, 0], [0, 0, 1]]), 1500
+
+    def posterior_at(power):
+        root = axes * np.array([[1], [thin], [1]]) / power[0] ** 0.5
+        return SimpleNamespace(
+            prior=SimpleNamespace(draw=lambda m, rng: np.zeros((m, 3))),
+            draw=lambda m, rng: rng.standard_normal((n, m, 3)) @ root,
+            relative_likelihood=lambda u: -((u @ np.linalg.inv(root)) ** 2).sum(-1) / 2,
+        )
+
+    truth, terms = (rng.normal(0, [1, 0.1, 1], (n, 3)) @ axes)[:, :2], np.full((n, 1), COMMON)
+    assert (
+        low
+        < Recalibration.fit(posterior_at, truth, terms, np.arange(n), rng).power(terms)[0]
+        < high
+    )
 
 
 def test_a_null_that_repeats_the_fit_keeps_its_rate_and_gains_power(rng):

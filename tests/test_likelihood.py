@@ -1,5 +1,7 @@
 """The neural likelihood: as a density, and in runs whose posteriors are known."""
 
+from dataclasses import replace
+
 import getdist
 import numpy as np
 import pytest
@@ -57,6 +59,21 @@ def test_a_density_is_normalised_and_matches_its_samples(kind, kept, rng):
     np.testing.assert_allclose(x[:, 0].mean(1), p @ grid, atol=0.08)
     np.testing.assert_allclose((x[:, 0] ** 2).mean(1), p @ grid**2, rtol=0.12)
     np.testing.assert_allclose(log_q[0, 0], again, atol=2e-3)
+
+
+def test_before_training_each_cut_has_its_own_correlation(rng):
+    rho, code = np.array([-0.3, 0.97]).repeat(2000), np.array([[-0.5], [0.5]]).repeat(2000, 0)
+    a, b = rng.standard_normal((2, 4000))
+    x = np.column_stack([a, rho * a + np.sqrt(1 - rho**2) * b])
+    examples = replace(
+        batch(x, rng.standard_normal((4000, 1))), code=torch.tensor(code)[None].float()
+    )
+    with seeded_torch(0, "test"), torch.no_grad():
+        density = Ensemble(2, 1, 1, 1, 3, 8)
+        density.start(examples)
+        log_p = density.of(examples)[0].numpy()
+    exact = stats.norm.logpdf(a) + stats.norm.logpdf(b) - np.log(1 - rho**2) / 2
+    np.testing.assert_allclose((log_p - exact).reshape(2, -1).mean(1), 0, atol=0.02)
 
 
 def test_a_parameter_whose_estimate_is_absent_has_no_effect(rng):

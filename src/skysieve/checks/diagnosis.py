@@ -14,6 +14,8 @@ from skysieve.summaries.statistics import Band, Family, Statistic
 from skysieve.summaries.statistics_stage import Statistics
 
 PER_FAMILY = 2
+CLEAR = 5.0
+"""A cause of this many sigmas keeps its place, however strong another is."""
 
 
 @dataclass(frozen=True)
@@ -180,7 +182,8 @@ def causes(
     Only those count that would stand out among all the series, and then among a series' bands.
     A fault drags u with it, which can hide it. So sizes are measured from `draws` (m, d) of the
     parameters that the trusted scales allow, and a family that shows nothing at u is tried there.
-    Families come in their own order, with the easiest to act on first.
+    Families come in their own order, with the easiest to act on first, but a cause that the
+    strongest dwarfs goes last.
     """
 
     def surprise_at(point: np.ndarray) -> np.ndarray:
@@ -198,7 +201,8 @@ def causes(
             scans, alpha = strongest(members, trusted), ALPHA / len(tests.scans)
         candidates = [_cause(tests, scan, z, draws, vocabulary, alpha) for scan in scans]
         found += sorted(filter(None, candidates), key=lambda cause: cause.statistic != "power")
-    return found
+    largest = max((abs(cause.sigmas) for cause in found), default=0)
+    return sorted(found, key=lambda cause: abs(cause.sigmas) < min(largest / 4, CLEAR))
 
 
 def first_causes(causes_at: Callable[[int], list[Cause]], rungs: range) -> tuple[int, list[Cause]]:

@@ -20,7 +20,7 @@ INTERVAL = 200
 """The steps that weights are averaged over. With fewer, a posterior's width follows the seed."""
 
 
-def _least_squares(x: Tensor, y: Tensor, weights: Tensor, shrinkage: float = 1e-6) -> Tensor:
+def _least_squares(x: Tensor, y: Tensor, weights: Tensor, shrinkage: float) -> Tensor:
     """Coefficients (D, F) for features x (F, n), with weights (D, n) for each row of y (D, n)."""
     rows = []
     for values, w in zip(y.double(), weights.double(), strict=True):
@@ -31,6 +31,29 @@ def _least_squares(x: Tensor, y: Tensor, weights: Tensor, shrinkage: float = 1e-
     return torch.stack(rows).float()
 
 
+def _linear_fit(
+    terms: Tensor, y: Tensor, kept: Tensor, code: Tensor, shrinkage: float = 1e-6
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A fit of `terms` (F, n) to y (D, n), weighted by a scatter whose log is linear in the `code`.
+
+    Returns the coefficients of the mean (D, F) and of the log scatter (D, K), and the residuals
+    (D, n) in units of the scatter.
+    """
+    scale, count = torch.ones_like(y), kept.sum(1, keepdim=True).clamp(min=1)
+    log_scale = y.new_zeros(len(y), len(code))
+    for _ in range(2):
+        slope = _least_squares(terms, y, kept / scale**2, shrinkage)
+        for _ in range(2):
+            r = (y - slope @ terms).abs() / scale
+            typical = (r * kept).sum(1, keepdim=True) / count
+            log_scale += _least_squares(code, (r + 0.5 * typical + 1e-6).log(), kept, 1e-6)
+            scale = (log_scale @ code).clamp(-9, 3).exp()
+    r = (y - slope @ terms) / scale * kept
+    rms = (r.square().sum(1, keepdim=True) / count).sqrt().clamp(min=1e-3)
+    log_scale[:, -1:] += rms.log()
+    return slope, log_scale, r / rms
+
+
 def _decorrelation(r: Tensor, kept: Tensor, code: Tensor) -> Tensor:
     """Regress each row of residuals r (D, n) on those before it, linearly in the `code` (K, n).
 
@@ -39,12 +62,9 @@ def _decorrelation(r: Tensor, kept: Tensor, code: Tensor) -> Tensor:
     """
     widths, slopes = [code.new_zeros(1, len(code))], []
     for i in range(1, len(r)):
-        terms, own = (r[:i, None] * code).flatten(0, 1), kept[i, None]
-        slopes.append(_least_squares(terms, r[i, None], own, SHRINKAGE).view(i, -1))
-        left, count = (r[i] - slopes[-1].flatten() @ terms).abs() * own, own.sum().clamp(min=1)
-        width = _least_squares(code, (left + 0.5 * left.sum() / count + 1e-6).log(), own, SHRINKAGE)
-        rms = ((left / (width @ code).exp()).square().sum() / count).sqrt()
-        width[:, -1] += rms.clamp(min=1e-3).log()
+        terms = (r[:i, None] * code).flatten(0, 1)
+        slope, width, _ = _linear_fit(terms, r[i, None], kept[i, None], code, SHRINKAGE)
+        slopes.append(slope.view(i, -1))
         widths.append(width)
     return torch.cat([*widths, *slopes])
 
@@ -147,22 +167,10 @@ class Ensemble(Density):
             self._start_member(k, x[k], at.kept[k].T.float(), terms, code)
 
     def _start_member(self, k: int, x: Tensor, kept: Tensor, terms: Tensor, code: Tensor) -> None:
-        """A linear fit to x (D, n), weighted by a scatter whose log is linear in the `code`."""
-        slope, log_scale = self.slope[k], self.log_scale[k]
-        scale, count = torch.ones_like(x), kept.sum(1, keepdim=True).clamp(min=1)
-        for _ in range(2):
-            slope.copy_(_least_squares(terms, x, kept / scale**2))
-            for _ in range(2):
-                r = (x - slope @ terms).abs() / scale
-                typical = (r * kept).sum(1, keepdim=True) / count
-                log_scale += _least_squares(code, (r + 0.5 * typical + 1e-6).log(), kept)
-                scale = (log_scale @ code).clamp(-9, 3).exp()
-        r = (x - slope @ terms) / scale * kept
-        rms = (r.square().sum(1, keepdim=True) / count).sqrt().clamp(min=1e-3)
-        log_scale[:, -1:] += rms.log()
+        self.slope[k], self.log_scale[k], r = _linear_fit(terms, x, kept, code)
         for limit, sign in zip(self.limits[k], (1, -1), strict=True):
-            limit[:, 0] = sign * (sign * log_scale @ code).where(kept > 0, 3.0).amin(1)
-        self.correlation[k] = _decorrelation(r / rms, kept, code)
+            limit[:, 0] = sign * (sign * self.log_scale[k] @ code).where(kept > 0, 3.0).amin(1)
+        self.correlation[k] = _decorrelation(r, kept, code)
 
     def _bend(self) -> tuple[Tensor, Tensor]:
         """The strength and the offset of the sinh, each (members, D, 1, 1)."""
