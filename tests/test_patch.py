@@ -3,7 +3,7 @@ import pytest
 import torch
 from astropy.io import fits
 from shortcuts import including
-from toys import filtered, job_of, wavenumbers, write_analysis
+from toys import NO_NETWORK, QUICK, filtered, job_of, wavenumbers, write_analysis
 
 import skysieve
 from skysieve import InputError
@@ -71,6 +71,19 @@ def test_nan_where_the_sky_is_observed_is_refused(analysis, rng):
     x[0, 20, 15] = np.nan
     with pytest.raises(InputError, match=r"at index \[20, 15\]"):
         analysis.check(x)
+
+
+@including("systematics")
+def test_a_listed_contamination_is_not_taken_for_the_masks_leak(tmp_path, rng):
+    fits.writeto(tmp_path / "mask.fits", MASK.astype("u1"))
+    theta, twins = rng.uniform(-1, 1, (200, 2)), whole_skies(np.zeros((24, 2)), rng)
+    np.save(tmp_path / "twins.npy", observe(twins))
+    np.save(tmp_path / "loud.npy", observe(filtered(twins, np.where(Q > 8, 1.5, 1))))
+    extra = f"{NO_NETWORK}[scales]\nladder = [inf]\n{QUICK}\n[systematics]\nbuiltin = false\n"
+    extra += '[contaminations]\nloud = { fields = "loud.npy", reference = "twins.npy" }'
+    config = write_analysis(tmp_path, observe(whole_skies(theta, rng)), theta, PATCH, extra=extra)
+    results = skysieve.run(config, tmp_path / "run").results
+    assert results["systematics"]["mask_leak_sigmas"] == pytest.approx([0], abs=1e-3)
 
 
 def test_power_above_a_cut_hardly_moves_the_posterior(analysis, rng):
